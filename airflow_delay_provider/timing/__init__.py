@@ -1,0 +1,1 @@
+"""Amounts, moments and windows: pure functions of a given "now"."""
