@@ -1,0 +1,226 @@
+"""From an operator's time arguments to a deadline."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, fields
+from datetime import UTC, datetime, timedelta, tzinfo
+from hashlib import sha256
+
+from airflow_delay_provider.errors import (
+    InvalidArgument,
+    InvalidDelayAmount,
+    InvalidExecutionTime,
+    InvalidWindow,
+)
+from airflow_delay_provider.timing.amounts import (
+    MICROSECOND,
+    UNITS,
+    as_amount,
+    describe,
+    parse_amount,
+    parse_unit,
+    span,
+)
+from airflow_delay_provider.timing.durations import Duration, parse_duration
+from airflow_delay_provider.timing.moments import check_horizon, parse_moment
+from airflow_delay_provider.timing.schedule import Schedule
+from airflow_delay_provider.timing.text import quote, suggest, tidy
+from airflow_delay_provider.timing.window import Window
+
+_WINDOW_FIELDS = tuple(field.name for field in fields(Window))
+_ZERO = timedelta()
+
+
+@dataclass(frozen=True)
+class TimeRules:
+    """The time arguments as they were given."""
+
+    delay_amount: object = None
+    delay_unit: object = None
+    duration: object = None
+    until: object = None
+    if_past: object = "fail"
+    window: object = None
+    business_time: object = False
+    jitter: object = None
+
+
+@dataclass(frozen=True)
+class Deadline:
+    at: datetime
+    amount: int | float
+    """With ``unit``, the wait that was asked for, before the window and the jitter."""
+    unit: str
+    notes: tuple[str, ...] = ()
+    """Why the deadline moved."""
+    window: str | None = None
+    """What ``reopening`` reads. Ledgers hold this text for years: add keys, and never change one."""
+
+
+def check(rules: TimeRules, is_known: Callable[[object], bool]) -> None:
+    """Raise for each mistake that shows without a clock, passing over the values that are not known yet."""
+
+    def known(value: object) -> bool:
+        if isinstance(value, list | tuple | set | frozenset):
+            return all(map(is_known, value))
+        return is_known(value)
+
+    _check_combination(rules)
+    if rules.delay_amount is not None:
+        if known(rules.delay_amount):
+            parse_amount(rules.delay_amount)
+        if rules.delay_unit is None or known(rules.delay_unit):
+            parse_unit(rules.delay_unit)
+            if known(rules.delay_amount):
+                span(rules.delay_amount, rules.delay_unit)
+    if rules.duration is not None and known(rules.duration):
+        _duration(rules)
+    if rules.until is not None and known(rules.until):
+        parse_moment(rules.until, UTC)
+    if known(rules.if_past):
+        _continues_if_past(rules.if_past)
+    if known(rules.jitter):
+        _jitter(rules.jitter)
+    if rules.window is not None and (isinstance(rules.window, Window | Mapping) or known(rules.window)):
+        given = vars(_window(rules.window))
+        Schedule.parse(Window(**{name: value for name, value in given.items() if known(value)}), UTC)
+
+
+def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadline:
+    """The deadline of a delay that starts at ``now``, in a DAG whose zone is ``zone``."""
+    _check_combination(rules)
+    now = parse_moment(now, UTC)
+    continues, jitter = _continues_if_past(rules.if_past), _jitter(rules.jitter)
+    schedule = None if rules.window is None else Schedule.parse(_window(rules.window), zone)
+    notes: list[str] = []
+
+    if rules.until is not None:
+        at = parse_moment(rules.until, schedule.zone if schedule else zone)
+        check_horizon(at, now)
+        if at <= now:
+            if not continues:
+                raise InvalidExecutionTime(
+                    f"until is {at.isoformat()}, which has passed. Give a later time, or if_past='continue'."
+                )
+            notes.append(f"{at.isoformat()} has already passed")
+            at = now
+        amount, unit = as_amount(timedelta(seconds=math.ceil((at - now).total_seconds())))
+    else:
+        length, amount, unit = _length(rules)
+        at = now + length.total
+        if schedule and rules.business_time:
+            at = schedule.add_open_time(now, length.days, length.clock)
+            notes += ["Only the window's open time counts", *schedule.reasons(now, at)]
+
+    if schedule and not rules.business_time:
+        due, at = at, schedule.next_open(at)
+        notes += schedule.reasons(due, at)
+    draw = int.from_bytes(sha256(seed.encode(errors="backslashreplace")).digest()[:4])
+    at, jitter_notes = _spread(at, schedule, jitter, draw)
+    stored = _store(schedule, jitter, draw) if schedule else None
+    return Deadline(at, amount, unit, (*notes, *jitter_notes), stored)
+
+
+def reopening(window: str, now: datetime) -> tuple[datetime, tuple[str, ...]] | None:
+    """None if the stored ``window`` is open at ``now``; else when to fire instead, and why."""
+    now = parse_moment(now, UTC)
+    try:
+        stored = json.loads(window)
+        given = Window(**{name: stored[name] for name in _WINDOW_FIELDS})
+        jitter, draw = timedelta(seconds=stored["jitter"]), int(stored["draw"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise InvalidWindow(f"The stored window {quote(window)} is damaged. Reschedule the delay.") from error
+    schedule = Schedule.parse(given, UTC)
+    opening = schedule.next_open(now)
+    if opening == now:
+        return None
+    at, jitter_notes = _spread(opening, schedule, jitter, draw)
+    return at, (*schedule.reasons(now, opening), *jitter_notes)
+
+
+def _store(schedule: Schedule, jitter: timedelta, draw: int) -> str:
+    stored = schedule.as_fields() | {"jitter": jitter.total_seconds(), "draw": draw}
+    return json.dumps(stored, separators=(",", ":"))
+
+
+def _spread(
+    at: datetime, schedule: Schedule | None, jitter: timedelta, draw: int
+) -> tuple[datetime, list[str]]:
+    """Add ``draw`` / 2**32 of the jitter, or of the time to the window's closing if that is less."""
+    room = schedule.open_for(at, jitter) if schedule else jitter
+    added = room // MICROSECOND * draw // 2**32 * MICROSECOND
+    return at + added, [f"Jitter adds {describe(added)}"] if added else []
+
+
+def _check_combination(rules: TimeRules) -> None:
+    given = [name for name in ("delay_amount", "duration", "until") if getattr(rules, name) is not None]
+    if len(given) != 1:
+        raise InvalidDelayAmount(
+            f"Give exactly one of delay_amount, duration and until; got {' and '.join(given) or 'none'}."
+        )
+    if rules.delay_unit is not None and rules.delay_amount is None:
+        raise InvalidDelayAmount(f"delay_unit goes with delay_amount, not with {given[0]}. Leave it out.")
+    if not isinstance(rules.business_time, bool):
+        raise InvalidArgument(f"business_time is {quote(rules.business_time)}. Give True or False.")
+    if rules.business_time and rules.window is None:
+        raise InvalidArgument("business_time counts a window's open time. Give a window too.")
+    if rules.business_time and rules.until is not None:
+        raise InvalidArgument("business_time counts a length of time, and until is a moment. Leave one out.")
+
+
+def _length(rules: TimeRules) -> tuple[Duration, int | float, str]:
+    """The wait of ``duration`` or ``delay_amount``, with its amount and unit."""
+    if rules.duration is not None:
+        length = _duration(rules)
+        # 48 open hours are not two open days.
+        amount, unit = as_amount(length.total, UNITS[:-1] if rules.business_time and length.clock else UNITS)
+    else:
+        amount, unit = parse_amount(rules.delay_amount), parse_unit(rules.delay_unit)
+        total = span(amount, unit)
+        length = Duration(total, _ZERO) if unit == "days" else Duration(_ZERO, total)
+    if not length.total:
+        raise InvalidExecutionTime(
+            f"{amount} {unit} is under a microsecond, so the deadline is not after now. Give a longer delay."
+        )
+    return length, amount, unit
+
+
+def _duration(rules: TimeRules) -> Duration:
+    length = parse_duration(rules.duration, "duration", InvalidDelayAmount)
+    problem = f"duration is {quote(rules.duration)}"
+    if not length.total:
+        raise InvalidDelayAmount(f"{problem}. Give at least a microsecond.")
+    if rules.business_time and length.weeks:
+        raise InvalidDelayAmount(f"{problem}, but a week of business time is ambiguous. Write days: P5D.")
+    if rules.business_time and length.normalized and length.days and length.clock:
+        raise InvalidDelayAmount(
+            f"{problem}, which is ambiguous in business time: a timedelta turns 24 hours into a day. "
+            "Write PT36H for open hours, or P1DT12H for open days and hours."
+        )
+    return length
+
+
+def _jitter(value: object) -> timedelta:
+    return _ZERO if value is None else parse_duration(value, "jitter", InvalidArgument).total
+
+
+def _continues_if_past(value: object) -> bool:
+    if tidy(value) not in ("fail", "continue"):
+        raise InvalidArgument(f"if_past is {quote(value)}. Use 'fail' or 'continue'.")
+    return tidy(value) == "continue"
+
+
+def _window(value: object) -> Window:
+    if isinstance(value, Window):
+        return value
+    if not isinstance(value, Mapping):
+        raise InvalidWindow(
+            f"window is {quote(value)}. Give Window(days=..., hours=...) or a dict of its fields. "
+            "Each field may be a template."
+        )
+    for key in value:
+        if key not in _WINDOW_FIELDS:
+            nearest = suggest(tidy(key), {name: name for name in _WINDOW_FIELDS})
+            raise InvalidWindow(f"A window has no {quote(key)}.{nearest} Use {', '.join(_WINDOW_FIELDS)}.")
+    return Window(**value)

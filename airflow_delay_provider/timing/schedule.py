@@ -1,0 +1,146 @@
+"""A parsed window and its arithmetic. Every instant here is a plain ``datetime`` in UTC."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import date, datetime, timedelta, tzinfo
+from itertools import takewhile
+from typing import NamedTuple
+
+from airflow_delay_provider.errors import InvalidDelayAmount, InvalidWindow
+from airflow_delay_provider.timing.amounts import MAX_SPAN, MICROSECOND
+from airflow_delay_provider.timing.days_off import DaysOff, parse_holidays
+from airflow_delay_provider.timing.moments import from_wall_clock
+from airflow_delay_provider.timing.week import DAY, DAY_NAMES, Hours, parse_days, parse_hours
+from airflow_delay_provider.timing.window import Window
+from airflow_delay_provider.timing.zones import parse_zone
+
+MAX_REASONS = 5
+_TOO_LONG = "Counted in the window's open time, the delay is over 100 years. Give less, or open it longer."
+
+
+class _Stretch(NamedTuple):
+    """A time in which the window neither opens nor closes, and the clocks do not change."""
+
+    start: datetime
+    end: datetime
+    day: date
+    """The day on which the hours last began."""
+    in_hours: bool
+    is_open: bool
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Open whenever the zone's wall clock shows a time inside the hours of an open day."""
+
+    days: frozenset[int]
+    hours: Hours
+    zone: tzinfo
+    days_off: DaysOff
+
+    @classmethod
+    def parse(cls, window: Window, default_zone: tzinfo) -> "Schedule":
+        return cls(
+            parse_days(window.days),
+            parse_hours(window.hours),
+            parse_zone(default_zone if window.timezone is None else window.timezone),
+            parse_holidays(window.holidays),
+        )
+
+    def as_fields(self) -> dict[str, object]:
+        """The fields of an equal ``Window``, spelled one way and fit for JSON."""
+        return {
+            "days": ",".join(DAY_NAMES[day][:3].lower() for day in sorted(self.days)),
+            "hours": str(self.hours),
+            "timezone": str(self.zone),
+            "holidays": self.days_off.as_list(),
+        }
+
+    def next_open(self, moment: datetime) -> datetime:
+        """``moment`` if the window is open then, else its next opening."""
+        # A listed date closes the window for a week at most; other holidays come round in a year.
+        limit = moment + DAY * (400 + 7 * len(self.days_off.dates))
+        for stretch in self._stretches(moment, limit):
+            if stretch.is_open:
+                return stretch.start
+        raise InvalidWindow("The window never opens: each of its days is a holiday. Give it more days.")
+
+    def open_for(self, moment: datetime, most: timedelta) -> timedelta:
+        """How long the window stays open from ``moment``, up to ``most``."""
+        closings = (each.start for each in self._stretches(moment, moment + most) if not each.is_open)
+        return next(closings, moment + most) - moment
+
+    def add_open_time(self, moment: datetime, days: timedelta, clock: timedelta) -> datetime:
+        """Count ``days`` in open days and then ``clock`` in open time, from the first open moment."""
+        limit = moment + MAX_SPAN
+        whole_days, part_of_day = divmod(days, DAY)
+        share = -(-part_of_day // MICROSECOND * (self.hours.length // MICROSECOND) // (DAY // MICROSECOND))
+        left = clock + share * MICROSECOND
+        moment = self.next_open(moment)
+        if whole_days:
+            moment = self._add_open_days(moment, whole_days, limit.date())
+        for stretch in self._stretches(moment, limit):
+            if stretch.is_open:
+                if left < stretch.end - stretch.start:
+                    return stretch.start + left
+                left -= stretch.end - stretch.start
+        raise InvalidDelayAmount(_TOO_LONG)
+
+    def reasons(self, start: datetime, end: datetime) -> list[str]:
+        """Why the window is closed between two instants, in a few sentences."""
+        found: dict[str, None] = {}
+        for stretch in takewhile(lambda _: len(found) <= MAX_REASONS, self._stretches(start, end)):
+            if stretch.in_hours and (reason := self._why_closed(stretch.day)):
+                found[reason] = None
+            elif not stretch.in_hours and stretch.start == start:
+                found[f"{self._wall_clock(start):%H:%M} is outside the hours {self.hours} ({self.zone})"] = (
+                    None
+                )
+        more = ["More days are closed"] if len(found) > MAX_REASONS else []
+        return [*list(found)[:MAX_REASONS], *more, *self.days_off.gaps(self._wall_clock(end).year)]
+
+    def _add_open_days(self, moment: datetime, count: int, limit: date) -> datetime:
+        wall = self._wall_clock(moment)
+        day = first = (wall - self.hours.start).date()
+        while count:
+            day += DAY
+            if day > limit:
+                raise InvalidDelayAmount(_TOO_LONG)
+            if not self._why_closed(day):
+                count -= 1
+        return from_wall_clock(wall + (day - first), self.zone)
+
+    def _why_closed(self, day: date) -> str | None:
+        weekday = DAY_NAMES[day.weekday()]
+        if day.weekday() not in self.days:
+            return f"{weekday} is not an open day"
+        holiday = self.days_off.name_of(day)
+        return holiday and f"{weekday} is {holiday}"
+
+    def _wall_clock(self, moment: datetime) -> datetime:
+        return moment.astimezone(self.zone).replace(tzinfo=None)
+
+    def _stretches(self, start: datetime, limit: datetime) -> Iterator[_Stretch]:
+        """Consecutive stretches from ``start``, for as long as they begin before ``limit``."""
+        while start < limit:
+            shifted = self._wall_clock(start) - self.hours.start
+            day = shifted.date()
+            elapsed = shifted - datetime.combine(day, datetime.min.time())
+            in_hours = elapsed < self.hours.length
+            end = self._stop_at_clock_change(
+                start, start + (self.hours.length if in_hours else DAY) - elapsed
+            )
+            yield _Stretch(start, end, day, in_hours, in_hours and not self._why_closed(day))
+            start = end
+
+    def _stop_at_clock_change(self, start: datetime, end: datetime) -> datetime:
+        offset = start.astimezone(self.zone).utcoffset()
+
+        def has_changed(microseconds: int) -> bool:
+            return (start + microseconds * MICROSECOND).astimezone(self.zone).utcoffset() != offset
+
+        if end.astimezone(self.zone).utcoffset() == offset:
+            return end
+        # zoneinfo does not list its transitions.
+        return start + bisect_left(range((end - start) // MICROSECOND), True, key=has_changed) * MICROSECOND
