@@ -79,7 +79,7 @@ def parse_hours(value: object) -> Hours:
     except ValueError as error:
         raise InvalidWindow(f"{problem}: {error}. {fix}") from None
     # "9-5" hardly means twenty hours, and "1-5pm" hardly starts at night.
-    afternoon = not last[3] and end < start < timedelta(hours=13) and not last[1].startswith("0")
+    afternoon = not last[3] and end < start < timedelta(hours=13) and len(last[1]) == 1
     if afternoon or bool(first[3]) != bool(last[3]):
         raise InvalidWindow(f"{problem}, which is ambiguous: a time may be am or pm. {fix}")
     length = DAY if end - start == DAY else (end - start) % DAY
