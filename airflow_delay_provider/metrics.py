@@ -1,0 +1,20 @@
+"""What the provider reports through Airflow's Stats."""
+
+from collections.abc import Sequence
+
+from airflow.sdk.observability.stats import Stats
+
+from airflow_delay_provider.ledger.model import Delay
+
+
+def report_changes(outcome: str, delays: Sequence[Delay]) -> None:
+    """Count delays that were just ``armed``, or ended as ``executed``, ``cancelled`` or ``error``."""
+    Stats.incr("delay.armed" if outcome == "armed" else f"delay.ended.{outcome}", len(delays))
+    for delay in delays:
+        if delay.lateness is not None:
+            Stats.timing("delay.lateness", delay.lateness)
+
+
+def report_backlog(waiting: int, overdue: int) -> None:
+    Stats.gauge("delay.waiting", waiting)
+    Stats.gauge("delay.overdue", overdue)

@@ -1,0 +1,31 @@
+"""The ``[delay]`` section of Airflow's configuration. Its defaults are in ``provider_info``."""
+
+from datetime import timedelta
+
+from airflow.sdk.configuration import conf
+
+from airflow_delay_provider.provider_info import OPTIONS
+
+MONITOR_DAG_ID = "delay_monitor"
+DISPATCHER_DAG_ID = "delay_dispatcher"
+
+
+def _get(name: str) -> str:
+    return str(conf.get("delay", name, fallback=OPTIONS[name]["default"])).strip()
+
+
+def conn_id() -> str:
+    return _get("conn_id")
+
+
+def api_conn_id() -> str:
+    return _get("api_conn_id")
+
+
+def client_id() -> str:
+    return _get("client_id")
+
+
+def grace() -> timedelta:
+    # With no grace the watchdog would time out the moment that it is set.
+    return timedelta(seconds=max(1.0, float(_get("grace_seconds"))))

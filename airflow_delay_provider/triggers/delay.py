@@ -1,0 +1,76 @@
+"""The triggers of ``DelayOperator``. Their kwargs are stored in clear text, and hold no data."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from datetime import datetime
+from typing import Any
+
+from airflow.triggers.base import BaseTrigger, TaskSuccessEvent, TriggerEvent
+
+from airflow_delay_provider import settings
+from airflow_delay_provider.hooks import supervisor
+from airflow_delay_provider.hooks.endings import ENDINGS, close_ended
+from airflow_delay_provider.ledger import queries
+from airflow_delay_provider.ledger.database import Ledger
+from airflow_delay_provider.ledger.firing import Claim
+from airflow_delay_provider.triggers.polling import LedgerThread
+from airflow_delay_provider.triggers.watcher import Verdict, watcher_of
+
+# Not the watcher's thread: asking Airflow can take seconds.
+_closer = LedgerThread()
+
+
+class DelayTrigger(BaseTrigger):
+    """Execute the row at its deadline, or send the task back to a worker when the row has changed.
+
+    :param ends_task: Whether the task can succeed without a worker.
+    :param has_window: Whether firing late needs a look at the row's window.
+    """
+
+    def __init__(
+        self, delay_id: int, ti_id: str, scheduled_at: str, ends_task: bool, has_window: bool
+    ) -> None:
+        # Nothing is parsed here: an exception from a constructor kills the triggerer.
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.delay_id = delay_id
+        self.ti_id = ti_id
+        self.scheduled_at = scheduled_at
+        self.ends_task = ends_task
+        self.has_window = has_window
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        names = ("delay_id", "ti_id", "scheduled_at", "ends_task", "has_window")
+        return "airflow_delay_provider.triggers.delay.DelayTrigger", {
+            name: getattr(self, name) for name in names
+        }
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        claim = Claim(self.delay_id, self.ti_id, datetime.fromisoformat(self.scheduled_at))
+        verdict = await watcher_of(asyncio.get_running_loop()).wait(claim, self.has_window)
+        yield (
+            TaskSuccessEvent() if verdict == Verdict.FIRED and self.ends_task else TriggerEvent(verdict.value)
+        )
+
+    async def on_kill(self) -> None:
+        await _closer.call(self._close_if_task_ended)
+
+    def _close_if_task_ended(self, ledger: Ledger) -> None:
+        # Airflow also calls on_kill() after a clear, and when a trigger moves to another triggerer.
+        delay = queries.get(ledger, self.delay_id)
+        if delay.ti_id == self.ti_id:
+            state = supervisor.task_states([delay])[delay.id]
+            if state in ENDINGS:
+                close_ended(ledger, [delay], state, "triggerer")
+
+
+class LedgerTrigger(BaseTrigger):
+    """Send the task back to a worker once the ledger answers again."""
+
+    def serialize(self) -> tuple[str, dict[str, Any]]:
+        return "airflow_delay_provider.triggers.delay.LedgerTrigger", {}
+
+    async def run(self) -> AsyncIterator[TriggerEvent]:
+        # Where only workers cannot reach the ledger, this pause keeps the task from spinning.
+        await asyncio.sleep(settings.grace().total_seconds() / 2)
+        await watcher_of(asyncio.get_running_loop()).wait_for_ledger()
+        yield TriggerEvent(Verdict.CHANGED.value)

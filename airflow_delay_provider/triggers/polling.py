@@ -1,0 +1,50 @@
+"""Asking the ledger from the event loop without blocking it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from asgiref.sync import sync_to_async
+
+from airflow_delay_provider.errors import DelayError
+from airflow_delay_provider.hooks.connection import open_ledger
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+POLL_SECONDS = 1.0
+_LONGEST_BACKOFF_SECONDS = 8.0
+
+
+class LedgerThread:
+    """One thread, and so one connection at a time."""
+
+    def __init__(self) -> None:
+        self._executor = ThreadPoolExecutor(1, "delay-ledger")
+        self._failures = 0
+
+    async def call(self, function: Callable[..., T], *args: Any) -> T:
+        # Through asgiref, which is how Airflow 3.2 lets a thread reach the supervisor for a Connection.
+        run = sync_to_async(
+            lambda: function(open_ledger(), *args), thread_sensitive=False, executor=self._executor
+        )
+        return await run()
+
+    async def attempt(self, function: Callable[..., T], *args: Any) -> T | None:
+        """Call, or else back off and return ``None``. An outage is logged once."""
+        try:
+            result = await self.call(function, *args)
+        except Exception as error:
+            if not self._failures:
+                log.warning(
+                    "Delays wait for the ledger. %s", error, exc_info=not isinstance(error, DelayError)
+                )
+            self._failures += 1
+            await asyncio.sleep(min(0.25 * 2 ** min(self._failures, 10), _LONGEST_BACKOFF_SECONDS))
+            return None
+        if self._failures:
+            log.info("The ledger is back.")
+            self._failures = 0
+        return result

@@ -1,0 +1,158 @@
+"""One watcher per triggerer: it fires due delays in batches, and polls for changes once a second."""
+
+import asyncio
+import contextvars
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import StrEnum
+from functools import lru_cache
+from itertools import islice
+
+from airflow_delay_provider import settings
+from airflow_delay_provider.ledger import firing
+from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger
+from airflow_delay_provider.ledger.firing import Claim
+from airflow_delay_provider.ledger.model import Delay, Status, utcnow
+from airflow_delay_provider.triggers.polling import POLL_SECONDS, LedgerThread
+
+_POLL = timedelta(seconds=POLL_SECONDS)
+
+
+class Verdict(StrEnum):
+    FIRED = "fired"
+    CHANGED = "changed"
+    MISSING = "missing"
+
+
+@dataclass(eq=False, slots=True)
+class _Wait:
+    claim: Claim
+    has_window: bool
+    verdict: asyncio.Future[Verdict]
+    fire_at: datetime
+
+
+def _judge(claim: Claim, row: Delay | None) -> Verdict | None:
+    if row is None or row.ti_id != claim.ti_id:
+        return Verdict.MISSING
+    if row.scheduled_at != claim.scheduled_at:
+        return Verdict.CHANGED
+    if row.is_waiting:
+        return None
+    return Verdict.FIRED if row.status == Status.EXECUTED else Verdict.CHANGED
+
+
+def _fire(ledger: Ledger, claims: list[Claim]) -> dict[int, Delay]:
+    return firing.fire(ledger, claims, utcnow())
+
+
+class Watcher:
+    def __init__(self) -> None:
+        self._thread = LedgerThread()
+        self._waits: dict[int, set[_Wait]] = {}
+        self._unchecked: set[int] = set()
+        self._answered = asyncio.Event()
+        self._outage_waiters = 0
+        self._next_poll = self._next_fire = utcnow()
+        self._wake = asyncio.Event()
+        self._task: asyncio.Task[None] | None = None
+
+    async def wait(self, claim: Claim, has_window: bool) -> Verdict:
+        """Wait until the row is executed, or is no longer as claimed."""
+        wait = _Wait(claim, has_window, asyncio.get_running_loop().create_future(), claim.scheduled_at)
+        self._waits.setdefault(claim.id, set()).add(wait)
+        self._unchecked.add(claim.id)
+        if wait.fire_at < self._next_fire:
+            self._next_fire = wait.fire_at
+            self._wake.set()
+        self._start()
+        try:
+            return await wait.verdict
+        finally:
+            self._waits[claim.id].remove(wait)
+            if not self._waits[claim.id]:
+                del self._waits[claim.id]
+                self._unchecked.discard(claim.id)
+
+    async def wait_for_ledger(self) -> None:
+        self._outage_waiters += 1
+        self._answered.clear()
+        self._start()
+        try:
+            await self._answered.wait()
+        finally:
+            self._outage_waiters -= 1
+
+    def _start(self) -> None:
+        if self._task is None or self._task.done():
+            # A fresh context, or the watcher's lines would go to the first task's log.
+            self._task = asyncio.create_task(self._run(), name="delay-watcher", context=contextvars.Context())
+
+    async def _run(self) -> None:
+        while self._waits or self._outage_waiters:
+            if self._next_fire <= utcnow():
+                await self._fire_due()
+            # The second test catches a clock that was set back.
+            if not timedelta() < self._next_poll - utcnow() <= _POLL:
+                await self._poll()
+            self._wake.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(
+                    (min(self._next_poll, self._next_fire) - utcnow()).total_seconds()
+                ):
+                    await self._wake.wait()
+
+    def _open_waits(self) -> list[_Wait]:
+        return [wait for waits in self._waits.values() for wait in waits if not wait.verdict.done()]
+
+    async def _fire_due(self) -> None:
+        now, grace = utcnow(), settings.grace()
+        due = sorted(
+            (wait for wait in self._open_waits() if wait.fire_at <= now), key=lambda wait: wait.fire_at
+        )
+        batch = []
+        for wait in due[:BATCH_SIZE]:
+            if wait.has_window and now - wait.claim.scheduled_at > grace:
+                # A worker decides whether the window is still open.
+                wait.verdict.set_result(Verdict.CHANGED)
+            else:
+                batch.append(wait)
+        rows = await self._thread.attempt(_fire, [wait.claim for wait in batch]) if batch else None
+        if rows is not None:
+            for wait in batch:
+                # A row that a backfill holds is tried again.
+                wait.fire_at = utcnow() + _POLL
+                self._settle(wait, rows.get(wait.claim.id))
+        self._next_fire = min((wait.fire_at for wait in self._open_waits()), default=now + timedelta(days=1))
+
+    async def _poll(self) -> None:
+        self._next_poll = utcnow() + _POLL
+        first_looks = {
+            delay_id: set(self._waits[delay_id]) for delay_id in islice(self._unchecked, BATCH_SIZE)
+        }
+        self._unchecked -= first_looks.keys()
+        rows = await self._thread.attempt(firing.changes, list(first_looks))
+        if rows is None:
+            self._unchecked |= first_looks.keys() & self._waits.keys()
+            return
+        self._answered.set()
+        for delay_id, waits in first_looks.items():
+            for wait in waits:
+                self._settle(wait, rows.get(delay_id))
+        # A wait that began during the query may be newer than the row that it read, and gets its own look.
+        for delay_id in (rows.keys() & self._waits.keys()) - self._unchecked:
+            for wait in self._waits[delay_id]:
+                self._settle(wait, rows[delay_id])
+
+    @staticmethod
+    def _settle(wait: _Wait, row: Delay | None) -> None:
+        verdict = _judge(wait.claim, row)
+        if verdict and not wait.verdict.done():
+            wait.verdict.set_result(verdict)
+
+
+@lru_cache(maxsize=1)
+def watcher_of(loop: asyncio.AbstractEventLoop) -> Watcher:
+    """A triggerer has one loop, but ``dag.test()`` makes one for each trigger."""
+    return Watcher()
