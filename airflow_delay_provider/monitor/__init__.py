@@ -1,0 +1,1 @@
+"""The DAG that reconciles the ledger with Airflow."""

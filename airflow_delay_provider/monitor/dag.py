@@ -1,0 +1,37 @@
+"""``monitor_dag()``."""
+
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from airflow.sdk import DAG, BaseOperator, Context
+
+from airflow_delay_provider.settings import MONITOR_DAG_ID
+
+
+class ReconcileOperator(BaseOperator):
+    """Settle the delays that nobody else saw end, backfill the overdue, and return the counts."""
+
+    def execute(self, context: Context) -> dict[str, int]:
+        from airflow_delay_provider.monitor.reconcile import reconcile
+
+        return reconcile()
+
+
+def monitor_dag(interval: timedelta = timedelta(minutes=5), **dag_arguments: Any) -> DAG:
+    """Return the DAG ``delay_monitor``, which runs every ``interval``. Other arguments go to ``DAG``."""
+    defaults: dict[str, Any] = {
+        "dag_id": MONITOR_DAG_ID,
+        "description": "Reconciles waiting delays, and backfills the expired.",
+        "schedule": interval,
+        "start_date": datetime(2025, 1, 1, tzinfo=UTC),
+        "catchup": False,
+        "max_active_runs": 1,
+        "max_consecutive_failed_dag_runs": 0,
+        "dagrun_timeout": timedelta(hours=1),
+        "is_paused_upon_creation": False,
+        "tags": ["delay"],
+    }
+    with DAG(**(defaults | dag_arguments)) as dag:
+        # The next run is the retry.
+        ReconcileOperator(task_id="reconcile", retries=0)
+    return dag
