@@ -1,0 +1,91 @@
+"""Servers and ledgers for every tier. The Airflow that tests import gets a home of its own."""
+
+import json
+import os
+import sqlite3
+import tempfile
+from contextlib import closing
+
+import pytest
+
+_home = tempfile.TemporaryDirectory(prefix="delay-home-")
+for _name in [name for name in os.environ if name.startswith("AIRFLOW")]:
+    del os.environ[_name]
+os.environ.update(AIRFLOW_HOME=_home.name, AIRFLOW__CORE__LOAD_EXAMPLES="False")
+
+from airflow_delay_provider.hooks import connection  # noqa: E402
+from airflow_delay_provider.ledger.migrations import migrate  # noqa: E402
+from devtools.servers import MariaDB, Postgres, Redis  # noqa: E402
+from tests.support import require  # noqa: E402
+
+
+def _serve(kind):
+    require(kind.is_installed(), kind.install_hint)
+    with kind() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def mariadb():
+    yield from _serve(MariaDB)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    yield from _serve(Postgres)
+
+
+@pytest.fixture(scope="session")
+def redis():
+    yield from _serve(Redis)
+
+
+class Database:
+    """An empty database, as an Airflow Connection and as somewhere to run a script."""
+
+    def __init__(self, kind, request, folder):
+        self.kind = kind
+        if kind == "sqlite":
+            self.connection = {"conn_type": "sqlite", "host": str(folder / "ledger.db")}
+        else:
+            self.server = request.getfixturevalue(kind)
+            self.connection = self.server.airflow_connection(self.server.create_database())
+
+    def run_script(self, script):
+        if self.kind == "sqlite":
+            with closing(sqlite3.connect(self.connection["host"])) as database:
+                database.executescript(script)
+        else:
+            for statement in filter(str.strip, script.split(";")):
+                self.server.execute(statement, self.connection["schema"])
+
+
+@pytest.fixture(params=["sqlite", "mariadb", "postgres"])
+def database(request, tmp_path):
+    return Database(request.param, request, tmp_path)
+
+
+@pytest.fixture
+def use_connection(monkeypatch):
+    """Make a Connection this process's ledger, and open it."""
+    opened = []
+
+    def use(fields):
+        monkeypatch.setenv("AIRFLOW__DELAY__CONN_ID", "ledger")
+        monkeypatch.setenv("AIRFLOW_CONN_LEDGER", json.dumps(fields))
+        connection._open.cache_clear()
+        opened.append(connection.open_ledger())
+        return opened[-1]
+
+    yield use
+    for ledger in opened:
+        ledger.engine.dispose()
+    connection._open.cache_clear()
+
+
+@pytest.fixture
+def ledger(database, use_connection):
+    """A migrated ledger on each database, which ``DelayHook`` uses too."""
+    ledger = use_connection(database.connection)
+    migrate(ledger)
+    return ledger

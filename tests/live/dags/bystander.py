@@ -1,0 +1,5 @@
+from airflow.sdk import DAG
+from recording import after
+
+with DAG("bystander"):
+    after()

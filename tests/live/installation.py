@@ -1,0 +1,74 @@
+"""A running Airflow together with its ledger and what its tasks recorded."""
+
+import json
+from datetime import datetime
+from importlib import import_module
+from pathlib import Path
+
+from airflow.sdk import Connection
+
+from airflow_delay_provider.hooks.connection import own_sqlite_ledger
+from airflow_delay_provider.ledger import queries
+from airflow_delay_provider.ledger.database import Ledger
+from airflow_delay_provider.ledger.migrations import migrate
+from devtools.airflow import Airflow
+from devtools.processes import wait_until
+
+
+class Installation(Airflow):
+    def attach_ledger(self, connection):
+        if connection is None:
+            self.ledger = own_sqlite_ledger(self.home / "delays.db", lambda *_: None)
+            return
+        self.use_ledger(connection)
+        driver = import_module(f"airflow_delay_provider.hooks.{connection['conn_type']}")
+        self.ledger = Ledger(
+            driver.DIALECT, lambda: driver.connect(Connection(conn_id="ledger", **connection))
+        )
+        migrate(self.ledger)
+
+    def rows(self, run):
+        return queries.search(
+            self.ledger, queries.Filter(dag_id=run.dag_id, run_id=run.run_id), order_by="id"
+        )
+
+    def row(self, run):
+        (row,) = self.rows(run)
+        return row
+
+    def park(self, dag_id="plain", **conf):
+        """Start a run, and return it once its task ``wait`` is deferred."""
+        return self.park_all(dag_id, conf)[0]
+
+    def park_all(self, dag_id, *confs):
+        runs = [self.trigger(dag_id, conf) for conf in confs]
+        for run in runs:
+            run.await_task("wait", "deferred")
+        return runs
+
+    def await_status(self, run, status, timeout=90):
+        wait_until(lambda: [row.status for row in self.rows(run)] == [status], f"a {status} row", timeout)
+        return self.row(run)
+
+    def actions(self, row):
+        return [event.action for event in queries.history_of(self.ledger, row.id)]
+
+    def records(self, run, name="after"):
+        """Return what ``recording.record`` wrote under a name in a run."""
+        path = Path(self.env["RECORDS"])
+        lines = map(json.loads, path.read_text().splitlines() if path.exists() else [])
+        return [
+            {**line, "at": datetime.fromisoformat(line["at"])}
+            for line in lines
+            if (line["dag_id"], line["run_id"], line["name"]) == (run.dag_id, run.run_id, name)
+        ]
+
+    def assert_resumed_once(self, run, data=None):
+        """Check the promise: the next task ran exactly once, not early, and with its data."""
+        assert run.await_end() == "success"
+        row = self.row(run)
+        (record,) = self.records(run)
+        assert row.status == "executed"
+        assert row.scheduled_at <= row.executed_at <= record["at"]
+        assert record["value"] == row.output(json.dumps(data or {"run": run.run_id}))
+        return record["at"] - row.scheduled_at
