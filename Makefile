@@ -1,0 +1,53 @@
+# Every target installs what it needs into .venv. Written for GNU make 3.81, which macOS ships.
+
+PYTHON ?= python3
+PORT ?= 8080
+BIN := .venv/bin
+
+# mysqlclient has no wheel, so it installs only where its headers are.
+MYSQL := $(shell (pkg-config --exists libmariadb || pkg-config --exists mysqlclient) 2>/dev/null && echo +mysql)
+# A file of this name, followed by extras, records that they are installed.
+WITH := .venv/installed-
+
+.PHONY: help demo test sql bench soak
+
+help:
+	@echo "make demo    Run an example on a local Airflow. ONCE=1 exits after it; PORT=8081 moves the UI."
+	@echo "make test    Run ruff, mypy and pytest. ARGS goes to pytest."
+	@echo "make sql     Write sql/ from the migrations."
+	@echo "make bench   Run the benchmarks, with ARGS."
+	@echo "make soak    Run delays under random kills, with ARGS."
+	@echo "make .env    Write the secrets for docker-compose.yaml."
+
+demo: $(WITH)examples
+	@exec $(BIN)/python -m devtools.demo --port '$(PORT)' $(if $(filter-out 0 no false,$(ONCE)),--once)
+
+test: $(WITH)test$(MYSQL)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest $(ARGS)
+
+sql: $(WITH)examples
+	$(BIN)/python -m devtools.write_sql
+
+bench: $(WITH)test+bench$(MYSQL)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+soak: $(WITH)test$(MYSQL)
+	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+.env:
+	$(PYTHON) -m devtools.env_file $@
+
+$(WITH)%: pyproject.toml constraints.txt | $(BIN)/uv
+	@echo "Installing into .venv: $*"
+	@$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt \
+		--editable ".[$$(echo $* | tr + ,)]"
+	@touch $@
+
+$(BIN)/uv:
+	@test -x $(BIN)/pip || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo 'Python 3.11 or newer is needed. Name one, as in: make demo PYTHON=python3.12' >&2; exit 1; }
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt uv
