@@ -18,6 +18,12 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _ESCAPED_NUL = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
 # Airflow reads a mapping with one of these keys as an object to rebuild, so it would not come back equal.
 _RESERVED_KEY = re.compile(r'[{,]"(__classname__|__id__|__type|__var)":')
+_CONVERTED_KEY = re.compile(r'[{,]"(-?\d[^"]*|true|false|null)":')
+
+
+def _refuse_repeated_keys(pairs: list[tuple[str, object]]) -> None:
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError("two of its keys, such as 1 and '1', are the same as text")
 
 
 def _as_json(value: object) -> object:
@@ -45,6 +51,8 @@ def encode_data(data: Any) -> str:
     try:
         text = _encode(data)
         size = len(text.encode())
+        if _CONVERTED_KEY.search(text):
+            json.loads(text, object_pairs_hook=_refuse_repeated_keys)
     except UnicodeEncodeError:
         raise InvalidData("data holds half of a surrogate pair. Pass valid Unicode text.") from None
     except (TypeError, ValueError, RecursionError) as error:

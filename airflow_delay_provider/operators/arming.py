@@ -15,7 +15,7 @@ from airflow_delay_provider.hooks.connection import open_ledger
 from airflow_delay_provider.hooks.context import attempt_of
 from airflow_delay_provider.ledger import arming, queries, steering
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request, iso, utcnow
-from airflow_delay_provider.operators.base import BaseDelayOperator
+from airflow_delay_provider.operators.base import BaseDelayOperator, read_key, time_rules
 from airflow_delay_provider.timing.amounts import describe
 from airflow_delay_provider.timing.deadline import Deadline, plan
 from airflow_delay_provider.values import encode_data, parse_client_id
@@ -46,7 +46,7 @@ def describe_deadline(delay: Delay) -> str:
 
 
 def _plan(operator: BaseDelayOperator, attempt: Attempt, now: datetime) -> Deadline:
-    rules = operator.time_rules
+    rules = time_rules(vars(operator))
     is_retry = attempt.try_number > max(1, attempt.max_tries - (operator.retries or 0) + 1)
     if is_retry and rules.until is not None:
         # The first try found it ahead, or there would be no retry.
@@ -74,7 +74,7 @@ def arm(
             client_id=parse_client_id(
                 settings.client_id() if operator.client_id is None else operator.client_id
             ),
-            key=operator.read_key(),
+            key=read_key(operator.key, operator.debounce),
             next_module=next_module,
             time_window=deadline.window,
             target_dag_id=target_dag_id,

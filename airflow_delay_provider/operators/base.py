@@ -6,6 +6,7 @@ from datetime import date, datetime, timedelta
 from typing import Any
 
 from airflow.sdk import BaseOperator, Context, XComArg
+from airflow.sdk.bases.operator import partial
 from airflow.sdk.definitions._internal.mixins import ResolveMixin
 
 from airflow_delay_provider.errors import InvalidArgument
@@ -23,6 +24,38 @@ def is_literal(value: object) -> bool:
     if isinstance(value, list | tuple | set):
         return all(map(is_literal, value))
     return not isinstance(value, ResolveMixin)
+
+
+def time_rules(arguments: Mapping[str, Any]) -> TimeRules:
+    return TimeRules(**{field.name: arguments.get(field.name, field.default) for field in fields(TimeRules)})
+
+
+def read_key(key: object, debounce: object) -> str | None:
+    if not isinstance(debounce, bool):
+        raise InvalidArgument(f"debounce is {debounce!r:.60}. Pass True or False.")
+    if debounce and parse_key(key) is None:
+        raise InvalidArgument("debounce is on, but key is empty. Give the key that the delays share.")
+    return parse_key(key)
+
+
+def _check_literals(arguments: Mapping[str, Any]) -> None:
+    check(time_rules(arguments), is_literal)
+    if is_literal(data := arguments.get("data")):
+        encode_data(data)
+    if is_literal(key := arguments.get("key")):
+        read_key(key, arguments.get("debounce", False))
+    if (client_id := arguments.get("client_id")) is not None and is_literal(client_id):
+        parse_client_id(client_id)
+
+
+def _with_stand_ins(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Add a template for each needed argument that ``expand()`` may still bring."""
+    needed = ["key"]
+    if arguments.get("duration") is None and arguments.get("until") is None:
+        needed += ["delay_amount", "delay_unit"]
+    if arguments.get("business_time"):
+        needed.append("window")
+    return {**dict.fromkeys(needed, "{{ later }}"), **arguments}
 
 
 class BaseDelayOperator(BaseOperator):
@@ -90,7 +123,7 @@ class BaseDelayOperator(BaseOperator):
         self.key = key
         self.debounce = debounce
         if self.is_being_parsed:
-            self._check_literals()
+            _check_literals(vars(self))
             if isinstance(window, Window):
                 XComArg.apply_upstream_relationship(self, vars(window))
 
@@ -99,26 +132,10 @@ class BaseDelayOperator(BaseOperator):
         # A mapped task is built on the worker, where an error from the constructor would be retried.
         return not getattr(self, "_BaseOperator__from_mapped", False)
 
-    @property
-    def time_rules(self) -> TimeRules:
-        return TimeRules(**{field.name: getattr(self, field.name) for field in fields(TimeRules)})
-
-    def read_key(self) -> str | None:
-        key = parse_key(self.key)
-        if not isinstance(self.debounce, bool):
-            raise InvalidArgument(f"debounce is {self.debounce!r:.60}. Pass True or False.")
-        if self.debounce and key is None:
-            raise InvalidArgument("debounce is on, but key is empty. Give the key that the delays share.")
-        return key
-
-    def _check_literals(self) -> None:
-        check(self.time_rules, is_literal)
-        if is_literal(self.data):
-            encode_data(self.data)
-        if is_literal(self.key):
-            self.read_key()
-        if self.client_id is not None and is_literal(self.client_id):
-            parse_client_id(self.client_id)
+    @classmethod
+    def partial(cls, **kwargs: Any) -> Any:
+        _check_literals(_with_stand_ins(kwargs))
+        return partial(cls, **kwargs)
 
     def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
         # Airflow would render a nested object in place, and tasks can share one Window.

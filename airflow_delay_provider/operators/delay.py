@@ -27,6 +27,12 @@ class DelayOperator(BaseDelayOperator, SkipMixin):
         super().__init__(**kwargs)
         self.next_module = next_module.task_id if isinstance(next_module, AbstractOperator) else next_module
 
+    @classmethod
+    def partial(cls, **kwargs: Any) -> Any:
+        if isinstance(task := kwargs.get("next_module"), AbstractOperator):
+            kwargs["next_module"] = task.task_id
+        return super().partial(**kwargs)
+
     def prepare_template(self) -> None:
         # Airflow calls this on the finished graph, so a mistake in it is an import error.
         if is_literal(self.next_module):
