@@ -199,4 +199,9 @@ class Run:
         self.airflow.call("PATCH", f"{self.path}/taskInstances/{task_id}", {"new_state": state})
 
     def delete(self) -> None:
-        self.airflow.call("DELETE", self.path)
+        # Airflow deletes no run that is running, and the scheduler soon takes a queued one again.
+        def deleted() -> bool:
+            self.airflow.call("PATCH", self.path, {"state": "queued"})
+            return self.airflow.api.delete(f"/api/v2{self.path}").is_success
+
+        wait_until(deleted, f"{self.path} to be deleted")

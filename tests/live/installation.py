@@ -11,7 +11,7 @@ from airflow_delay_provider.hooks.connection import own_sqlite_ledger
 from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.migrations import migrate
-from devtools.airflow import Airflow
+from devtools.airflow import COMPONENTS, Airflow
 from devtools.processes import wait_until
 
 
@@ -26,6 +26,14 @@ class Installation(Airflow):
             driver.DIALECT, lambda: driver.connect(Connection(conn_id="ledger", **connection))
         )
         migrate(self.ledger)
+
+    def revive(self):
+        """Start whichever of the four components is not running."""
+        if down := [name for name in COMPONENTS if name not in self.children]:
+            self.start(*down)
+
+    def trigger_logs(self, run):
+        return sorted((self.home / f"logs/dag_id={run.dag_id}/run_id={run.run_id}").rglob("*.trigger.*.log"))
 
     def rows(self, run):
         return queries.search(

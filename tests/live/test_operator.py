@@ -1,0 +1,169 @@
+"""``DelayOperator`` on one running Airflow."""
+
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from airflow_delay_provider.ledger import queries, steering
+from airflow_delay_provider.ledger.model import iso, utcnow
+from devtools.airflow import Run
+from devtools.processes import wait_until
+
+
+@pytest.fixture(scope="module")
+def airflow(install):
+    with install("plain.py", "shapes.py", "broken.py") as airflow:
+        airflow.start()
+        yield airflow
+
+
+def values(airflow, run, name):
+    return sorted(record["value"]["value"] for record in airflow.records(run, name))
+
+
+def test_templates_and_data_travel_through_a_chain_of_delays(airflow):
+    run = airflow.trigger("chain")
+    assert run.await_end() == "success"
+    first, second = airflow.rows(run)
+    assert (first.client_id, first.scheduled_at - first.created_at) == (7, timedelta(seconds=1.2))
+    assert (second.delay_node_id, second.status) == ("group.second", "executed")
+    assert airflow.records(run)[0]["value"] == {
+        "order": {"emoji": "\N{ROCKET}", "big": 2**63 - 1, "null": None, "long": "x" * 70_000},
+        "day": "2031-03-04",
+        "price": "1.10",
+        "id": "00000000-0000-0000-0000-000000000001",
+        "delayInfo": {"scheduledAt": iso(second.scheduled_at), "delayAmount": 0.001, "delayUnit": "seconds"},
+    }
+    assert "xxxxx" not in run.log("first")
+
+
+def test_callbacks_outlets_and_mapping_over_the_output_work(airflow):
+    run = airflow.trigger("worker_work")
+    assert run.await_end() == "success"
+    assert len(airflow.records(run, "callback")) == 1
+    assert values(airflow, run, "after") == [[1]]
+    assert airflow.records(run, "field")[0]["value"] == 1
+    assert len(airflow.records(run, "each")) == 2
+    wait_until(lambda: airflow.call("GET", "/dags/on_asset/dagRuns")["total_entries"] == 1, "the asset's run")
+
+
+def test_next_module_skips_the_other_children_in_one_launch(airflow):
+    run = airflow.trigger("branch")
+    run.await_end()
+    assert run.states() == {"wait": "success", "chosen": "success", "join": "success", "other": "skipped"}
+    assert len(airflow.records(run, "launch")) == 1
+
+
+def test_mapped_delays_and_mapped_groups_branch_and_carry_their_own_data(airflow):
+    run = airflow.trigger("mapped")
+    assert run.await_end() == "success"
+    assert {row.delay_node_id for row in airflow.rows(run)} == {
+        f"{task}[{index}]" for task in ("wait", "group.wait") for index in (0, 1)
+    }
+    assert values(airflow, run, "after") == ["a", "b"]
+    assert values(airflow, run, "group.chosen") == ["c", "d"]
+    assert airflow.records(run, "other") == airflow.records(run, "group.other") == []
+
+
+def test_a_cancel_from_another_dag_skips_every_next_task_but_a_teardown(airflow):
+    run = airflow.park("cancellable")
+    canceller = airflow.trigger("canceller", {"key": run.run_id})
+    assert (canceller.await_end(), run.await_end()) == ("success", "success")
+    skipped = dict.fromkeys(["wait", "all_success", "none_failed", "all_done"], "skipped")
+    assert run.states() == {**skipped, "teardown": "success"}
+    assert run.xcom("wait") is None
+    assert len(airflow.records(run, "skipped")) == 1
+    row = airflow.row(run)
+    assert airflow.records(canceller)[0]["value"] == [row.id]
+    event = queries.history_of(airflow.ledger, row.id)[-1]
+    assert (event.actor, event.reason) == (f"task canceller/{canceller.run_id}/cancel", "replied")
+
+
+def test_cancelling_one_mapped_delay_stops_its_item_and_no_other(airflow):
+    run = airflow.trigger("cancellable_items")
+    wait_until(lambda: len(airflow.rows(run)) == 4, "four rows")
+    for key, action in [("a", steering.cancel), ("b", steering.resume)]:
+        action(
+            airflow.ledger, [row.id for row in airflow.rows(run) if row.key == key], utcnow(), "admin", None
+        )
+    assert run.await_end() == "success"
+    assert values(airflow, run, "after") == values(airflow, run, "group.next") == ["b"]
+    assert run.states()["shared"] == "skipped"
+
+
+def test_the_task_follows_a_moved_deadline_and_reports_the_one_that_held(airflow):
+    run = airflow.park(amount=1, unit="hours")
+    row = airflow.row(run)
+    (moved,) = steering.reschedule(airflow.ledger, row.id, timedelta(hours=1), utcnow(), "admin", None)
+    wait_until(
+        lambda: run.xcom("wait", "delay")["_meta_"]["executeAt"] == iso(moved.scheduled_at), "the XCom"
+    )
+    steering.reschedule(airflow.ledger, row.id, utcnow() + timedelta(seconds=5), utcnow(), "admin", None)
+    airflow.assert_resumed_once(run)
+
+
+def test_a_clear_replaces_the_deadline_and_the_old_trigger_has_no_effect(airflow):
+    run = airflow.park(amount=8)
+    old = airflow.row(run)
+    run.clear("wait")
+    airflow.assert_resumed_once(run)
+    new = airflow.row(run)
+    assert new.scheduled_at == new.created_at + timedelta(seconds=8) > old.scheduled_at
+    assert airflow.actions(new) == ["armed", "replaced"]
+
+
+def test_a_templated_mistake_fails_its_task_at_once_and_writes_nothing(airflow):
+    run = airflow.trigger("mistakes")
+    assert run.await_end() == "failed"
+    codes = {
+        "amount": "INVALID_DELAY_AMOUNT",
+        "tiny": "INVALID_EXECUTION_TIME",
+        "past": "INVALID_EXECUTION_TIME",
+        "data": "INVALID_DATA",
+        "next": "MISSING_NEXT_MODULE",
+        "unit[0]": "INVALID_DELAY_UNIT",
+    }
+    tasks = run.tasks()
+    for name, code in codes.items():
+        assert (tasks[name]["state"], tasks[name]["try_number"]) == ("failed", 1)
+        assert f"{code}: " in run.log(tasks[name]["task_id"])
+    assert airflow.rows(run) == []
+
+
+def test_a_literal_mistake_is_an_import_error(airflow):
+    (error,) = wait_until(lambda: airflow.call("GET", "/importErrors")["import_errors"], "an import error")
+    assert "MISSING_NEXT_MODULE: nothing follows 'wait'" in error["stack_trace"]
+
+
+def test_five_runs_with_one_key_give_one_follow_up_with_the_last_runs_data(airflow):
+    *older, last = [airflow.trigger("debounced") for _ in range(5)]
+    for run in older:
+        run.await_end()
+        assert (airflow.row(run).status, airflow.records(run)) == ("cancelled", [])
+    steering.resume(airflow.ledger, [airflow.row(last).id], utcnow(), "admin", None)
+    airflow.assert_resumed_once(last)
+
+
+def test_the_log_says_why_a_window_moved_the_deadline_and_that_the_run_will_time_out(airflow):
+    run = airflow.park("windowed", zone="America/New_York")
+    assert airflow.row(run).scheduled_at == datetime(2031, 7, 7, 13, tzinfo=UTC)
+    assert "Friday is Independence Day" in run.log("wait")
+    assert "will outlast its run" in run.log("wait")
+
+
+def test_dags_test_runs_a_delay_with_a_stored_connection(airflow, tmp_path):
+    path = tmp_path / "stored.db"
+    airflow.call(
+        "POST", "/connections", {"connection_id": "stored", "conn_type": "sqlite", "host": str(path)}
+    )
+    airflow.kill("scheduler", "triggerer")
+    airflow.configure({"delay.conn_id": "stored"})
+    airflow.cli("delays", "migrate")
+    before = {run["dag_run_id"] for run in airflow.call("GET", "/dags/branch/dagRuns")["dag_runs"]}
+    output = airflow.cli("dags", "test", "branch").stdout
+    (run_id,) = {
+        run["dag_run_id"] for run in airflow.call("GET", "/dags/branch/dagRuns")["dag_runs"]
+    } - before
+    states = Run(airflow, "branch", run_id).states()
+    assert states == {"wait": "success", "chosen": "success", "join": "success", "other": "skipped"}
+    assert "reached its deadline" in output
