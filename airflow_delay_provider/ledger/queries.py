@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -14,7 +15,15 @@ from airflow_delay_provider.ledger.schema import delays, history
 IS_WAITING = delays.c.status == Status.WAITING.value
 # A range, not IS NOT NULL, so that every planner uses the index.
 IS_CHANGED = delays.c.changed_at.between(datetime(2000, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC))
-SORT_COLUMNS = ("scheduled_at", "id", "dag_id", "key", "status")
+# Each order is that of an index, and ends in the id, so that pages neither overlap nor skip.
+_ORDERS = {
+    "scheduled_at": ("scheduled_at", "id"),
+    "id": ("id",),
+    "dag_id": ("dag_id", "status", "scheduled_at", "id"),
+    "key": ("key", "id"),
+    "status": ("status", "scheduled_at", "id"),
+}
+SORT_COLUMNS = tuple(_ORDERS)
 _IDS = range(1, 2**63)
 
 
@@ -47,10 +56,14 @@ class Filter:
         return found
 
 
+def not_found(delay_id: int) -> DelayNotFound:
+    return DelayNotFound(f"there is no delay {delay_id}. Look its id up in the list of delays.")
+
+
 def get(ledger: Ledger, delay_id: int) -> Delay:
     rows = ledger.read_delays(SELECT_DELAYS.where(delays.c.id == delay_id)) if delay_id in _IDS else []
     if not rows:
-        raise DelayNotFound(f"there is no delay {delay_id}. Look its id up in the list of delays.")
+        raise not_found(delay_id)
     return rows[0]
 
 
@@ -75,10 +88,27 @@ def search(
 ) -> list[Delay]:
     """Return a page of delays. ``order_by`` is one of ``SORT_COLUMNS``, with a minus for descending."""
     direction = sa.desc if order_by.startswith("-") else sa.asc
-    order = [direction(delays.c[order_by.removeprefix("-")]), direction(delays.c.id)]
-    return ledger.read_delays(
-        SELECT_DELAYS.where(*where.conditions()).order_by(*order).limit(limit).offset(offset)
-    )
+    names = _ORDERS[order_by.removeprefix("-")]
+
+    def ordered(query: sa.Select[Any], source: sa.FromClause = delays) -> sa.Select[Any]:
+        return query.order_by(*(direction(source.c[name]) for name in names))
+
+    if limit is None or where.key is not None or where.run_id is not None:
+        return ledger.read_delays(
+            ordered(SELECT_DELAYS.where(*where.conditions())).limit(limit).offset(offset)
+        )
+    # The page is picked from an index alone, and only its rows are read.
+    entries = sa.select(*(delays.c[name] for name in names)).where(*where.conditions())
+    if where.status is None and names[0] == "scheduled_at":
+        # Deadlines are indexed within each status, so the heads of those lists are merged.
+        heads = (ordered(entries.filter_by(status=each.value)).limit(offset + limit) for each in Status)
+        merged = sa.union_all(*(head.subquery().select() for head in heads)).subquery()
+        entries = ordered(merged.select(), merged)
+    else:
+        entries = ordered(entries)
+    page = entries.limit(limit).offset(offset).subquery()
+    query = SELECT_DELAYS.join_from(delays, page, page.c.id == delays.c.id)
+    return ledger.read_delays(ordered(query, page))
 
 
 def count(ledger: Ledger, where: Filter) -> int:

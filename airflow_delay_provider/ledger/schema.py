@@ -95,7 +95,8 @@ delays = _table(
     sa.Column("lease_until", Instant),
     sa.Column("failing_since", Instant),
     sa.UniqueConstraint("workflow_id", "delay_node_id", name="unique_workflow_delay"),
-    sa.Index("ix_workflow_delays_due", "status", "scheduled_at", "target_dag_id"),
+    # With the id third, a page needs no sort. The last two let filters pass over rows without reading them.
+    sa.Index("ix_workflow_delays_due", "status", "scheduled_at", "id", "target_dag_id", "client_id"),
     sa.Index("ix_workflow_delays_dag", "dag_id", "status", "scheduled_at"),
     sa.Index("ix_workflow_delays_key", "key"),
     sa.Index("ix_workflow_delays_changed", "changed_at"),

@@ -1,0 +1,32 @@
+"""Puts the page and the REST API into Airflow.
+
+Every Airflow process loads this module, each task included, so its parts are built only when asked for.
+"""
+
+from functools import cached_property
+from typing import Any
+
+from airflow.plugins_manager import AirflowPlugin
+
+
+class DelayPlugin(AirflowPlugin):
+    name = "delays"
+
+    @cached_property
+    def fastapi_apps(self) -> list[Any]:  # type: ignore[override]
+        from airflow_delay_provider.web.app import create_app
+
+        return [{"app": create_app(), "url_prefix": "/delays", "name": "Delays"}]
+
+    @cached_property
+    def external_views(self) -> list[Any]:  # type: ignore[override]
+        from airflow_delay_provider.web.links import views
+
+        return views()
+
+    @cached_property
+    def operator_extra_links(self) -> list[Any]:  # type: ignore[override]
+        # On the operators themselves, a link would cost each task an XCom write.
+        from airflow_delay_provider.web.links import DelayLink
+
+        return [DelayLink()]

@@ -1,0 +1,49 @@
+"""The app that the API server mounts. Building it touches no database."""
+
+from pathlib import Path
+from typing import Any
+
+from airflow.api_fastapi.core_api.security import get_user
+from fastapi import Depends, FastAPI, HTTPException
+from fastapi.responses import FileResponse
+
+from airflow_delay_provider import __version__
+from airflow_delay_provider.web import api
+from airflow_delay_provider.web.guards import Envelope, refuse_forgery
+from airflow_delay_provider.web.links import airflow_path
+from airflow_delay_provider.web.problems import explain_failures
+
+_FILES = {path.name: path for path in (Path(__file__).parent / "static").iterdir()}
+
+
+def create_app() -> FastAPI:
+    app = FastAPI(
+        title="Airflow delays",
+        version=__version__,
+        servers=[{"url": airflow_path("/delays")}],
+        root_path_in_servers=False,
+        # Airflow leaves a plugin's routes open. These hold for every route added below.
+        dependencies=[Depends(get_user), Depends(refuse_forgery)],
+        # FastAPI's own documentation routes would skip the login, and load scripts from a CDN.
+        openapi_url=None,
+        generate_unique_id_function=lambda route: route.name,
+    )
+    app.add_middleware(Envelope)
+    explain_failures(app)
+    app.include_router(api.router, prefix="/api/v1")
+
+    @app.get("/api/v1/openapi.json", include_in_schema=False)
+    def openapi() -> dict[str, Any]:
+        return app.openapi()
+
+    @app.get("/", include_in_schema=False)
+    def page() -> FileResponse:
+        return FileResponse(_FILES["index.html"])
+
+    @app.get("/static/{name}", include_in_schema=False)
+    def static(name: str) -> FileResponse:
+        if name not in _FILES:
+            raise HTTPException(404)
+        return FileResponse(_FILES[name])
+
+    return app

@@ -1,0 +1,52 @@
+"""Failures, as responses with a ``code`` and a ``detail``."""
+
+from collections.abc import Mapping
+from urllib.parse import urlencode
+
+from airflow._shared.secrets_masker import redact
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse, RedirectResponse
+from starlette.exceptions import HTTPException
+
+from airflow_delay_provider import errors
+from airflow_delay_provider.web.links import airflow_path
+
+_STATUSES = {
+    errors.DelayNotFound: 404,
+    errors.DelayConflict: 409,
+    errors.InvalidInput: 422,
+    errors.LedgerError: 503,
+}
+_CODES = {401: "NOT_LOGGED_IN", 403: "FORBIDDEN", 404: "NOT_FOUND", 413: "BODY_TOO_LARGE"}
+
+
+def _problem(status: int, code: str, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
+    return JSONResponse({"code": code, "detail": redact(detail)}, status, headers)
+
+
+def explain_failures(app: FastAPI) -> None:
+    @app.exception_handler(errors.DelayError)
+    async def coded(_: Request, error: errors.DelayError) -> JSONResponse:
+        status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
+        return _problem(status, error.code, error.detail)
+
+    @app.exception_handler(HTTPException)
+    async def refused(request: Request, error: HTTPException) -> Response:
+        if error.status_code == 401 and request.url.path.endswith("/delays/"):
+            # A person followed a link to the page.
+            back = urlencode({"next": airflow_path(f"/delays/?{request.url.query}")})
+            return RedirectResponse(airflow_path(f"/api/v2/auth/login?{back}"))
+        code = _CODES.get(error.status_code, "BAD_REQUEST")
+        return _problem(error.status_code, code, error.detail, error.headers)
+
+    @app.exception_handler(RequestValidationError)
+    async def invalid(_: Request, error: RequestValidationError) -> JSONResponse:
+        # FastAPI's own answer repeats the input. This names each field once, and no value.
+        faults: dict[str, str] = {}
+        for fault in error.errors():
+            field = next((part for part in fault["loc"][1:] if isinstance(part, str)), None)
+            advice = fault["msg"] if field else "Send a JSON object, as Content-Type: application/json"
+            faults.setdefault((field or "body")[:60], advice)
+        detail = " ".join(f"{field}: {advice}." for field, advice in list(faults.items())[:10])
+        return _problem(422, errors.InvalidArgument.code, detail)
