@@ -1,6 +1,7 @@
 """Running Airflows. One runs at a time: a module has one, or starts one for each test."""
 
 import shutil
+import sys
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -53,7 +54,7 @@ def install(fresh_metadata, tmp_path_factory):
     """
 
     @contextmanager
-    def installation(*dag_files, ledger=None, settings=None, quick=True):
+    def installation(*dag_files, ledger=None, settings=None, quick=True, python=sys.executable):
         home = tmp_path_factory.mktemp("airflow")
         dags = home / "dags"
         dags.mkdir()
@@ -66,7 +67,7 @@ def install(fresh_metadata, tmp_path_factory):
             **(QUICK if quick else {}),
             **(settings or {}),
         }
-        with Installation(home, dags, settings) as airflow:
+        with Installation(home, dags, settings, python=python) as airflow:
             airflow.attach_ledger(ledger)
             yield airflow
 

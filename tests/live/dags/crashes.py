@@ -1,0 +1,34 @@
+from datetime import timedelta
+
+from airflow.sdk import DAG
+from crashing import FaultyDelay
+from recording import after, recorder
+
+from airflow_delay_provider import monitor_dag
+
+ARGUMENTS = {
+    "delay_amount": "{{ dag_run.conf.amount }}",
+    "delay_unit": "{{ dag_run.conf.get('unit', 'seconds') }}",
+    "data": {"run": "{{ run_id }}"},
+    "retry_delay": 1,
+    "on_execute_callback": recorder("launch"),
+}
+
+with DAG("faulty"):
+    after(FaultyDelay(task_id="wait", **ARGUMENTS).output)
+
+with DAG("faulty_branch"):
+    wait = FaultyDelay(
+        task_id="wait", next_module="after", on_success_callback=recorder("callback"), **ARGUMENTS
+    )
+    wait >> [after(wait.output), after.override(task_id="other", trigger_rule="all_done")()]
+
+with DAG("faulty_window"):
+    window = {"hours": "{{ dag_run.conf.hours }}", "timezone": "UTC"}
+    after(FaultyDelay(task_id="wait", window=window, **ARGUMENTS).output)
+
+with DAG("timing_out", dagrun_timeout=timedelta(seconds=8)):
+    after(FaultyDelay(task_id="wait", **ARGUMENTS).output)
+
+# It runs once when Airflow starts. After that the tests start its runs.
+monitor_dag(timedelta(days=1))

@@ -1,0 +1,258 @@
+"""Break a real Airflow, with the ledger on MariaDB. Never early, never lost, never twice."""
+
+import signal
+import time
+from datetime import datetime, timedelta
+
+import pytest
+import sqlalchemy as sa
+
+from airflow_delay_provider.ledger import queries, steering
+from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.schema import delays
+from devtools.airflow import COMPONENTS, Run
+from devtools.processes import wait_until
+from tests.live.conftest import DAGS, GRACE_SECONDS
+
+
+@pytest.fixture(scope="module")
+def installation(install, mariadb):
+    ledger = mariadb.airflow_connection(mariadb.create_database())
+    with install("plain.py", "crashes.py", ledger=ledger) as airflow:
+        yield airflow
+
+
+@pytest.fixture
+def airflow(installation):
+    """The installation with every component up. The test must leave no row waiting."""
+    installation.revive()
+    yield installation
+    waiting = queries.search(installation.ledger, queries.Filter(status="waiting"))
+    steering.cancel(installation.ledger, [row.id for row in waiting], utcnow(), "test", None)
+    assert waiting == []
+
+
+def sleep_past(row, extra=0.0):
+    time.sleep(max(0, (row.scheduled_at - utcnow()).total_seconds() + extra))
+
+
+def monitor(airflow):
+    run = airflow.trigger("delay_monitor")
+    assert run.await_end() == "success"
+    return run.xcom("reconcile")
+
+
+def steer(airflow, action, *runs):
+    assert len(action(airflow.ledger, [airflow.row(run).id for run in runs], utcnow(), "admin", None)) == len(
+        runs
+    )
+
+
+def test_the_monitor_runs_as_soon_as_airflow_starts(airflow):
+    airflow.await_dag("delay_monitor")
+    (run,) = wait_until(lambda: airflow.call("GET", "/dags/delay_monitor/dagRuns")["dag_runs"], "a run")
+    assert Run(airflow, "delay_monitor", run["dag_run_id"]).await_end() == "success"
+
+
+def test_a_killed_triggerer_comes_back_after_one_deadline_and_before_another(airflow):
+    # Without a watchdog, only the new triggerer can end these.
+    runs = early, late = airflow.park_all("faulty", *({"amount": n, "fault": "no watchdog"} for n in (6, 28)))
+    airflow.kill("triggerer")
+    armed = [airflow.row(run) for run in runs]
+    sleep_past(armed[0], 1)
+    assert airflow.row(early).is_waiting
+    airflow.launch("triggerer")
+    for run, row in zip(runs, armed, strict=True):
+        airflow.assert_resumed_once(run)
+        assert airflow.row(run).scheduled_at == row.scheduled_at
+    assert len(airflow.records(late, "launch")) == 1
+
+
+def test_every_component_is_down_while_the_deadline_passes(airflow):
+    run, cancelled = airflow.park_all("plain", {"amount": 6}, {"amount": 7})
+    airflow.kill(*COMPONENTS)
+    steer(airflow, steering.cancel, cancelled)
+    sleep_past(airflow.row(run))
+    airflow.start()
+    airflow.assert_resumed_once(run)
+    cancelled.await_end()
+    assert airflow.records(cancelled) == []
+
+
+def test_two_triggerers_run_the_same_trigger(airflow):
+    run = airflow.park("faulty", amount=25, fault="no watchdog")
+    wait_until(lambda: airflow.trigger_logs(run), "the trigger to start")
+    airflow.children["triggerer"].signal(signal.SIGSTOP)
+    try:
+        airflow.launch("triggerer.2")
+        wait_until(lambda: len(airflow.trigger_logs(run)) == 2, "the second triggerer to take over")
+        sleep_past(airflow.row(run), -0.3)
+    finally:
+        airflow.children["triggerer"].signal(signal.SIGCONT)
+    airflow.assert_resumed_once(run)
+    airflow.kill("triggerer.2")
+
+
+def test_the_ledger_is_killed_while_arming_while_waiting_and_across_a_deadline(airflow, mariadb):
+    waiting, overdue = airflow.park_all("plain", {"amount": 1, "unit": "days"}, {"amount": 5})
+    deadline = airflow.row(overdue)
+    mariadb.kill()
+    try:
+        wait_until(lambda: "waits until the ledger is back" in overdue.log("wait"), "the watchdog")
+        arming = airflow.trigger("plain", {"amount": 1})
+        arming.await_task("wait", "up_for_retry")
+        assert "SCHEDULE_ERROR" in arming.log("wait")
+        assert airflow.records(overdue) == []
+    finally:
+        mariadb.start()
+    steer(airflow, steering.resume, waiting)
+    for run in (arming, waiting, overdue):
+        airflow.assert_resumed_once(run)
+    assert (airflow.row(overdue).scheduled_at, airflow.row(overdue).try_number) == (deadline.scheduled_at, 1)
+    launches = [record["at"] for record in airflow.records(overdue, "launch")]
+    assert len(launches) <= 2 + (launches[-1] - deadline.scheduled_at).total_seconds() / (GRACE_SECONDS / 2)
+
+
+def test_a_worker_dies_between_the_write_and_the_deferral_and_the_retry_keeps_the_deadline(airflow):
+    run = airflow.trigger("faulty", {"amount": 8, "fault": "dies before deferring"})
+    armed = airflow.await_status(run, "waiting")
+    airflow.assert_resumed_once(run)
+    row = airflow.row(run)
+    assert (row.scheduled_at, row.try_number, airflow.actions(row)) == (armed.scheduled_at, 2, ["armed"])
+
+
+def test_the_triggerer_dies_between_executed_and_the_event(airflow):
+    run = airflow.trigger("faulty", {"amount": 3, "fault": "dies before event"})
+    airflow.assert_resumed_once(run)
+    assert (airflow.home / f"died-{airflow.row(run).ti_id}").exists()
+    airflow.kill("triggerer")
+
+
+def test_a_trigger_that_cannot_be_loaded_costs_neither_the_delay_nor_a_spin(airflow):
+    run = airflow.trigger("faulty", {"amount": 12, "fault": "unloadable trigger"})
+    airflow.assert_resumed_once(run)
+    assert "The trigger failed" in run.log("wait")
+    assert len(airflow.records(run, "launch")) <= 5
+
+
+def test_long_delays_go_on_waiting_through_a_watchdog_timeout(airflow):
+    runs = [
+        airflow.trigger("faulty", {"amount": n, "unit": "days", "fault": "early watchdog"})
+        for n in (30, 7305)
+    ]
+    for run in runs:
+        wait_until(lambda run=run: len(airflow.records(run, "launch")) == 2, "the watchdog")
+        run.await_task("wait", "deferred")
+        row = airflow.row(run)
+        assert (row.status, row.try_number) == ("waiting", 1)
+        assert row.scheduled_at - row.created_at == timedelta(days=row.delay_amount)
+    metadata = sa.create_engine(airflow.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"], poolclass=sa.NullPool)
+    with metadata.connect() as connection:
+        timeout = connection.scalar(sa.text("SELECT max(trigger_timeout) FROM task_instance"))
+    assert (datetime.fromisoformat(str(timeout)).date() - utcnow().date()).days in (364, 365, 366)
+    steer(airflow, steering.resume, *runs)
+    for run in runs:
+        airflow.assert_resumed_once(run)
+
+
+@pytest.mark.parametrize("triggerer", ["up", "down"])
+def test_the_rows_of_ended_and_deleted_tasks_are_closed_and_a_live_one_is_not(airflow, triggerer):
+    hour = {"amount": 1, "unit": "hours"}
+    timed_out = airflow.trigger("timing_out", hour)
+    failed, deleted, alive = airflow.park_all("plain", hour, hour, hour)
+    if triggerer == "up":
+        wait_until(lambda: all(map(airflow.trigger_logs, (failed, deleted))), "triggers")
+    else:
+        airflow.kill("triggerer")
+    failed.mark("wait", "failed")
+    deleted.delete()
+    timed_out.await_end()
+    if triggerer == "down":
+        counts = monitor(airflow)
+        assert (counts["error"], counts["alive"], counts["backfilled"]) == (1, 1, 0)
+    assert "marked as failed" in airflow.await_status(failed, "cancelled").error_message
+    assert "no longer exists" in airflow.await_status(deleted, "error").error_message
+    assert "timed out" in airflow.await_status(timed_out, "cancelled").error_message
+    steer(airflow, steering.resume, alive)
+    airflow.revive()
+    airflow.assert_resumed_once(alive)
+    assert [airflow.records(run) for run in (failed, deleted, timed_out)] == [[], [], []]
+
+
+def test_the_monitor_alone_backfills_with_the_same_output_callback_branch_and_window(airflow):
+    airflow.kill("triggerer")
+    conf = {"amount": 1, "unit": "hours", "fault": "no watchdog"}
+    runs = expired, cancelled = airflow.park_all(
+        "faulty_branch", {**conf, "amount": 5, "unit": "seconds"}, conf
+    )
+    closed_hours = f"{(utcnow().hour + 3) % 24:02}:00-{(utcnow().hour + 4) % 24:02}:00"
+    windowed = airflow.park("faulty_window", **conf, hours=closed_hours)
+    opening = airflow.row(windowed)
+    with airflow.ledger.connect() as connection:
+        yesterday = opening.scheduled_at - timedelta(days=1)
+        connection.execute(delays.update().where(delays.c.id == opening.id).values(scheduled_at=yesterday))
+    steer(airflow, steering.cancel, cancelled)
+    time.sleep(GRACE_SECONDS)
+    sleep_past(airflow.row(expired), GRACE_SECONDS)
+
+    assert monitor(airflow)["backfilled"] == 3
+
+    airflow.assert_resumed_once(expired)
+    cancelled.await_end()
+    assert [run.states() for run in runs] == [
+        {"wait": "success", "after": "success", "other": "skipped"},
+        {"wait": "skipped", "after": "skipped", "other": "skipped"},
+    ]
+    assert len(airflow.records(expired, "callback")) == 1
+    assert airflow.actions(airflow.row(expired)) == ["armed", "backfilled"]
+    wait_until(lambda: airflow.actions(opening) == ["armed", "backfilled", "moved"], "the next opening")
+    assert airflow.row(windowed).scheduled_at == opening.scheduled_at
+    windowed.await_task("wait", "deferred")
+    airflow.revive()
+    steer(airflow, steering.resume, windowed)
+    airflow.assert_resumed_once(windowed)
+
+
+def test_the_monitor_the_watchdog_and_the_trigger_race_for_the_same_rows(airflow):
+    runs = airflow.park_all("plain", *({"amount": 10 + number / 2} for number in range(8)))
+    airflow.children["triggerer"].signal(signal.SIGSTOP)
+    try:
+        sleep_past(airflow.row(runs[0]), GRACE_SECONDS - 1)
+        monitors = [airflow.trigger("delay_monitor") for _ in range(3)]
+        monitors[0].await_task("reconcile", "running", "success")
+    finally:
+        airflow.children["triggerer"].signal(signal.SIGCONT)
+    for run in runs:
+        airflow.assert_resumed_once(run)
+    assert [run.await_end() for run in monitors] == ["success"] * 3
+
+
+def test_a_dag_is_paused_across_the_deadline(airflow):
+    run = airflow.park(amount=4)
+    airflow.call("PATCH", "/dags/plain", {"is_paused": True})
+    try:
+        airflow.await_status(run, "executed")
+        assert monitor(airflow)["backfilled"] == 0
+        assert airflow.records(run) == []
+    finally:
+        airflow.call("PATCH", "/dags/plain", {"is_paused": False})
+    airflow.assert_resumed_once(run)
+
+
+def test_a_dag_file_changes_the_amount_or_drops_the_task_in_mid_wait(airflow):
+    file, source = airflow.dags / "crashes.py", (DAGS / "crashes.py").read_text()
+    dropped = airflow.park("faulty_window", amount=1, unit="hours", hours="00:00-24:00")
+    changed = airflow.park("faulty_branch", amount=12)
+    armed = airflow.row(changed)
+    edited = source.replace("{{ dag_run.conf.amount }}", "9999")
+    file.write_text(edited.replace('FaultyDelay(task_id="wait", window=window, **ARGUMENTS).output', ""))
+    try:
+        token = airflow.call("GET", "/dags/faulty")["file_token"]
+        airflow.call("PUT", f"/parseDagFile/{token}")
+        airflow.assert_resumed_once(changed)
+        assert airflow.row(changed).scheduled_at == armed.scheduled_at
+        dropped.await_task("wait", "removed")
+        monitor(airflow)
+        assert "removed from the DAG" in airflow.await_status(dropped, "error").error_message
+    finally:
+        file.write_text(source)
