@@ -8,7 +8,6 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.model import Status
 from airflow_delay_provider.ledger.queries import IS_WAITING, Filter
 from airflow_delay_provider.ledger.schema import delays
 
@@ -23,20 +22,22 @@ class Counts(NamedTuple):
     error: int
 
 
-def _count_each(ledger: Ledger, where: Filter, parts: Sequence[sa.ColumnElement[bool]]) -> list[int]:
-    # One statement, so that the numbers are of one moment. Each part is a range of an index.
-    matches = sa.select(sa.func.count()).select_from(delays).where(*where.conditions())
-    return list(ledger.read(sa.select(*(matches.where(part).scalar_subquery() for part in parts)))[0])
+def _number_of(where: Filter, *conditions: sa.ColumnElement[bool]) -> sa.Select[int]:
+    return sa.select(sa.func.count()).select_from(delays).where(*where.conditions(), *conditions)
 
 
 def counts(ledger: Ledger, where: Filter, overdue_before: datetime) -> Counts:
-    parts = {status.value: delays.c.status == status.value for status in Status}
-    parts["overdue"] = IS_WAITING & (delays.c.scheduled_at < overdue_before)
-    return Counts._make(_count_each(ledger, where, [parts[name] for name in Counts._fields]))
+    overdue = _number_of(where, IS_WAITING, delays.c.scheduled_at < overdue_before)
+    by_status = _number_of(where).add_columns(sa.type_coerce(delays.c.status, sa.String))
+    # One statement, so that the numbers are of one moment.
+    query = by_status.group_by(delays.c.status).union_all(overdue.add_columns(sa.literal_column("'overdue'")))
+    found = {name: number for number, name in ledger.read(query)}
+    return Counts._make(found.get(name, 0) for name in Counts._fields)
 
 
 def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> list[int]:
     """Count the waiting delays that are due from each edge up to, but not at, the next."""
     due = delays.c.scheduled_at
-    parts = [IS_WAITING & (due >= start) & (due < end) for start, end in pairwise(edges)]
-    return _count_each(ledger, where, parts)
+    # Each bucket is a range of an index, which needs no date arithmetic of any one database.
+    buckets = (_number_of(where, IS_WAITING, due >= start, due < end) for start, end in pairwise(edges))
+    return list(ledger.read(sa.select(*(bucket.scalar_subquery() for bucket in buckets)))[0])

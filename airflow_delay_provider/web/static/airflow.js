@@ -5,7 +5,7 @@ import { el } from "./dom.js";
 export const isFramed = parent !== window;
 export const root = new URL("..", location.href).pathname;
 
-const COLOURS = `bg bg-subtle bg-muted fg fg-muted fg-info border border-emphasized
+const COLOURS = `bg bg-muted fg fg-muted fg-info border border-emphasized
   brand-solid brand-subtle brand-focus-ring deferred-solid success-solid failed-solid`.split(/\s+/);
 const own = document.documentElement;
 const host = parent.document.documentElement;

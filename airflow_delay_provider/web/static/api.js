@@ -13,7 +13,7 @@ const TITLES = {
 
 export class Problem extends Error {
   constructor(status, { code, detail }) {
-    super(status === 401 ? "Reload the page to log in again." : detail.replace(/^./, (c) => c.toUpperCase()));
+    super(status === 401 ? "Reload the page to log in again." : detail.replace(/^[a-z](?=[a-z]* )/, (c) => c.toUpperCase()));
     Object.assign(this, { status, code, title: TITLES[status] ?? `The request failed with ${status}` });
   }
 }

@@ -12,6 +12,7 @@ import { change, isFiltered, NO_FILTERS, PAGE_SIZE, scope, view } from "./view.j
 const selected = new Set();
 let rows = [];
 
+const noun = () => `${view.status === "error" ? "failed" : view.status} delay`.trim();
 const steerable = () => rows.filter((delay) => delay.actions.length);
 
 export function select(delays, isOn) {
@@ -94,7 +95,7 @@ function empty(counts) {
   const offer = (text, changes) => el("button", { id: "offer", onclick: () => change(changes) }, text);
   const others = counts && view.status ? countOf(counts, "") : 0;
   if (others) {
-    const title = `No ${view.status} delays${isFiltered() ? " match" : ""}`;
+    const title = `No ${noun()}s${isFiltered() ? " match" : ""}`;
     return panel(title, offer(`Show all statuses (${number(others)})`, { status: "" }));
   }
   if (isFiltered()) {
@@ -121,7 +122,7 @@ function pager(hasMore) {
 
 export function showTable(page, counts) {
   rows = page.delays;
-  const total = counts ? plural(countOf(counts, view.status), `${view.status} delay`.trim()) : "Delays";
+  const total = counts ? plural(countOf(counts, view.status), noun()) : "Delays";
   byId("total").textContent = total;
   byId("toolbar").hidden = !rows.length;
   show(byId("list"), rows.length ? [rows, view.order_by, zone()] : [counts, view], () => (rows.length ? table() : empty(counts)));
