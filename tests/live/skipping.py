@@ -1,0 +1,63 @@
+"""The tests that ``test_skip_delays`` runs in a process with an Airflow database, as a user would."""
+
+from datetime import timedelta
+
+import pytest
+from airflow.dag_processing.dagbag import DagBag
+
+from airflow_delay_provider import DelayError, DelayHook
+from airflow_delay_provider.ledger.model import iso
+from airflow_delay_provider.testing import skip_delays
+
+
+@pytest.fixture(scope="module")
+def dags():
+    return DagBag().dags
+
+
+def states(run):
+    return {ti.task_id: ti.state for ti in run.get_task_instances()}
+
+
+def test_branches_and_mapped_delays_pass_with_their_real_output(dags):
+    with skip_delays() as delays:
+        run = dags["skipped"].test()
+        assert {row.status for row in DelayHook().list()} == {"executed"}
+    assert states(run) == dict.fromkeys(("choose", "chosen", "each", "last"), "success") | {
+        "other": "skipped"
+    }
+    choose, *each = sorted(delays, key=lambda delay: delay.map_index)
+    assert [(delay.map_index, delay.duration.days) for delay in each] == [(0, 10), (1, 20)]
+    assert (choose.dag_id, choose.task_id, choose.client_id) == ("skipped", "choose", 7)
+    info = {"scheduledAt": iso(choose.scheduled_at), "delayAmount": 30, "delayUnit": "days"}
+    received = run.get_task_instance("chosen").xcom_pull(task_ids="chosen")
+    assert received == choose.output == {"n": 1, "delayInfo": info}
+
+
+def test_a_mistake_fails_as_in_production(dags):
+    with skip_delays() as delays:
+        run = dags["example_batches"].test(run_conf={"delay_unit": "weeks"})
+    assert states(run) == {"first_batch": "success", "wait": "failed", "second_batch": "upstream_failed"}
+    assert delays == []
+
+
+def test_a_delayed_run_is_recorded_and_its_output_drives_the_target(dags):
+    with skip_delays() as delays:
+        assert dags["example_close_account"].test().state == "success"
+    (delay,) = delays
+    assert (delay.key, delay.duration) == ("account/7", timedelta(days=30))
+    assert dags[delay.trigger_dag_id].test(run_conf=delay.output).state == "success"
+
+
+def test_runs_scheduled_in_bulk_are_recorded(dags):
+    with skip_delays() as delays:
+        assert dags["example_schedule_reminders"].test().state == "success"
+    recorded = sorted((delay.trigger_dag_id, delay.output["customer"]) for delay in delays)
+    assert recorded == [("example_remind", number) for number in (1, 2, 3)]
+
+
+def test_after_the_block_the_configured_ledger_is_back():
+    with skip_delays():
+        assert DelayHook().list() == []
+    with pytest.raises(DelayError, match="'absent'"):
+        DelayHook().list()
