@@ -1,0 +1,61 @@
+"""Delayed runs, and a dispatcher that dies where a row's data tells it to."""
+
+from datetime import UTC, datetime, timedelta
+
+from airflow.sdk import DAG, Param, task
+from crashing import die_once
+from recording import record
+
+from airflow_delay_provider import DelayedRun, DelayedRunOperator, DelayHook, dispatcher_dag, monitor_dag
+from airflow_delay_provider.dispatcher import shift
+from airflow_delay_provider.hooks import supervisor
+
+
+def start_run_and_die(dag_id, run_id, conf, note, start_run=supervisor.start_run):
+    if conf.get("fault") == "dies before the request":
+        die_once(run_id)
+    start_run(dag_id, run_id, conf, note)
+    if conf.get("fault") == "dies after the request":
+        die_once(run_id)
+
+
+supervisor.start_run = start_run_and_die
+shift.SHIFT = timedelta(seconds=30)
+
+dispatcher_dag(max_queued_runs=5)
+dispatcher_dag(dag_id="second_dispatcher", max_queued_runs=5, is_paused_upon_creation=True)
+monitor_dag(timedelta(days=1))
+
+
+@task
+def receive(dag_run):
+    record("after", dag_run.conf)
+
+
+with DAG("target", params={"size": Param(0, type="integer")}):
+    receive()
+
+with DAG("paused_target", is_paused_upon_creation=True):
+    receive()
+
+with DAG("hand_off"):
+    DelayedRunOperator(
+        task_id="schedule",
+        trigger_dag_id="{{ dag_run.conf.get('target', 'target') }}",
+        delay_amount="{{ dag_run.conf.amount }}",
+        delay_unit="seconds",
+        data={"run": "{{ run_id }}"},
+    )
+
+with DAG("bulk"):
+
+    @task(retries=1, retry_delay=timedelta(seconds=4))
+    def schedule(dag_run):
+        now = datetime.now(UTC)
+        DelayHook().schedule_runs(
+            DelayedRun(dag_id="target", key=f"k{number}", at=now, data={"size": number})
+            for number in range(12)
+        )
+        die_once(dag_run.run_id)
+
+    schedule()
