@@ -19,7 +19,7 @@ DELAY_SECONDS = 10
 PLAYTHINGS = (
     ("example_batches", {"delay_amount": 10, "delay_unit": "minutes"}),
     ("example_deploy_soak", {}),
-    ("example_follow_up", {}),
+    ("example_batches", {"delay_amount": 6, "delay_unit": "hours"}),
     ("example_schedule_reminders", {}),
     ("example_close_account", {}),
 )
