@@ -74,7 +74,7 @@ async function suggestDags() {
 function showTrail() {
   const { dag_id, run_id, task_id } = scope;
   show(byId("trail"), scope, () => [
-    el("a", { href: root }, "Airflow"),
+    el("a", { href: root }, dag_id ? "Airflow" : "Back to Airflow"),
     dag_id && link(dag_id, { dag_id }),
     run_id && link(run_id, { dag_id, run_id }),
     task_id && link(task_id, scope),
