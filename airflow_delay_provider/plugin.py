@@ -8,9 +8,15 @@ from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
+from airflow_delay_provider.preload import preload
+
 
 class DelayPlugin(AirflowPlugin):
     name = "delays"
+
+    @classmethod
+    def on_load(cls, *args: Any, **kwargs: Any) -> None:
+        preload()
 
     @cached_property
     def fastapi_apps(self) -> list[Any]:  # type: ignore[override]
