@@ -12,6 +12,7 @@ from airflow_delay_provider.ledger.schema import delays
 
 LEASE = timedelta(seconds=30)
 PATIENCE = timedelta(days=1)
+_LONGEST_PAUSE = timedelta(minutes=10)
 
 
 def _is_free(row: Delay, now: datetime) -> bool:
@@ -93,6 +94,12 @@ def note_missing_target(ledger: Ledger, target: str, now: datetime, message: str
     _note_failure(ledger, ids, now, message)
 
 
-def note_unknown_outcome(ledger: Ledger, row: Delay, now: datetime, message: str) -> None:
-    """Say why a row waits whose request got no clear answer. It keeps its lease until that expires."""
-    _note_failure(ledger, [row.id], now, message)
+@transactional
+def note_unknown_outcome(tx: Transaction, row: Delay, now: datetime, message: str) -> None:
+    """Keep the lease of a row whose request got no clear answer, for longer each time, for a day."""
+    rows, since = _still_leased(tx, [row]), row.failing_since or now
+    if now - since >= PATIENCE:
+        _fail(tx, rows, now, message)
+    else:
+        pause = min(max(now - since, LEASE), _LONGEST_PAUSE)
+        tx.update(rows, lease_until=now + pause, failing_since=since, error_message=message)

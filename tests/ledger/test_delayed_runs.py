@@ -122,3 +122,16 @@ def test_a_missing_target_is_tried_for_a_day_and_resume_tries_again(ledger):
     (resumed,) = hook.resume(row.id)
     assert resumed in leases.due(ledger, utcnow(), 10)
     assert (resumed.failing_since, resumed.token) == (None, row.token)
+
+
+def test_a_request_with_no_clear_answer_is_tried_less_and_less_often_for_a_day(ledger):
+    row, now, pauses = due_row(ledger), utcnow(), []
+    while row.is_waiting:
+        (row,) = leases.take(ledger, leases.due(ledger, now, 1), now)
+        leases.note_unknown_outcome(ledger, row, now, "No answer.")
+        row = hook.get(row.id)
+        if row.lease_until:
+            pauses.append((row.lease_until - now).total_seconds())
+            now = row.lease_until
+    assert pauses[:7] == [30, 30, 60, 120, 240, 480, 600]
+    assert (row.status, timedelta(seconds=sum(pauses)).days) == ("error", 1)
