@@ -47,7 +47,7 @@ CREATE INDEX ix_workflow_delays_changed ON workflow_delays (changed_at);
 
 CREATE INDEX ix_workflow_delays_dag ON workflow_delays (dag_id, status, scheduled_at);
 
-CREATE INDEX ix_workflow_delays_due ON workflow_delays (status, scheduled_at, target_dag_id);
+CREATE INDEX ix_workflow_delays_due ON workflow_delays (status, scheduled_at, id, target_dag_id, client_id);
 
 CREATE INDEX ix_workflow_delays_key ON workflow_delays (delay_key);
 
