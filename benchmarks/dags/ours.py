@@ -1,0 +1,17 @@
+from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.sdk import DAG, task
+
+from airflow_delay_provider import DelayOperator
+
+
+@task
+def after():
+    pass
+
+
+with DAG("one_ours"):
+    DelayOperator(task_id="wait", delay_amount=5, delay_unit="seconds") >> after()
+
+with DAG("batch_ours"):
+    waits = DelayOperator.partial(task_id="wait", delay_unit="seconds").expand(delay_amount=[5] * 50)
+    waits >> EmptyOperator(task_id="after")

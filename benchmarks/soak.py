@@ -1,0 +1,136 @@
+"""``make soak``: many delays under seeded random kills. Lost, doubled and early must all be 0."""
+
+import argparse
+import json
+import random
+import sys
+import tempfile
+import time
+from collections import Counter, defaultdict
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+from airflow_delay_provider.ledger import queries, steering
+from airflow_delay_provider.ledger.model import utcnow
+from benchmarks.rig import Rig
+from devtools.airflow import COMPONENTS, Airflow
+from devtools.processes import wait_until
+from devtools.servers import MariaDB, Postgres
+
+# Airflow's recovery from a dead scheduler or worker takes minutes by default.
+SETTINGS = {
+    "scheduler.scheduler_health_check_threshold": 15,
+    "scheduler.orphaned_tasks_check_interval": 5,
+    "scheduler.task_instance_heartbeat_timeout": 45,
+    "scheduler.task_queued_timeout": 90,
+    "scheduler.task_queued_timeout_check_interval": 15,
+    "scheduler.max_dagruns_per_loop_to_schedule": 60,
+    "dag_processor.min_file_process_interval": 3600,
+}
+WAVE = 50
+
+
+class Soak:
+    def __init__(self, rig: Rig, seed: int) -> None:
+        self.rig, self.dice = rig, random.Random(seed)
+        self.keys: list[str] = []
+        self.cancelled: set[str] = set()
+        self.kills: Counter[str] = Counter()
+
+    def launch_wave(self, size: int) -> None:
+        """Start delays: half of them pause a run, and half are delayed runs."""
+        seconds = {f"d{len(self.keys) + n}": round(self.dice.uniform(1, 40), 2) for n in range(size)}
+        keys = list(seconds)
+        for key in keys[::2]:
+            self.rig.airflow.trigger("soak_pause", {"seconds": seconds[key]}, run_id=key)
+        self.rig.airflow.trigger("soak_schedule", {"delays": {key: seconds[key] for key in keys[1::2]}})
+        self.keys += keys
+
+    def cancel_the_next_due(self) -> None:
+        rows = queries.search(self.rig.ledger, queries.Filter(status="waiting"), limit=2)
+        ids = [row.id for row in rows]
+        self.cancelled |= {
+            str(row.key) for row in steering.cancel(self.rig.ledger, ids, utcnow(), "soak", None)
+        }
+
+    def kill_something(self) -> None:
+        victim = self.dice.choice(
+            ["triggerer", "triggerer", "scheduler", "api-server", "ledger", "everything"]
+        )
+        names = {"ledger": (), "everything": COMPONENTS}.get(victim, (victim,))
+        hits_ledger = victim in ("ledger", "everything")
+        self.kills[victim] += 1
+        self.rig.airflow.kill(*names)
+        if hits_ledger:
+            self.rig.mariadb.kill()
+        time.sleep(self.dice.uniform(0, 6))
+        if hits_ledger:
+            self.rig.mariadb.start()
+        if names:
+            self.rig.airflow.start(*names)
+
+    def unfinished(self) -> int:
+        runs = "SELECT count(*) FROM dag_run WHERE dag_id LIKE 'soak%' AND state IN ('queued', 'running')"
+        return self.rig.one(runs) + queries.count(self.rig.ledger, queries.Filter(status="waiting"))
+
+    def verdict(self, records: Path) -> dict[str, int]:
+        rows = {row.key: row for row in queries.search(self.rig.ledger, queries.Filter())}
+        lines = defaultdict(list)
+        for line in map(json.loads, records.read_text().splitlines()):
+            lines[line["key"]].append(line)
+        query = "SELECT conf->>'key' FROM dag_run WHERE dag_id = 'soak_target'"
+        started = Counter(key for (key,) in self.rig.sql(query))
+        # Airflow retries a next task that was killed after it wrote its line. Each such try has a
+        # number of its own, and only the last succeeds, so that is no second firing.
+        query = "SELECT count(*) FROM task_instance_history WHERE task_id = 'after' AND state = 'success'"
+        doubled = self.rig.one(query) + sum(
+            started[key] > 1 or len({line["try"] for line in found}) < len(found)
+            for key, found in lines.items()
+        )
+        expected = set(self.keys) - self.cancelled
+        return {
+            "lost": sum(not lines.get(key) or rows[key].status != "executed" for key in expected),
+            "doubled": doubled,
+            "early": sum(
+                datetime.fromisoformat(line["at"]) < rows[key].scheduled_at
+                for key, found in lines.items()
+                for line in found
+            ),
+            "ran after a cancel": sum(bool(lines.get(key) or started[key]) for key in self.cancelled),
+            "next tasks that Airflow retried after a kill": sum(len(found) > 1 for found in lines.values()),
+        }
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--delays", type=int, default=1000)
+    parser.add_argument("--seed", type=int, default=1)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as home, Postgres() as postgres, MariaDB() as mariadb:
+        records = Path(home, "records.jsonl")
+        with Airflow(
+            Path(home), Path(__file__).parent / "soak_dags", {**SETTINGS, "RECORDS": records}
+        ) as airflow:
+            soak = Soak(Rig(airflow, postgres, mariadb), arguments.seed)
+            airflow.start()
+            while len(soak.keys) < arguments.delays:
+                soak.launch_wave(min(WAVE, arguments.delays - len(soak.keys)))
+                time.sleep(soak.dice.uniform(5, 20))
+                soak.cancel_the_next_due()
+                soak.kill_something()
+                # Keeps a slow machine from doing all its work after the last kill.
+                with suppress(TimeoutError):
+                    wait_until(lambda: soak.unfinished() < 2 * WAVE, "the backlog", 60, every=1)
+                print(f"{len(soak.keys)} started, {soak.unfinished()} rows and runs unfinished", flush=True)
+            # What is still unfinished after this counts as lost.
+            with suppress(TimeoutError):
+                wait_until(lambda: not soak.unfinished(), "the last delays", 600, every=2)
+            counts = soak.verdict(records)
+    print(f"{len(soak.keys)} delays, {len(soak.cancelled)} of them cancelled. Kills: {dict(soak.kills)}")
+    print("\n".join(f"{name}: {count}" for name, count in counts.items()))
+    return int(any(counts[name] for name in ("lost", "doubled", "early", "ran after a cancel")))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
