@@ -32,6 +32,7 @@ CREATE TABLE workflow_delays (
     try_number INTEGER NOT NULL,
     max_tries INTEGER NOT NULL,
     run_after DATETIME(6) NOT NULL,
+    run_started_at DATETIME(6),
     changed_at DATETIME(6),
     backfill_at DATETIME(6),
     target_dag_id VARCHAR(250),

@@ -32,6 +32,7 @@ CREATE TABLE workflow_delays (
     try_number INTEGER NOT NULL,
     max_tries INTEGER NOT NULL,
     run_after TIMESTAMP WITH TIME ZONE NOT NULL,
+    run_started_at TIMESTAMP WITH TIME ZONE,
     changed_at TIMESTAMP WITH TIME ZONE,
     backfill_at TIMESTAMP WITH TIME ZONE,
     target_dag_id VARCHAR(250),

@@ -32,6 +32,7 @@ CREATE TABLE workflow_delays (
     try_number INTEGER NOT NULL,
     max_tries INTEGER NOT NULL,
     run_after DATETIME NOT NULL,
+    run_started_at DATETIME,
     changed_at DATETIME,
     backfill_at DATETIME,
     target_dag_id VARCHAR(250),

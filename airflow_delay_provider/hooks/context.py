@@ -19,4 +19,5 @@ def attempt_of(context: Context) -> Attempt:
         try_number=ti.try_number,
         max_tries=ti.max_tries,
         run_after=context["dag_run"].run_after.astimezone(UTC),
+        run_started_at=context["dag_run"].start_date,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
-from uuid import uuid4
+from uuid import UUID, uuid4
 
 from airflow_delay_provider.errors import DelayConflict
 from airflow_delay_provider.ledger.database import Transaction, transactional
@@ -13,18 +13,30 @@ from airflow_delay_provider.ledger.schema import delays
 _UNTOUCHED = dict.fromkeys(
     ["executed_at", "closed_at", "error_message", "changed_at", "backfill_at", "lease_until", "failing_since"]
 )
+_OWNER = ("ti_id", "try_number", "max_tries", "run_after", "run_started_at")
+
+
+def _came_after_clear(attempt: Attempt, change: datetime | None) -> bool:
+    """Tell whether a change to the old row was acknowledged while the new try was already pending."""
+    # Airflow mints the id at the clear, and a UUIDv7 starts with its time in whole milliseconds.
+    return change is not None and change.timestamp() * 1000 > (UUID(attempt.ti_id).int >> 80) + 1
 
 
 def _continues(attempt: Attempt, row: Delay) -> bool:
     """Tell whether ``attempt`` goes on with the row's arming. A try that has been superseded is refused."""
     if attempt.ti_id == row.ti_id:
         return True
-    if attempt.run_after == row.run_after and attempt.try_number > row.try_number:
-        return attempt.max_tries == row.max_tries or row.backfill_at is not None
+    # A scheduled run that is re-created has the same run_after, but starts anew.
+    is_same_run = (attempt.run_after, attempt.run_started_at) == (row.run_after, row.run_started_at)
+    if is_same_run and attempt.try_number > row.try_number:
+        if attempt.max_tries == row.max_tries or row.backfill_at:
+            return True
     # Task instance ids are UUIDv7, which sort by age.
-    if attempt.ti_id < row.ti_id:
+    elif attempt.ti_id < row.ti_id:
         raise DelayConflict(f"delay {row.id} belongs to a newer try of this task, which goes on with it.")
-    return False
+    # A row that was closed because its task had ended is not marked as changed.
+    was_called_off = row.status == Status.CANCELLED and bool(row.changed_at or row.target_dag_id)
+    return was_called_off and _came_after_clear(attempt, row.closed_at)
 
 
 def _lock(tx: Transaction, attempt: Attempt, node_ids: Collection[str]) -> list[Delay]:
@@ -35,8 +47,7 @@ def _take_over(tx: Transaction, attempt: Attempt, rows: Sequence[Delay], now: da
     inherited = [row for row in rows if row.ti_id != attempt.ti_id]
     backfilled = [row for row in inherited if row.backfill_at and row.max_tries != attempt.max_tries]
     tx.record("backfilled", backfilled, "monitor", now, "Its task was still deferred.", before=backfilled)
-    owner = {"ti_id": attempt.ti_id, "try_number": attempt.try_number, "max_tries": attempt.max_tries}
-    taken = tx.update(inherited, backfill_at=None, **owner)
+    taken = tx.update(inherited, backfill_at=None, **{name: getattr(attempt, name) for name in _OWNER})
     return taken + [row for row in rows if row.ti_id == attempt.ti_id]
 
 
@@ -86,6 +97,9 @@ def arm(tx: Transaction, attempt: Attempt, request: Request, reason: str | None 
     rows = _lock(tx, attempt, [request.delay_node_id])
     if rows and _continues(attempt, rows[0]):
         return _take_over(tx, attempt, rows, request.created_at)[0]
+    if rows and rows[0].is_waiting and _came_after_clear(attempt, rows[0].changed_at):
+        request = request._replace(scheduled_at=rows[0].scheduled_at, time_window=None)
+        reason = "It keeps the deadline that it was given after the clear."
     return _write(tx, attempt, [request], rows, reason)[0]
 
 

@@ -33,6 +33,7 @@ class Attempt(NamedTuple):
     try_number: int
     max_tries: int
     run_after: datetime
+    run_started_at: datetime | None = None
 
     @property
     def workflow_id(self) -> str:
@@ -89,6 +90,7 @@ class Delay(NamedTuple):
     try_number: int
     max_tries: int
     run_after: datetime
+    run_started_at: datetime | None
     changed_at: datetime | None
     backfill_at: datetime | None
     target_dag_id: str | None

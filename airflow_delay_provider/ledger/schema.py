@@ -80,11 +80,12 @@ delays = _table(
     sa.Column("delay_amount", sa.Double, nullable=False),
     sa.Column("delay_unit", sa.String(7), nullable=False),
     sa.Column("time_window", sa.Text),
-    # The try that owns the row. These four tell a retry from a clear.
+    # The try that owns the row. These five tell a retry from a clear or a re-created run.
     sa.Column("ti_id", sa.String(36), nullable=False),
     sa.Column("try_number", sa.Integer, nullable=False),
     sa.Column("max_tries", sa.Integer, nullable=False),
     sa.Column("run_after", Instant, nullable=False),
+    sa.Column("run_started_at", Instant),
     # Set from a change until the waiting task has seen it. Watchers poll this, so no change can slip by.
     sa.Column("changed_at", Instant),
     # The monitor's stamp: the coming clear is a backfill, and does not arm again.

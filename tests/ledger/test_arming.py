@@ -9,7 +9,7 @@ import pytest
 
 from airflow_delay_provider.errors import DelayConflict
 from airflow_delay_provider.ledger import arming, firing, queries, steering
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.model import Status, utcnow
 from airflow_delay_provider.values import MAX_DATA_BYTES, encode_data
 from tests.support import RUN_AFTER, arm, attempt, clear_of, retry_of
 
@@ -91,6 +91,42 @@ def test_a_clear_or_a_new_run_replaces_even_an_executed_row(ledger, again):
     assert queries.data_of(ledger, [row.id]) == {row.id: '{"new":1}'}
     replaced = queries.history_of(ledger, row.id)[-1]
     assert (replaced.action, *replaced[-2:]) == ("replaced", row.scheduled_at, new.scheduled_at)
+
+
+def test_a_retry_in_a_re_created_run_does_not_inherit_the_old_runs_firing(ledger):
+    row = arm(ledger, attempt(run_started_at=RUN_AFTER), seconds=-1)
+    firing.fire(ledger, [firing.Claim.of(row)], utcnow())
+    second_try = retry_of(attempt(run_started_at=utcnow()))
+    assert arming.adopt(ledger, second_try, utcnow()) is None
+    new = arm(ledger, second_try)
+    assert arming.adopt(ledger, retry_of(second_try), utcnow()).scheduled_at == new.scheduled_at > utcnow()
+
+
+@pytest.mark.parametrize("target", [None, "target"])
+@pytest.mark.parametrize(("seconds_after_clear", "status"), [(-5, "waiting"), (5, "cancelled")])
+def test_a_clear_undoes_only_a_cancel_that_came_before_it(ledger, target, seconds_after_clear, status):
+    first = attempt()
+    row, cleared = arm(ledger, first, target_dag_id=target), clear_of(first)
+    steering.cancel(ledger, [row.id], utcnow() + timedelta(seconds=seconds_after_clear), "admin", None)
+    assert arm(ledger, cleared, target_dag_id=target).status == status
+
+
+def test_a_clear_arms_again_though_the_failed_tasks_row_is_closed_after_it(ledger):
+    first = attempt()
+    row, cleared = arm(ledger, first), clear_of(first)
+    late = utcnow() + timedelta(seconds=5)
+    firing.settle(ledger, {row.id: row.ti_id}, Status.CANCELLED, late, "monitor", "Marked as failed.")
+    assert arm(ledger, cleared).is_waiting
+
+
+@pytest.mark.parametrize(("seconds_after_clear", "holds"), [(-5, False), (5, True)])
+def test_a_clear_undoes_only_a_reschedule_that_came_before_it(ledger, seconds_after_clear, holds):
+    first = attempt()
+    row, cleared = arm(ledger, first), clear_of(first)
+    at = utcnow() + timedelta(seconds=seconds_after_clear)
+    (moved,) = steering.reschedule(ledger, row.id, timedelta(days=1), at, "admin", None)
+    assert (arm(ledger, cleared, continuation_data='{"new":1}').scheduled_at == moved.scheduled_at) == holds
+    assert queries.data_of(ledger, [row.id]) == {row.id: '{"new":1}'}
 
 
 @pytest.mark.parametrize("successor", [retry_of, clear_of])
