@@ -39,8 +39,10 @@ def fire(tx: Transaction, claims: Collection[Claim], now: datetime) -> dict[int,
         and row.scheduled_at <= now
         and not (row.backfill_at and now - row.backfill_at < BACKFILL_HOLD)
     ]
-    fired = tx.close(due, Status.EXECUTED, now, changed_at=None, backfill_at=None)
-    return {row.id: row for row in rows + fired}
+    # A stamp outlives the firing: the monitor's clear may be on its way, and must not arm again.
+    stamped = tx.close([row for row in due if row.backfill_at], Status.EXECUTED, now)
+    fired = tx.close([row for row in due if not row.backfill_at], Status.EXECUTED, now, changed_at=None)
+    return {row.id: row for row in rows + stamped + fired}
 
 
 def changes(ledger: Ledger, also: Collection[int] = ()) -> dict[int, Delay]:
@@ -91,5 +93,5 @@ def stamp(tx: Transaction, delay: Delay, now: datetime) -> bool:
 
 @transactional
 def unstamp(tx: Transaction, delay: Delay) -> None:
-    """Take back the stamp of a backfill that Airflow refused."""
+    """Take back the stamp of a backfill that did not happen."""
     tx.update([row for row in tx.lock([delay.id]) if row.ti_id == delay.ti_id], backfill_at=None)

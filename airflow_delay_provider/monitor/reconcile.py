@@ -36,6 +36,10 @@ def _check_task(ledger: Ledger, delays: list[Delay], counts: Counter[str]) -> li
             counts[closed.status] += 1
     cutoff = utcnow() - settings.grace()
     stuck = [delay for delay in by_state["deferred"] if _stuck_since(delay) < cutoff]
+    for delay in by_state["deferred"]:
+        # A monitor died before its clear, and the deadline has moved since. A user's clear must arm again.
+        if delay.backfill_at and delay.backfill_at + firing.BACKFILL_HOLD < utcnow() < _stuck_since(delay):
+            firing.unstamp(ledger, delay)
     counts["alive"] += sum(map(len, by_state.values())) - len(stuck)
     return stuck
 

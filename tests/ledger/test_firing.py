@@ -81,13 +81,14 @@ def test_a_change_is_polled_until_its_task_has_seen_it(ledger):
 
 
 def test_a_stamp_and_a_firing_exclude_each_other_until_the_stamp_is_old(ledger):
-    fired, stamped, now = arm(ledger, seconds=-1), arm(ledger, seconds=-1), utcnow()
+    by = attempt()
+    fired, stamped, now = arm(ledger, seconds=-1), arm(ledger, by, seconds=-1), utcnow()
     fire(ledger, fired)
     assert not firing.stamp(ledger, fired, now)
     assert firing.stamp(ledger, stamped, now)
     assert fire(ledger, stamped).is_waiting
-    late = fire(ledger, stamped, now + firing.BACKFILL_HOLD)
-    assert (late.status, late.backfill_at) == ("executed", None)
+    assert fire(ledger, stamped, now + firing.BACKFILL_HOLD).status == "executed"
+    assert arm(ledger, clear_of(by)).status == "executed"
 
 
 def test_settling_spares_a_row_that_was_armed_again(ledger):
