@@ -172,8 +172,16 @@ class DelayHook(BaseHook):
             )
         matches = queries.search(open_ledger(), read_filter(status=Status.WAITING, **where))
         ids = [delay.id for delay in filter(self._may_steer, matches)]
-        return [
+        changed = [
             row
             for batch in batched(ids)
             for row in action(open_ledger(), batch, utcnow(), self.actor, reason)
         ]
+        for missed in map(self.get, sorted(set(ids) - {row.id for row in changed})):
+            # Its lease may be given back, and then it would fire later with nobody told.
+            if missed.is_waiting:
+                raise DelayConflict(
+                    f"delay {missed.id} is being started, so it was not changed. Try again. "
+                    f"Delays with this key that did change: {[row.id for row in changed] or 'none'}."
+                )
+        return changed

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from airflow_delay_provider import DelayError, DelayHook
-from airflow_delay_provider.ledger import database, firing
+from airflow_delay_provider.ledger import database, firing, leases
 from airflow_delay_provider.ledger.model import utcnow
 from tests.support import arm, attempt
 
@@ -58,6 +58,14 @@ def test_an_action_by_key_says_which_delays_changed(ledger):
     assert [row.id for row in limited.cancel(key="k")] == [a.id, b.id]
     assert hook.cancel(key="%") == []
     assert [row.id for row in hook.list(status=" Waiting", key="k")] == [d.id]
+
+
+def test_an_action_by_key_changes_the_rest_and_says_that_it_missed_a_leased_delay(ledger):
+    leased, free = (arm(ledger, seconds=-1, key="k", target_dag_id="target") for _ in range(2))
+    leases.take(ledger, [leased], utcnow())
+    with pytest.raises(DelayError, match=rf"^DELAY_CONFLICT: delay {leased.id} is being .*\[{free.id}\]"):
+        hook.cancel(key="k")
+    assert [hook.get(row.id).status for row in (leased, free)] == ["waiting", "cancelled"]
 
 
 def test_a_persons_choice_overrides_the_window(ledger):
