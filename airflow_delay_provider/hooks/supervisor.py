@@ -43,6 +43,13 @@ def task_states(delays: Collection[Delay]) -> dict[int, str | None]:
     }
 
 
+def map_indexes(dag_id: str, run_id: str, task_id: str) -> list[int]:
+    """Return the index of each instance of a task. One that is not mapped, or not yet, has -1."""
+    request = comms.GetTaskStates(dag_id=dag_id, task_ids=[task_id], run_ids=[run_id])
+    names = _send(request).task_states.get(run_id, {})
+    return [-1 if name == task_id else int(name.rpartition("_")[2]) for name in names]
+
+
 def skip_tasks(tasks: list[tuple[str, int]]) -> None:
     _send(comms.SkipDownstreamTasks(tasks=list(tasks)))
 

@@ -51,8 +51,10 @@ def skip(operator: DelayOperator, ti: Any, task_ids: set[str], map_index: int) -
     announce(ti, task_ids)
     group = operator.get_closest_mapped_task_group()
 
-    def index_of(task_id: str) -> int:
-        shares_group = group and operator.dag.get_task(task_id).get_closest_mapped_task_group() is group
-        return map_index if shares_group else -1
+    def indexes_of(task_id: str) -> list[int]:
+        if group and operator.dag.get_task(task_id).get_closest_mapped_task_group() is group:
+            return [map_index]
+        # A task that is mapped over a literal list has its instances from the start of the run.
+        return supervisor.map_indexes(ti.dag_id, ti.run_id, task_id)
 
-    supervisor.skip_tasks([(task_id, index_of(task_id)) for task_id in sorted(task_ids)])
+    supervisor.skip_tasks([(task_id, index) for task_id in sorted(task_ids) for index in indexes_of(task_id)])

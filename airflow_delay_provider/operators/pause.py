@@ -55,8 +55,7 @@ class Pause:
 
     def start(self) -> dict[str, Any]:
         with self._closing_on_failure():
-            self.delay, data = arm(self.operator, self.context, next_module=self.operator.next_task_id())
-            return self._follow(self.delay, data)
+            return self._arm()
 
     def resume(self, wake: dict[str, Any]) -> dict[str, Any]:
         with self._closing_on_failure():
@@ -67,6 +66,9 @@ class Pause:
                 raise
             except LedgerError as error:
                 self._wait_for_ledger(error)
+            if self.delay.ti_id != self.attempt.ti_id:
+                # Airflow starts a task that was cleared while it ran at the method that it was in.
+                return self._arm()
             if wake.get("event") == Verdict.MISSING:
                 raise LedgerNotShared(
                     f"the triggerer did not find delay {self.delay.id}, so it reads another ledger than this "
@@ -79,14 +81,18 @@ class Pause:
                 )
             return self._follow(self.delay, data, trigger_failed)
 
+    def _arm(self) -> dict[str, Any]:
+        self.delay, data = arm(self.operator, self.context, next_module=self.operator.next_task_id())
+        return self._follow(self.delay, data)
+
     def _read(self) -> Delay:
         delay = firing.catch_up(open_ledger(), self.attempt)
         if delay is None and not settings.conn_id():
             raise LedgerNotShared(f"this worker's delays.db lacks the task's row. {SHARE_THE_LEDGER}")
         if delay is None:
             raise DelayNotFound("the task's row is not in the ledger. Clear the task to arm it again.")
-        if delay.ti_id != self.attempt.ti_id:
-            raise DelayConflict(f"delay {delay.id} belongs to another try. Clear the task to arm it again.")
+        if delay.ti_id > self.attempt.ti_id:
+            raise DelayConflict(f"delay {delay.id} belongs to a newer try. Clear the task to arm it again.")
         return delay
 
     def _follow(self, delay: Delay, data: str, trigger_failed: bool = False) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from datetime import datetime, timedelta
 import pytest
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger import queries, steering
+from airflow_delay_provider.ledger import firing, queries, steering
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.ledger.schema import delays
 from devtools.airflow import COMPONENTS, Run
@@ -128,6 +128,14 @@ def test_the_triggerer_dies_between_executed_and_the_event(airflow):
     airflow.kill("triggerer")
 
 
+def test_a_task_that_is_cleared_while_it_resumes_waits_again(airflow):
+    run = airflow.trigger("faulty_branch", {"amount": 2, "fault": "hangs on resuming"})
+    wait_until(lambda: len(airflow.records(run, "launch")) == 2, "the second launch")
+    run.clear("wait")
+    airflow.assert_resumed_once(run)
+    assert airflow.actions(airflow.row(run)) == ["armed", "replaced"]
+
+
 def test_a_trigger_that_cannot_be_loaded_costs_neither_the_delay_nor_a_spin(airflow):
     run = airflow.trigger("faulty", {"amount": 12, "fault": "unloadable trigger"})
     airflow.assert_resumed_once(run)
@@ -168,7 +176,9 @@ def test_the_rows_of_ended_and_deleted_tasks_are_closed_and_a_live_one_is_not(ai
     deleted.delete()
     timed_out.await_end()
     if triggerer == "down":
+        assert firing.stamp(airflow.ledger, airflow.row(alive), utcnow() - firing.BACKFILL_HOLD)
         counts = monitor(airflow)
+        assert airflow.row(alive).backfill_at is None
         assert (counts["error"], counts["alive"], counts["backfilled"]) == (1, 1, 0)
     assert "marked as failed" in airflow.await_status(failed, "cancelled").error_message
     assert "no longer exists" in airflow.await_status(deleted, "error").error_message

@@ -89,6 +89,7 @@ def test_cancelling_one_mapped_delay_stops_its_item_and_no_other(airflow):
     assert run.await_end() == "success"
     assert values(airflow, run, "after") == values(airflow, run, "group.next") == ["b"]
     assert run.states()["shared"] == "skipped"
+    assert airflow.records(run, "literal") == []
 
 
 def test_the_task_follows_a_moved_deadline_and_reports_the_one_that_held(airflow):

@@ -75,6 +75,7 @@ with DAG("cancellable_items"):
     waits = DelayOperator.partial(task_id="wait", **LONG).expand_kwargs([{"key": k, "data": k} for k in "ab"])
     after.override(trigger_rule="none_failed").expand(value=waits.output)
     waits >> recording("shared", trigger_rule="none_failed")
+    waits >> after.override(task_id="literal", trigger_rule="all_done").expand(value=[1, 2, 3])
 
     @task_group
     def group(item):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from pathlib import Path
 
 from airflow_delay_provider import DelayOperator
@@ -40,6 +41,8 @@ class FaultyDelay(DelayOperator):
 
     def resume_execution(self, next_method, next_kwargs, context):
         fault = context["dag_run"].conf.get("fault")
+        if fault == "hangs on resuming" and context["ti"].try_number == 1:
+            time.sleep(600)
         self.fault = fault if fault == "unloadable trigger" else None
         return super().resume_execution(next_method, next_kwargs, context)
 
