@@ -77,6 +77,8 @@ class Starter:
                 message = "Airflow gave no clear answer to the run's request. See the API server's log."
                 log.warning("Delay %d is tried again. %s", row.id, message)
                 leases.note_unknown_outcome(self.ledger, row, utcnow(), message)
+                # Briefly: the other targets get a turn, and one bad row does not starve its own.
+                self._held_until[target] = utcnow() + _HOLD_WHEN_BUSY
                 break
             else:
                 done.append(row)

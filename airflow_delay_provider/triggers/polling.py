@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -24,6 +25,8 @@ class LedgerThread:
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, "delay-ledger")
         self._failures = 0
+        self._failed: Callable[..., Any] | None = None
+        self._failed_at = 0.0
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
         # Through asgiref, which is how Airflow 3.2 lets a thread reach the supervisor for a Connection.
@@ -42,9 +45,12 @@ class LedgerThread:
                     "Delays wait for the ledger. %s", error, exc_info=not isinstance(error, DelayError)
                 )
             self._failures += 1
+            self._failed, self._failed_at = function, time.monotonic()
             await asyncio.sleep(min(0.25 * 2 ** min(self._failures, 10), _LONGEST_BACKOFF_SECONDS))
             return None
-        if self._failures:
+        # A database that has turned read-only answers polls, and is not back for that.
+        was_given_up = time.monotonic() - self._failed_at > 4 * _LONGEST_BACKOFF_SECONDS
+        if self._failures and (function is self._failed or was_given_up):
             log.info("The ledger is back.")
             self._failures = 0
         return result

@@ -9,6 +9,8 @@ from airflow.sdk.module_loading import import_string
 from airflow.triggers.base import TaskSuccessEvent
 
 from airflow_delay_provider import DelayHook
+from airflow_delay_provider.errors import LedgerUnavailable
+from airflow_delay_provider.ledger import firing
 from airflow_delay_provider.ledger.migrations import migrate
 from airflow_delay_provider.triggers.delay import DelayTrigger
 from tests.support import arm, attempt, clear_of
@@ -74,6 +76,15 @@ def test_an_outage_is_logged_once_and_only_makes_delays_late(mariadb, use_connec
     rows = [arm(ledger, seconds=-1) for _ in range(20)]
     mariadb.kill()
     assert payloads(*rows, meanwhile=mariadb.start) == [TaskSuccessEvent] * 20
+    assert (log.warning.call_count, log.info.call_count) == (1, 1)
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_a_ledger_that_only_refuses_writes_is_logged_once_too(ledger, mocker):
+    log = mocker.patch("airflow_delay_provider.triggers.polling.log")
+    refusals = [LedgerUnavailable("read-only.")] * 2
+    mocker.patch.object(firing, "fire", wraps=firing.fire, side_effect=[*refusals, mocker.DEFAULT])
+    assert payloads(arm(ledger, seconds=-1)) == [TaskSuccessEvent]
     assert (log.warning.call_count, log.info.call_count) == (1, 1)
 
 
