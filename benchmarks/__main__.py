@@ -16,6 +16,7 @@ CASES = {
         waits.cpu,
         waits.waiting,
         waits.full,
+        waits.steered,
         waits.imports,
         handoff.pending,
         handoff.draining,

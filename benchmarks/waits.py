@@ -9,7 +9,7 @@ from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from airflow_delay_provider.ledger import queries
+from airflow_delay_provider.ledger import queries, steering
 from airflow_delay_provider.ledger.model import utcnow
 from benchmarks.report import REPEATS, p99, show
 from benchmarks.rig import SIDES, Rig, cpu_seconds, running_rig
@@ -174,6 +174,21 @@ def full() -> None:
             rig.await_end(run)
             late[side].append((rig.task(run, "after").start_date - deadline).total_seconds())
     show("A 5 s delay behind a full triggerer, whose slots are freed after 75 s: lateness, s", late)
+
+
+def steered() -> None:
+    """From an action to the end of the delay's task."""
+    took, dice = defaultdict(list), random.Random(0)
+    with running_rig() as rig:
+        for action in (steering.resume, steering.cancel) * 2 * REPEATS:
+            run = rig.airflow.trigger("long_ours")
+            _deadline(rig, run)
+            time.sleep(2 + dice.random())
+            (row,) = queries.search(rig.ledger, queries.Filter(dag_id=run.dag_id, run_id=run.run_id))
+            action(rig.ledger, [row.id], acted := utcnow(), "bench", None)
+            rig.await_end(run)
+            took[action.__name__].append((rig.task(run, "wait").end_date - acted).total_seconds())
+    show("Action to task ended, s", took)
 
 
 def imports() -> None:

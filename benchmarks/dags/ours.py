@@ -12,6 +12,9 @@ def after():
 with DAG("one_ours"):
     DelayOperator(task_id="wait", delay_amount=5, delay_unit="seconds") >> after()
 
+with DAG("long_ours"):
+    DelayOperator(task_id="wait", delay_amount=1, delay_unit="days") >> EmptyOperator(task_id="after")
+
 with DAG("batch_ours"):
     waits = DelayOperator.partial(task_id="wait", delay_unit="seconds").expand(delay_amount=[5] * 50)
     waits >> EmptyOperator(task_id="after")
