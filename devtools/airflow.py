@@ -137,7 +137,11 @@ class Airflow:
 
     def call(self, method: str, path: str, body: object = None, **params: Any) -> Any:
         """Call Airflow's REST API as the admin."""
-        response = self.api.request(method, f"/api/v2{path}", json=body, params=params)
+        # On SQLite, Airflow's audit log can deadlock with a worker's request, and then nothing is written.
+        for _ in range(5):
+            response = self.api.request(method, f"/api/v2{path}", json=body, params=params)
+            if not (response.is_server_error and "Database error" in response.text):
+                break
         if response.is_error:
             raise RuntimeError(f"{method} {path} gave {response.status_code}: {response.text}")
         return response.json() if response.content else None
