@@ -24,6 +24,8 @@ QUICK = {
     "scheduler.task_instance_heartbeat_timeout_detection_interval": 2,
     "triggerer.job_heartbeat_sec": 1,
     "triggerer.triggerer_health_check_threshold": 6,
+    # A worker that misses its task's exit lingers this long, which can cost a task that resumes a retry.
+    "workers.min_heartbeat_interval": 1,
     "dag_processor.min_file_process_interval": 600,
 }
 
