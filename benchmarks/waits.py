@@ -101,7 +101,7 @@ def cpu() -> None:
         parts = {name: [child] for name, child in rig.airflow.children.items()}
         parts |= {"all components": list(rig.airflow.children.values())}
         parts |= {"both database servers": [rig.postgres.child, rig.mariadb.child]}
-        for side in (*SIDES, "stock_with_xcoms") * REPEATS:
+        for side in (*SIDES, "stock_with_xcoms") * 2 * REPEATS:
             before = {name: cpu_seconds(*children) for name, children in parts.items()}
             run = rig.airflow.trigger(f"batch_{side}")
             rig.await_end(run)

@@ -10,6 +10,7 @@ from airflow.sdk.bases.operator import partial
 from airflow.sdk.definitions._internal.mixins import ResolveMixin
 
 from airflow_delay_provider.errors import InvalidArgument
+from airflow_delay_provider.timing.amounts import UNITS
 from airflow_delay_provider.timing.deadline import TimeRules, check
 from airflow_delay_provider.timing.window import Window
 from airflow_delay_provider.values import encode_data, parse_client_id, parse_key
@@ -137,7 +138,15 @@ class BaseDelayOperator(BaseOperator):
         _check_literals(_with_stand_ins(kwargs))
         return partial(cls, **kwargs)
 
+    def _do_render_template_fields(self, *args: Any, **kwargs: Any) -> None:
+        super()._do_render_template_fields(*args, **kwargs)
+        # Airflow builds a validator for each rendered field that it stores, and most of ours are unused.
+        self.template_fields = [name for name in self.template_fields if getattr(self, name) is not None]
+
     def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
+        # Compiling these would start Jinja in launches that have no template.
+        if isinstance(content, str) and content in (*UNITS, "fail", "continue"):
+            return content
         # Airflow would render a nested object in place, and tasks can share one Window.
         if isinstance(content, Window):
             return Window(**super().render_template(dict(vars(content)), context, *args, **kwargs))

@@ -35,6 +35,8 @@ def test_templates_and_data_travel_through_a_chain_of_delays(airflow):
         "delayInfo": {"scheduledAt": iso(second.scheduled_at), "delayAmount": 0.001, "delayUnit": "seconds"},
     }
     assert "xxxxx" not in run.log("first")
+    rendered = run.tasks()["first"]["rendered_fields"]
+    assert (rendered["delay_unit"], "until" in rendered) == ("Minute", False)
 
 
 def test_callbacks_outlets_and_mapping_over_the_output_work(airflow):
