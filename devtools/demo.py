@@ -9,6 +9,7 @@ import signal
 import socket
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from devtools.airflow import FINISHED, Airflow, Run
@@ -67,6 +68,17 @@ def narrate(run: Run) -> str:
 
     wait_until(has_ended, "the run to end", timeout=300, every=0.5)
     return str(run.info()["state"])
+
+
+def await_quiet(airflow: Airflow) -> None:
+    """Let the monitor and the dispatcher start. On SQLite their requests would stall ours for seconds."""
+
+    def have_settled() -> bool:
+        tasks = airflow.call("GET", "/dags/~/dagRuns/~/taskInstances")["task_instances"]
+        return sum(task["state"] in (*FINISHED, "deferred") for task in tasks) >= 2
+
+    with suppress(TimeoutError):
+        wait_until(have_settled, "the first tasks", timeout=30)
 
 
 def run_example(airflow: Airflow) -> bool:
@@ -130,6 +142,7 @@ def main() -> int:
             airflow.cli("db", "migrate")
             say("Starting the API server, the scheduler, the DAG processor and the triggerer")
             airflow.start()
+            await_quiet(airflow)
             succeeded = run_example(airflow)
             if succeeded and not args.once:
                 stay_up(airflow)
