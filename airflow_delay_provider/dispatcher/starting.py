@@ -28,16 +28,19 @@ class Starter:
         self.max_queued_runs = max_queued_runs
         self.started = 0
         self._held_until: dict[str, datetime] = {}
+        # For one batch only: the other targets get a turn, and bad rows do not starve their own target.
+        self._sitting_out: list[str] = []
 
     def held(self, at: datetime) -> list[str]:
         """Return the DAGs that are passed over, so that they hold up no other."""
         return sorted(target for target, until in self._held_until.items() if until > at)
 
     def start_due(self) -> bool:
-        """Work through one batch, oldest first. Return whether there was any."""
+        """Work through one batch, oldest first. Return whether more may be due."""
         now = utcnow()
+        sitting_out, self._sitting_out = self._sitting_out, []
         by_target = defaultdict(list)
-        for row in leases.due(self.ledger, now, _BATCH, self.held(now)):
+        for row in leases.due(self.ledger, now, _BATCH, self.held(now) + sitting_out):
             by_target[str(row.target_dag_id)].append(row)
         for target, rows in by_target.items():
             room = self.max_queued_runs - supervisor.count_runs(target, states=["queued"])
@@ -45,7 +48,7 @@ class Starter:
                 self._held_until[target] = utcnow() + _HOLD_WHEN_BUSY
             if room > 0:
                 self._start(target, rows[:room])
-        return bool(by_target)
+        return bool(by_target or sitting_out)
 
     def _start(self, target: str, rows: list[Delay]) -> None:
         abandoned = {row.id for row in rows if row.lease_until}
@@ -77,8 +80,7 @@ class Starter:
                 message = "Airflow gave no clear answer to the run's request. See the API server's log."
                 log.warning("Delay %d is tried again. %s", row.id, message)
                 leases.note_unknown_outcome(self.ledger, row, utcnow(), message)
-                # Briefly: the other targets get a turn, and one bad row does not starve its own.
-                self._held_until[target] = utcnow() + _HOLD_WHEN_BUSY
+                self._sitting_out.append(target)
                 break
             else:
                 done.append(row)

@@ -5,8 +5,11 @@ from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, timedelta
 
 import pytest
+from airflow.sdk.exceptions import AirflowRuntimeError
+from airflow.sdk.execution_time.comms import ErrorResponse
 
 from airflow_delay_provider import DelayedRun, DelayError, DelayHook
+from airflow_delay_provider.dispatcher.starting import Starter
 from airflow_delay_provider.hooks import runs, supervisor
 from airflow_delay_provider.ledger import leases, queries
 from airflow_delay_provider.ledger.model import utcnow
@@ -135,3 +138,20 @@ def test_a_request_with_no_clear_answer_is_tried_less_and_less_often_for_a_day(l
             now = row.lease_until
     assert pauses[:7] == [30, 30, 60, 120, 240, 480, 600]
     assert (row.status, timedelta(seconds=sum(pauses)).days) == ("error", 1)
+
+
+def test_rows_that_get_no_clear_answer_starve_neither_their_own_target_nor_another(ledger, mocker):
+    bad = {due_row(ledger, -9).target_run_id for _ in range(60)}
+    good, other = due_row(ledger, -2), due_row(ledger, -1, "other")
+
+    def answer(dag_id, run_id, conf, note):
+        if run_id in bad:
+            raise AirflowRuntimeError(ErrorResponse(detail={"status_code": 500}))
+
+    requests = mocker.patch.object(supervisor, "start_run", side_effect=answer)
+    mocker.patch.object(supervisor, "count_runs", return_value=0)
+    starter = Starter(ledger, max_queued_runs=100)
+    while starter.start_due():
+        pass
+    assert [row.id for row in hook.list(status="executed")] == [good.id, other.id]
+    assert [call.args[0] for call in requests.mock_calls[:3]] == ["target", "other", "target"]
