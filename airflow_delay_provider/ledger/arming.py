@@ -17,9 +17,16 @@ _OWNER = ("ti_id", "try_number", "max_tries", "run_after", "run_started_at")
 
 
 def _came_after_clear(attempt: Attempt, change: datetime | None) -> bool:
-    """Tell whether a change to the old row was acknowledged while the new try was already pending."""
+    """Tell whether a change to the old row was made while the new try was already pending."""
     # Airflow mints the id at the clear, and a UUIDv7 starts with its time in whole milliseconds.
     return change is not None and change.timestamp() * 1000 > (UUID(attempt.ti_id).int >> 80) + 1
+
+
+def _is_backfill(attempt: Attempt, row: Delay) -> bool:
+    if row.backfill_at and row.executed_at and row.backfill_at < row.executed_at:
+        # The stamp's hold ran out, so a clear that follows the firing is a user's.
+        return _came_after_clear(attempt, row.executed_at)
+    return row.backfill_at is not None
 
 
 def _continues(attempt: Attempt, row: Delay) -> bool:
@@ -29,7 +36,7 @@ def _continues(attempt: Attempt, row: Delay) -> bool:
     # A scheduled run that is re-created has the same run_after, but starts anew.
     is_same_run = (attempt.run_after, attempt.run_started_at) == (row.run_after, row.run_started_at)
     if is_same_run and attempt.try_number > row.try_number:
-        if attempt.max_tries == row.max_tries or row.backfill_at:
+        if attempt.max_tries == row.max_tries or _is_backfill(attempt, row):
             return True
     # Task instance ids are UUIDv7, which sort by age.
     elif attempt.ti_id < row.ti_id:

@@ -39,7 +39,7 @@ def fire(tx: Transaction, claims: Collection[Claim], now: datetime) -> dict[int,
         and row.scheduled_at <= now
         and not (row.backfill_at and now - row.backfill_at < BACKFILL_HOLD)
     ]
-    # A stamp outlives the firing: the monitor's clear may be on its way, and must not arm again.
+    # A stamp outlives the firing: the try that the monitor's clear made may be pending, and must not arm.
     stamped = tx.close([row for row in due if row.backfill_at], Status.EXECUTED, now)
     fired = tx.close([row for row in due if not row.backfill_at], Status.EXECUTED, now, changed_at=None)
     return {row.id: row for row in rows + stamped + fired}

@@ -91,6 +91,14 @@ def test_a_stamp_and_a_firing_exclude_each_other_until_the_stamp_is_old(ledger):
     assert arm(ledger, clear_of(by)).status == "executed"
 
 
+def test_a_users_clear_after_the_firing_is_not_taken_for_a_backfill_that_never_came(ledger):
+    by = attempt()
+    row = arm(ledger, by, seconds=-300)
+    firing.stamp(ledger, row, utcnow() - 2 * firing.BACKFILL_HOLD)
+    assert fire(ledger, row).status == "executed"
+    assert arm(ledger, clear_of(by)).is_waiting
+
+
 def test_settling_spares_a_row_that_was_armed_again(ledger):
     by = attempt()
     old = arm(ledger, by)
