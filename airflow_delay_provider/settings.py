@@ -1,6 +1,7 @@
 """The ``[delay]`` section of Airflow's configuration. Its defaults are in ``provider_info``."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from airflow.sdk.configuration import conf
 
@@ -8,6 +9,15 @@ from airflow_delay_provider.provider_info import OPTIONS
 
 MONITOR_DAG_ID = "delay_monitor"
 DISPATCHER_DAG_ID = "delay_dispatcher"
+# Both DAGs run from the start, one run at a time, and no failure pauses them.
+ALWAYS_ON: dict[str, Any] = {
+    "start_date": datetime(2025, 1, 1, tzinfo=UTC),
+    "catchup": False,
+    "max_active_runs": 1,
+    "max_consecutive_failed_dag_runs": 0,
+    "is_paused_upon_creation": False,
+    "tags": ["delay"],
+}
 
 
 def _get(name: str) -> str:

@@ -19,10 +19,11 @@ from airflow_delay_provider.cli.output import (
     print_records,
     tell,
 )
-from airflow_delay_provider.cli.records import COLUMNS, delay_record, event_record, overdue_before
+from airflow_delay_provider.cli.records import COLUMNS, delay_record, event_record
 from airflow_delay_provider.errors import DelayError, InvalidArgument, InvalidInput
 from airflow_delay_provider.hooks.connection import open_ledger
 from airflow_delay_provider.hooks.delay import DelayHook, Delays, read_filter, read_moment
+from airflow_delay_provider.hooks.lateness import overdue_before
 from airflow_delay_provider.ledger import purging, queries
 from airflow_delay_provider.ledger.model import Status, iso, utcnow
 from airflow_delay_provider.timing.amounts import span

@@ -11,9 +11,9 @@ from airflow.models.trigger import Trigger
 from airflow.utils.session import create_session
 
 from airflow_delay_provider import settings
-from airflow_delay_provider.cli.records import overdue_before
 from airflow_delay_provider.errors import DelayError
 from airflow_delay_provider.hooks.connection import open_ledger
+from airflow_delay_provider.hooks.lateness import overdue_before
 from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.database import check_tables
 from airflow_delay_provider.ledger.model import Status, iso, utcnow

@@ -1,11 +1,11 @@
 """``dispatcher_dag()``."""
 
-from datetime import UTC, datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
 from airflow.sdk import DAG, BaseOperator, Context
 
-from airflow_delay_provider.settings import DISPATCHER_DAG_ID
+from airflow_delay_provider.settings import ALWAYS_ON, DISPATCHER_DAG_ID
 
 
 class DispatchOperator(BaseOperator):
@@ -36,15 +36,9 @@ def dispatcher_dag(*, max_queued_runs: int = 100, **dag_arguments: Any) -> DAG:
         "description": "Starts delayed runs at their deadlines.",
         # A new run starts whenever the last has ended, however it ended.
         "schedule": "@continuous",
-        "start_date": datetime(2025, 1, 1, tzinfo=UTC),
-        "catchup": False,
-        "max_active_runs": 1,
-        "max_consecutive_failed_dag_runs": 0,
         "dagrun_timeout": timedelta(hours=3),
-        "is_paused_upon_creation": False,
-        "tags": ["delay"],
     }
-    with DAG(**(defaults | dag_arguments)) as dag:
+    with DAG(**(ALWAYS_ON | defaults | dag_arguments)) as dag:
         # Ahead of other tasks for a worker, and for a triggerer's slot.
         DispatchOperator(task_id="dispatch", max_queued_runs=max_queued_runs, retries=0, priority_weight=1000)
     return dag

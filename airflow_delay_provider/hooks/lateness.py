@@ -1,12 +1,16 @@
-"""Keeping a late delay inside its window."""
+"""When a delay is late, and keeping it inside its window then."""
 
 from datetime import datetime
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.ledger import firing
 from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.model import Delay
+from airflow_delay_provider.ledger.model import Delay, utcnow
 from airflow_delay_provider.timing.deadline import reopening
+
+
+def overdue_before() -> datetime:
+    return utcnow() - settings.grace()
 
 
 def postpone_if_closed(ledger: Ledger, delay: Delay, now: datetime) -> bool:

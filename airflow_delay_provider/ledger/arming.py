@@ -127,7 +127,7 @@ def arm_many(tx: Transaction, attempt: Attempt, requests: Sequence[Request]) -> 
     kept = []
     for row in rows:
         is_repeat = row.ti_id == attempt.ti_id or row.delay_node_id in repeated
-        if _continues(attempt, row) and not (is_repeat and row.is_waiting and not row.lease_until):
+        if _continues(attempt, row) and not (is_repeat and row.is_steerable):
             kept.append(row)
             del latest[row.delay_node_id]
     _take_over(tx, attempt, kept, requests[0].created_at)

@@ -103,6 +103,11 @@ class Delay(NamedTuple):
         return self.status == Status.WAITING
 
     @property
+    def is_steerable(self) -> bool:
+        # Even under an expired lease the run may have started, so only a dispatcher can settle the row.
+        return self.is_waiting and not self.lease_until
+
+    @property
     def lateness(self) -> timedelta | None:
         return self.executed_at - self.scheduled_at if self.executed_at else None
 

@@ -7,13 +7,11 @@ from airflow_delay_provider.errors import InvalidExecutionTime
 from airflow_delay_provider.ledger.database import SELECT_DELAYS, Ledger, Transaction, transactional
 from airflow_delay_provider.ledger.model import Delay, Status, iso
 from airflow_delay_provider.ledger.schema import delays
-
-_FURTHEST = timedelta(days=36525)
+from airflow_delay_provider.timing.amounts import MAX_SPAN
 
 
 def _steerable(rows: list[Delay]) -> list[Delay]:
-    # Even under an expired lease the run may have started, so only a dispatcher can settle the row.
-    return [row for row in rows if row.is_waiting and not row.lease_until]
+    return [row for row in rows if row.is_steerable]
 
 
 def _move(tx: Transaction, rows: list[Delay], deadline: datetime, now: datetime) -> list[Delay]:
@@ -53,7 +51,7 @@ def reschedule(
         raise InvalidExecutionTime(
             f"the new deadline {iso(deadline)} has passed. Choose a later one, or resume the delay now."
         )
-    if deadline - now > _FURTHEST:
+    if deadline - now > MAX_SPAN:
         raise InvalidExecutionTime(
             f"the new deadline {iso(deadline)} is over 100 years away. Choose a nearer one."
         )

@@ -4,11 +4,11 @@ import logging
 from collections import Counter, defaultdict
 from datetime import datetime
 
-from airflow_delay_provider import settings
 from airflow_delay_provider.errors import LedgerError
 from airflow_delay_provider.hooks import supervisor
 from airflow_delay_provider.hooks.connection import open_ledger
 from airflow_delay_provider.hooks.endings import ENDINGS, close_ended
+from airflow_delay_provider.hooks.lateness import overdue_before
 from airflow_delay_provider.ledger import firing, queries
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.model import Delay, Status, utcnow
@@ -34,7 +34,7 @@ def _check_task(ledger: Ledger, delays: list[Delay], counts: Counter[str]) -> li
         for closed in close_ended(ledger, by_state.pop(state), state, "monitor"):
             log.info("Closed delay %d as %s. %s", closed.id, closed.status, closed.error_message)
             counts[closed.status] += 1
-    cutoff = utcnow() - settings.grace()
+    cutoff = overdue_before()
     stuck = [delay for delay in by_state["deferred"] if _stuck_since(delay) < cutoff]
     for delay in by_state["deferred"]:
         # A monitor died before its clear, and the deadline has moved since. A user's clear must arm again.
@@ -83,9 +83,7 @@ def reconcile() -> dict[str, int]:
             counts["not_backfilled"] += 1
     report_backlog(
         waiting=queries.count(ledger, queries.Filter(status=Status.WAITING)),
-        overdue=queries.count(
-            ledger, queries.Filter(status=Status.WAITING, due_before=utcnow() - settings.grace())
-        ),
+        overdue=queries.count(ledger, queries.Filter(status=Status.WAITING, due_before=overdue_before())),
     )
     log.info("Done: %s.", ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in counts.items()))
     return dict(counts)

@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 
 from airflow_delay_provider.hooks.connection import open_ledger
 from airflow_delay_provider.hooks.delay import DelayHook
+from airflow_delay_provider.hooks.lateness import overdue_before
 from airflow_delay_provider.ledger import queries, summary
 from airflow_delay_provider.ledger.model import Delay, utcnow
 from airflow_delay_provider.web import chart, inputs
@@ -93,7 +94,7 @@ def list_delays(search: Annotated[inputs.PageSearch, Query()], rights: RightsDep
 @router.get("/counts")
 def count_delays(search: Annotated[inputs.Search, Query()], rights: RightsDep) -> Counts:
     """How many delays there are of each status."""
-    found = summary.counts(open_ledger(), search.filter(rights.visible_dags), inputs.overdue_before())
+    found = summary.counts(open_ledger(), search.filter(rights.visible_dags), overdue_before())
     return Counts(**found._asdict())
 
 

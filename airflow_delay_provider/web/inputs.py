@@ -6,10 +6,10 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictFloat, StrictInt
 
-from airflow_delay_provider import settings
 from airflow_delay_provider.errors import InvalidArgument, InvalidWindow
 from airflow_delay_provider.hooks.delay import read_filter, read_moment
-from airflow_delay_provider.ledger.model import Status, utcnow
+from airflow_delay_provider.hooks.lateness import overdue_before
+from airflow_delay_provider.ledger.model import Status
 from airflow_delay_provider.ledger.queries import SORT_COLUMNS, Filter
 from airflow_delay_provider.timing.moments import parse_moment
 from airflow_delay_provider.timing.zones import parse_zone
@@ -22,10 +22,6 @@ MAX_OFFSET = 1_000_000
 _ANY_CASE = BeforeValidator(lambda value: str(value).strip().lower())
 _AirflowId = Annotated[str, Field(max_length=250, pattern=r"^[^\x00]+$")]
 _Moment = Annotated[str, Field(max_length=100)]
-
-
-def overdue_before() -> datetime:
-    return utcnow() - settings.grace()
 
 
 class _Input(BaseModel):

@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal, Self
 from airflow._shared.secrets_masker import redact
 from pydantic import AfterValidator, BaseModel, Field
 
+from airflow_delay_provider.hooks.lateness import overdue_before
 from airflow_delay_provider.ledger.model import Delay, Status
-from airflow_delay_provider.web.inputs import overdue_before
 from airflow_delay_provider.web.rights import Rights
 
 _Masked = Annotated[str, AfterValidator(lambda text: redact(text))]
 
 
 def _possible_actions(delay: Delay) -> list[str]:
-    if delay.is_waiting and not delay.lease_until:
+    if delay.is_steerable:
         return ["resume", "reschedule", "cancel"]
     return ["resume"] if delay.target_dag_id and delay.status == Status.ERROR else []
 
