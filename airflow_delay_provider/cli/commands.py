@@ -8,7 +8,6 @@ from datetime import timedelta
 from functools import wraps
 from typing import Any
 
-from airflow._shared.secrets_masker import redact
 from airflow.utils.cli import suppress_logs_and_warning
 
 from airflow_delay_provider.cli.output import (
@@ -24,6 +23,7 @@ from airflow_delay_provider.errors import DelayError, InvalidArgument, InvalidIn
 from airflow_delay_provider.hooks.connection import open_ledger
 from airflow_delay_provider.hooks.delay import DelayHook, Delays, read_filter, read_moment
 from airflow_delay_provider.hooks.lateness import overdue_before
+from airflow_delay_provider.hooks.masking import masked
 from airflow_delay_provider.ledger import purging, queries
 from airflow_delay_provider.ledger.model import Status, iso, utcnow
 from airflow_delay_provider.timing.amounts import span
@@ -107,7 +107,7 @@ def list_delays(args: Namespace) -> None:
 @_command
 def show(args: Namespace) -> None:
     hook = DelayHook()
-    record = {**delay_record(hook.get(args.id)), "data": redact(hook.data(args.id))}
+    record = {**delay_record(hook.get(args.id)), "data": masked(hook.data(args.id))}
     history = [event_record(event) for event in hook.history(args.id)]
     if args.output in FOR_PROGRAMS:
         print_document({**record, "history": history}, args.output)

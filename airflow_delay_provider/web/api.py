@@ -1,17 +1,16 @@
 """The routes under ``/delays/api/v1``. None is a coroutine, so no database call runs on the event loop."""
 
-import sys
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Annotated, Any
 
-from airflow._shared.secrets_masker import redact
 from fastapi import APIRouter, HTTPException, Query
 from fastapi.responses import JSONResponse
 
 from airflow_delay_provider.hooks.connection import open_ledger
 from airflow_delay_provider.hooks.delay import DelayHook
 from airflow_delay_provider.hooks.lateness import overdue_before
+from airflow_delay_provider.hooks.masking import masked
 from airflow_delay_provider.ledger import queries, summary
 from airflow_delay_provider.ledger.model import Delay, utcnow
 from airflow_delay_provider.web import chart, inputs
@@ -31,7 +30,7 @@ _MEANINGS = {
     401: "Not logged in.",
     403: "A right is missing, or the request could be forged.",
     404: "No such delay among those that the caller may see.",
-    409: "The delay has ended, or is being started. Nothing was changed.",
+    409: "The delay has ended, or is being started. By key, the other matches have changed.",
     413: "The body is too large.",
     422: "An argument is invalid.",
     503: "The ledger cannot be used.",
@@ -112,8 +111,7 @@ def get_delay(delay_id: int, rights: RightsDep) -> JSONResponse:
     """One delay, with its history and data."""
     delay, hook = _visible(delay_id, rights), DelayHook()
     detail = DelayDetail.of(delay, rights, history=[line._asdict() for line in hook.history(delay_id)])
-    # By default the masker stops five levels down.
-    data = redact(hook.data(delay_id), max_depth=sys.maxsize) if rights.may_read_data(delay) else None
+    data = masked(hook.data(delay_id)) if rights.may_read_data(delay) else None
     # Not through pydantic, which refuses deep nesting that the ledger takes.
     return JSONResponse(detail.model_dump(mode="json") | {"data": data})
 
@@ -138,13 +136,13 @@ def cancel_delay(delay_id: int, rights: RightsDep, body: inputs.Action = _NO_REA
     return _changed(_hook_for(delay_id, rights).cancel(delay_id, reason=body.reason), rights)
 
 
-@router.post("/delays/resume", responses=_problems(413))
+@router.post("/delays/resume", responses=_problems(409, 413))
 def resume_by_key(rights: RightsDep, body: inputs.ActionByKey) -> Changed:
     """Resume the waiting delays with this key that the caller may steer."""
     return _by_key(DelayHook.resume, body, rights)
 
 
-@router.post("/delays/cancel", responses=_problems(413))
+@router.post("/delays/cancel", responses=_problems(409, 413))
 def cancel_by_key(rights: RightsDep, body: inputs.ActionByKey) -> Changed:
     """Cancel the waiting delays with this key that the caller may steer."""
     return _by_key(DelayHook.cancel, body, rights)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import pytest
 import yaml
+from airflow._shared.secrets_masker import mask_secret
 from airflow.cli import cli_parser
 
 from airflow_delay_provider import DelayHook
@@ -264,3 +265,9 @@ def test_check_reports_a_ledger_at_another_revision(cli, ledger, database):
         "fault",
         "It is at revision '0000', not '0001'. Run `airflow delays migrate`.",
     )
+
+
+def test_show_masks_a_secret_however_deep_it_lies(cli, ledger):
+    mask_secret("deeply-hidden")
+    row = arm(ledger, continuation_data='{"a":' * 10 + '{"note":"deeply-hidden"}' + "}" * 10)
+    assert '"note": "***"' in cli(f"show {row.id} -o json").out
