@@ -9,11 +9,12 @@ MYSQL := $(shell (pkg-config --exists libmariadb || pkg-config --exists mysqlcli
 # A file of this name, followed by extras, records that they are installed.
 WITH := .venv/installed-
 
-.PHONY: help demo test sql bench soak
+.PHONY: help demo lint quick test sql bench soak
 
 help:
 	@echo "make demo    Run an example on a local Airflow. ONCE=1 exits after it; PORT=8081 moves the UI."
-	@echo "make test    Run ruff, mypy and pytest. ARGS goes to pytest."
+	@echo "make quick   Run the linters, and the tests that need no server."
+	@echo "make test    Run the linters and all tests. ARGS goes to pytest."
 	@echo "make sql     Write sql/ from the migrations."
 	@echo "make bench   Run the benchmarks, with ARGS."
 	@echo "make soak    Run delays under random kills, with ARGS."
@@ -22,10 +23,15 @@ help:
 demo: $(WITH)examples
 	@exec $(BIN)/python -m devtools.demo --port '$(PORT)' $(if $(filter-out 0 no false,$(ONCE)),--once)
 
-test: $(WITH)test$(MYSQL)
+lint: $(WITH)test$(MYSQL)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+quick: lint
+	$(BIN)/pytest -q -m "not server" $(ARGS)
+
+test: lint
 	$(BIN)/pytest $(ARGS)
 
 sql: $(WITH)examples

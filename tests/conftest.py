@@ -19,6 +19,15 @@ from devtools.servers import MariaDB, Postgres, Redis  # noqa: E402
 from tests.support import require  # noqa: E402
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        uses = [*item.fixturenames, *(value for value in parameters if isinstance(value, str))]
+        if item.path.parent.name == "live" or {"mariadb", "postgres", "pgbouncer"}.intersection(uses):
+            item.add_marker("server")
+
+
 def _serve(kind):
     require(kind.is_installed(), kind.install_hint)
     with kind() as server:
