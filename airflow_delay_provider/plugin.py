@@ -8,7 +8,7 @@ from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
-from airflow_delay_provider.preload import preload
+from airflow_delay_provider.runtime.preload import preload
 
 
 class DelayPlugin(AirflowPlugin):

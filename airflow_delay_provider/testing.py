@@ -9,10 +9,10 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-from airflow_delay_provider.hooks import connection, supervisor
 from airflow_delay_provider.ledger import firing, queries
 from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.operators.pause import Pause
+from airflow_delay_provider.runtime import connection, supervisor
 
 
 @dataclass(frozen=True)

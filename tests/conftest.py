@@ -13,8 +13,8 @@ for _name in [name for name in os.environ if name.startswith("AIRFLOW")]:
     del os.environ[_name]
 os.environ.update(AIRFLOW_HOME=_home.name, AIRFLOW__CORE__LOAD_EXAMPLES="False")
 
-from airflow_delay_provider.hooks import connection  # noqa: E402
 from airflow_delay_provider.ledger.migrations import migrate  # noqa: E402
+from airflow_delay_provider.runtime import connection  # noqa: E402
 from devtools.servers import MariaDB, Postgres, Redis  # noqa: E402
 from tests.support import require  # noqa: E402
 

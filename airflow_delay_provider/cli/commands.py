@@ -20,12 +20,12 @@ from airflow_delay_provider.cli.output import (
 )
 from airflow_delay_provider.cli.records import COLUMNS, delay_record, event_record
 from airflow_delay_provider.errors import DelayError, InvalidArgument, InvalidInput
-from airflow_delay_provider.hooks.connection import open_ledger
 from airflow_delay_provider.hooks.delay import DelayHook, Delays, read_filter, read_moment
-from airflow_delay_provider.hooks.lateness import overdue_before
-from airflow_delay_provider.hooks.masking import masked
 from airflow_delay_provider.ledger import purging, queries
 from airflow_delay_provider.ledger.model import Status, iso, utcnow
+from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.runtime.masking import masked
+from airflow_delay_provider.service.lateness import overdue_before
 from airflow_delay_provider.timing.amounts import span
 from airflow_delay_provider.timing.durations import parse_duration
 from airflow_delay_provider.timing.text import quote, tidy
@@ -69,7 +69,7 @@ def migrate(args: Namespace) -> None:
 
 @_command
 def check(args: Namespace) -> None:
-    from airflow_delay_provider.cli.health import findings
+    from airflow_delay_provider.service.health import findings
 
     records = [{"check": name, **finding._asdict()} for name, finding in findings()]
     print_records(records, args.output)

@@ -3,8 +3,8 @@
 from datetime import datetime
 from typing import Any
 
-from airflow_delay_provider.hooks.lateness import overdue_before
 from airflow_delay_provider.ledger.model import Delay, Event, iso, utcnow
+from airflow_delay_provider.service.lateness import overdue_before
 from airflow_delay_provider.timing.amounts import describe
 
 COLUMNS = ("id", "status", "scheduled_at", "due", "dag_id", "run_id", "task", "key", "target_dag_id")

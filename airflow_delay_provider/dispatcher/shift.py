@@ -9,9 +9,9 @@ from airflow.sdk import BaseOperator, Context
 from airflow_delay_provider import settings
 from airflow_delay_provider.dispatcher.starting import Starter
 from airflow_delay_provider.errors import LedgerError
-from airflow_delay_provider.hooks.connection import open_ledger
 from airflow_delay_provider.ledger import leases
 from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.triggers.dispatch import LEAD, DispatchTrigger
 
 log = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ from datetime import datetime, timedelta
 from airflow.sdk.exceptions import AirflowRuntimeError
 
 from airflow_delay_provider.errors import MissingTargetDag, RunRefused
-from airflow_delay_provider.hooks import supervisor
-from airflow_delay_provider.hooks.lateness import postpone_if_closed
 from airflow_delay_provider.ledger import leases, queries
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.model import Delay, utcnow
+from airflow_delay_provider.runtime import supervisor
+from airflow_delay_provider.service.lateness import postpone_if_closed
 
 log = logging.getLogger(__name__)
 

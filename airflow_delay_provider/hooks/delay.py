@@ -12,12 +12,12 @@ from airflow.sdk import BaseHook, get_current_context
 from airflow.sdk.configuration import conf
 
 from airflow_delay_provider.errors import DelayConflict, InvalidArgument, InvalidDelayAmount
-from airflow_delay_provider.hooks.connection import open_ledger
-from airflow_delay_provider.hooks.context import attempt_of
-from airflow_delay_provider.hooks.runs import DelayedRun, schedule_runs
 from airflow_delay_provider.ledger import queries, steering
 from airflow_delay_provider.ledger.database import batched
 from airflow_delay_provider.ledger.model import Delay, Event, Status, utcnow
+from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.runtime.context import attempt_of
+from airflow_delay_provider.service.runs import DelayedRun, schedule_runs
 from airflow_delay_provider.timing.amounts import span
 from airflow_delay_provider.timing.moments import parse_moment
 from airflow_delay_provider.values import parse_client_id, parse_dag_id, parse_key, parse_reason

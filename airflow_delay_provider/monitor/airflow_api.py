@@ -6,8 +6,8 @@ from urllib.parse import quote
 import httpx
 
 from airflow_delay_provider import settings
-from airflow_delay_provider.hooks.connection import find_connection
 from airflow_delay_provider.ledger.model import Delay
+from airflow_delay_provider.runtime.connection import find_connection
 
 
 class NotCleared(Exception):

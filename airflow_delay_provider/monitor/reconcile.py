@@ -5,15 +5,15 @@ from collections import Counter, defaultdict
 from datetime import datetime
 
 from airflow_delay_provider.errors import LedgerError
-from airflow_delay_provider.hooks import supervisor
-from airflow_delay_provider.hooks.connection import open_ledger
-from airflow_delay_provider.hooks.endings import ENDINGS, close_ended
-from airflow_delay_provider.hooks.lateness import overdue_before
 from airflow_delay_provider.ledger import firing, queries
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.model import Delay, Status, utcnow
-from airflow_delay_provider.metrics import report_backlog
 from airflow_delay_provider.monitor.airflow_api import AirflowApi, NotCleared
+from airflow_delay_provider.runtime import supervisor
+from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.runtime.metrics import report_backlog
+from airflow_delay_provider.service.endings import ENDINGS, close_ended
+from airflow_delay_provider.service.lateness import overdue_before
 
 log = logging.getLogger(__name__)
 

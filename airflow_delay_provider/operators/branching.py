@@ -5,8 +5,8 @@ from typing import Any
 from airflow.sdk import TaskGroup
 from airflow.sdk.bases.skipmixin import XCOM_SKIPMIXIN_KEY, XCOM_SKIPMIXIN_SKIPPED
 
-from airflow_delay_provider.hooks import supervisor
 from airflow_delay_provider.operators.delay import DelayOperator
+from airflow_delay_provider.runtime import supervisor
 
 
 def _children(operator: DelayOperator) -> set[str]:

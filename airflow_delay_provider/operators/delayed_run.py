@@ -27,7 +27,7 @@ class DelayedRunOperator(BaseDelayOperator):
             parse_dag_id(trigger_dag_id)
 
     def execute(self, context: Context) -> dict[str, Any]:
-        from airflow_delay_provider.operators.arming import arm, describe_deadline, retrying_only_outages
+        from airflow_delay_provider.service.arming import arm, describe_deadline, retrying_only_outages
 
         with retrying_only_outages():
             delay, data = arm(self, context, target_dag_id=parse_dag_id(self.trigger_dag_id))

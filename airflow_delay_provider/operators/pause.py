@@ -18,21 +18,21 @@ from airflow_delay_provider.errors import (
     LedgerError,
     LedgerNotShared,
 )
-from airflow_delay_provider.hooks import supervisor
-from airflow_delay_provider.hooks.connection import SHARE_THE_LEDGER, open_ledger
-from airflow_delay_provider.hooks.context import attempt_of
-from airflow_delay_provider.hooks.lateness import postpone_if_closed
 from airflow_delay_provider.ledger import firing, queries
 from airflow_delay_provider.ledger.model import Delay, Status, iso, utcnow
 from airflow_delay_provider.operators import branching
-from airflow_delay_provider.operators.arming import (
+from airflow_delay_provider.operators.base import BaseDelayOperator
+from airflow_delay_provider.operators.delay import DelayOperator
+from airflow_delay_provider.runtime import supervisor
+from airflow_delay_provider.runtime.connection import SHARE_THE_LEDGER, open_ledger
+from airflow_delay_provider.runtime.context import attempt_of
+from airflow_delay_provider.service.arming import (
     FinalDelayError,
     arm,
     describe_deadline,
     retrying_only_outages,
 )
-from airflow_delay_provider.operators.base import BaseDelayOperator
-from airflow_delay_provider.operators.delay import DelayOperator
+from airflow_delay_provider.service.lateness import postpone_if_closed
 from airflow_delay_provider.triggers.delay import DelayTrigger, LedgerTrigger
 from airflow_delay_provider.triggers.watcher import Verdict
 

@@ -8,11 +8,11 @@ from typing import Any
 from airflow.triggers.base import BaseTrigger, TaskSuccessEvent, TriggerEvent
 
 from airflow_delay_provider import settings
-from airflow_delay_provider.hooks import supervisor
-from airflow_delay_provider.hooks.endings import ENDINGS, close_ended
 from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.firing import Claim
+from airflow_delay_provider.runtime import supervisor
+from airflow_delay_provider.service.endings import ENDINGS, close_ended
 from airflow_delay_provider.triggers.polling import LedgerThread
 from airflow_delay_provider.triggers.watcher import Verdict, watcher_of
 

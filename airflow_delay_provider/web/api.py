@@ -7,12 +7,12 @@ from typing import Annotated, Any
 from fastapi import APIRouter, HTTPException, Query
 from fastapi.responses import JSONResponse
 
-from airflow_delay_provider.hooks.connection import open_ledger
 from airflow_delay_provider.hooks.delay import DelayHook
-from airflow_delay_provider.hooks.lateness import overdue_before
-from airflow_delay_provider.hooks.masking import masked
 from airflow_delay_provider.ledger import queries, summary
 from airflow_delay_provider.ledger.model import Delay, utcnow
+from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.runtime.masking import masked
+from airflow_delay_provider.service.lateness import overdue_before
 from airflow_delay_provider.web import chart, inputs
 from airflow_delay_provider.web.outputs import (
     Bucket,

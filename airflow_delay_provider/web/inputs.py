@@ -8,9 +8,9 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictFloat,
 
 from airflow_delay_provider.errors import InvalidArgument, InvalidWindow
 from airflow_delay_provider.hooks.delay import read_filter, read_moment
-from airflow_delay_provider.hooks.lateness import overdue_before
 from airflow_delay_provider.ledger.model import Status
 from airflow_delay_provider.ledger.queries import SORT_COLUMNS, Filter
+from airflow_delay_provider.service.lateness import overdue_before
 from airflow_delay_provider.timing.moments import parse_moment
 from airflow_delay_provider.timing.zones import parse_zone
 from airflow_delay_provider.values import MAX_KEY_LENGTH, MAX_REASON_LENGTH

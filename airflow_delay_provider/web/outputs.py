@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 from airflow._shared.secrets_masker import redact
 from pydantic import AfterValidator, BaseModel, Field
 
-from airflow_delay_provider.hooks.lateness import overdue_before
 from airflow_delay_provider.ledger.model import Delay, Status
+from airflow_delay_provider.service.lateness import overdue_before
 from airflow_delay_provider.web.rights import Rights
 
 _Masked = Annotated[str, AfterValidator(lambda text: redact(text))]

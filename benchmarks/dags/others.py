@@ -36,7 +36,7 @@ def schedule(dag_run):
 
 @task
 def request_runs(dag_run):
-    from airflow_delay_provider.hooks.supervisor import start_run
+    from airflow_delay_provider.runtime.supervisor import start_run
 
     for number in range(dag_run.conf["count"]):
         start_run(dag_run.conf["target"], uuid4().hex, {"customer": number}, "From a bare loop.")

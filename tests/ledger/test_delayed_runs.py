@@ -10,9 +10,10 @@ from airflow.sdk.execution_time.comms import ErrorResponse
 
 from airflow_delay_provider import DelayedRun, DelayError, DelayHook
 from airflow_delay_provider.dispatcher.starting import Starter
-from airflow_delay_provider.hooks import runs, supervisor
 from airflow_delay_provider.ledger import leases, queries
 from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.runtime import supervisor
+from airflow_delay_provider.service import runs
 from tests.support import arm, attempt, clear_of, retry_of
 
 hook = DelayHook("admin")

@@ -104,7 +104,7 @@ def test_a_mistaken_action_names_its_cause_and_changes_nothing(ledger):
 
 
 def test_metrics_count_each_arming_and_ending_once(ledger, mocker):
-    stats = mocker.patch("airflow_delay_provider.metrics.Stats")
+    stats = mocker.patch("airflow_delay_provider.runtime.metrics.Stats")
     rows = [arm(ledger, seconds=-5) for _ in range(3)]
     hook.cancel(rows[0].id)
     for _ in range(2):

@@ -10,9 +10,9 @@ from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
 
 from airflow_delay_provider import DelayError, DelayHook
-from airflow_delay_provider.hooks import connection
 from airflow_delay_provider.ledger import migrations
 from airflow_delay_provider.ledger.schema import REVISION, VERSION_TABLE, metadata
+from airflow_delay_provider.runtime import connection
 from devtools.processes import free_port
 from tests.support import arm
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from airflow.sdk import Connection
 
-from airflow_delay_provider.hooks.connection import own_sqlite_ledger
 from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.migrations import migrate
+from airflow_delay_provider.runtime.connection import own_sqlite_ledger
 from devtools.airflow import COMPONENTS, Airflow
 from devtools.processes import wait_until
 
@@ -21,7 +21,7 @@ class Installation(Airflow):
             self.ledger = own_sqlite_ledger(self.home / "delays.db", lambda *_: None)
             return
         self.use_ledger(connection)
-        driver = import_module(f"airflow_delay_provider.hooks.{connection['conn_type']}")
+        driver = import_module(f"airflow_delay_provider.runtime.{connection['conn_type']}")
         self.ledger = Ledger(
             driver.DIALECT, lambda: driver.connect(Connection(conn_id="ledger", **connection))
         )

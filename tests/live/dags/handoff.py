@@ -8,7 +8,7 @@ from recording import record
 
 from airflow_delay_provider import DelayedRun, DelayedRunOperator, DelayHook, dispatcher_dag, monitor_dag
 from airflow_delay_provider.dispatcher import shift
-from airflow_delay_provider.hooks import supervisor
+from airflow_delay_provider.runtime import supervisor
 
 
 def start_run_and_die(dag_id, run_id, conf, note, start_run=supervisor.start_run):

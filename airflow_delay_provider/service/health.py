@@ -12,14 +12,14 @@ from airflow.utils.session import create_session
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import DelayError
-from airflow_delay_provider.hooks.connection import open_ledger
-from airflow_delay_provider.hooks.lateness import overdue_before
 from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.database import check_tables
 from airflow_delay_provider.ledger.model import Status, iso, utcnow
 from airflow_delay_provider.ledger.schema import REVISION, delays
 from airflow_delay_provider.ledger.versions import revision_of
 from airflow_delay_provider.monitor.airflow_api import AirflowApi, NotCleared
+from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.service.lateness import overdue_before
 
 _IS_DELAYED_RUN = delays.c.target_dag_id.is_not(None)
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Collection
 
-from airflow_delay_provider.hooks.supervisor import GONE
 from airflow_delay_provider.ledger import firing
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.model import Delay, Status, utcnow
+from airflow_delay_provider.runtime.supervisor import GONE
 
 # Any other state is alive, also between tries and after a clear.
 ENDINGS: dict[str | None, tuple[Status, str]] = {

@@ -17,7 +17,7 @@ from airflow_delay_provider.errors import InvalidConnection, LedgerNotShared, Le
 from airflow_delay_provider.ledger.database import Ledger, Observer
 from airflow_delay_provider.ledger.schema import REVISION
 from airflow_delay_provider.ledger.versions import revision_of
-from airflow_delay_provider.metrics import report_changes
+from airflow_delay_provider.runtime.metrics import report_changes
 
 SHARE_THE_LEDGER = (
     "Set [delay] conn_id to one MySQL or Postgres Connection on every component, "
@@ -48,7 +48,7 @@ def _open(conn_id: str, _pid: int) -> Ledger:
             f"the Connection {conn_id!r} is of type {kind!r}. The ledger needs mysql, postgres or sqlite."
         )
     try:
-        driver = import_module(f"airflow_delay_provider.hooks.{kind}")
+        driver = import_module(f"airflow_delay_provider.runtime.{kind}")
     except ImportError as error:
         raise InvalidConnection(
             f"the Connection {conn_id!r} needs {error.name}. Install airflow-delay-provider[{kind}]."

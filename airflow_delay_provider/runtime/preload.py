@@ -17,4 +17,4 @@ def preload() -> None:
     if settings.conn_id():
         for driver in ("mysql", "postgres"):
             with suppress(ImportError):
-                import_module(f"airflow_delay_provider.hooks.{driver}")
+                import_module(f"airflow_delay_provider.runtime.{driver}")

@@ -10,12 +10,12 @@ from airflow.sdk.exceptions import AirflowFailException
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import DelayError, LedgerUnavailable
-from airflow_delay_provider.hooks import supervisor
-from airflow_delay_provider.hooks.connection import open_ledger
-from airflow_delay_provider.hooks.context import attempt_of
 from airflow_delay_provider.ledger import arming, queries, steering
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request, iso, utcnow
 from airflow_delay_provider.operators.base import BaseDelayOperator, read_key, time_rules
+from airflow_delay_provider.runtime import supervisor
+from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.runtime.context import attempt_of
 from airflow_delay_provider.timing.amounts import describe
 from airflow_delay_provider.timing.deadline import Deadline, plan
 from airflow_delay_provider.values import encode_data, parse_client_id

@@ -9,10 +9,10 @@ from typing import Any
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import InvalidArgument, InvalidInput
-from airflow_delay_provider.hooks import supervisor
 from airflow_delay_provider.ledger import arming
 from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger
 from airflow_delay_provider.ledger.model import Attempt, Request, utcnow
+from airflow_delay_provider.runtime import supervisor
 from airflow_delay_provider.timing.moments import check_horizon, parse_moment
 from airflow_delay_provider.values import encode_data, parse_client_id, parse_dag_id, parse_key
 

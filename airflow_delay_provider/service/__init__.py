@@ -1,0 +1,1 @@
+"""What the operators, the trigger, the keeper, the monitor and the three interfaces share."""
