@@ -2,15 +2,20 @@
 
 import json
 import re
-from collections.abc import Mapping
-from datetime import date, time
+from collections.abc import Mapping, Set
+from dataclasses import fields, is_dataclass
+from datetime import date, time, timedelta
 from decimal import Decimal
+from enum import Enum
+from numbers import Integral
 from typing import Any
 from uuid import UUID
 
 from airflow_delay_provider.errors import InvalidArgument, InvalidData
 
 MAX_DATA_BYTES = 1024 * 1024
+# Airflow's messages fail at about 250 levels, and it wraps the data in a few of its own.
+MAX_DATA_DEPTH = 64
 MAX_KEY_LENGTH = 255
 MAX_REASON_LENGTH = 1000
 _CLIENT_IDS = range(-(2**63), 2**63)
@@ -18,41 +23,94 @@ _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _ESCAPED_NUL = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
 # Airflow reads a mapping with one of these keys as an object to rebuild, so it would not come back equal.
 _RESERVED_KEY = re.compile(r'[{,]"(__classname__|__id__|__type|__var)":')
-_CONVERTED_KEY = re.compile(r'[{,]"(-?\d[^"]*|true|false|null)":')
+_NONE_PART = re.compile(r"(?<![^\W_])None(?![^\W_])")
+_TOO_DEEP = f"data is nested over the limit of {MAX_DATA_DEPTH} levels, or holds itself. Flatten it."
+
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 
 
-def _refuse_repeated_keys(pairs: list[tuple[str, object]]) -> None:
-    if len(dict(pairs)) < len(pairs):
+def _plain(value: object, depth: int = 1) -> object:
+    """``value`` in JSON's own types, within what Airflow's messages can carry."""
+    if value is None or isinstance(value, (str, float)):
+        return value
+    if isinstance(value, int):
+        if not -(2**63) <= value < 2**64:
+            raise InvalidData(
+                "data holds an integer outside -2**63 to 2**64 - 1, the limit of Airflow's messages. "
+                "Pass it as text."
+            )
+        return value
+    if not isinstance(value, (dict, list, tuple)):
+        return _plain(_convert(value), depth)
+    if depth > MAX_DATA_DEPTH:
+        raise InvalidData(_TOO_DEEP)
+    if not isinstance(value, dict):
+        return [_plain(item, depth + 1) for item in value]
+    plain = {_plain_key(key): _plain(item, depth + 1) for key, item in value.items()}
+    if len(plain) < len(value):
         raise ValueError("two of its keys, such as 1 and '1', are the same as text")
+    return plain
 
 
-def _as_json(value: object) -> object:
+def _plain_key(key: object) -> str:
+    plain = key if isinstance(key, (str, int)) else _plain(key)
+    if isinstance(plain, (dict, list)):
+        raise TypeError(f"one of its keys is a {type(key).__name__}")
+    return plain if isinstance(plain, str) else _encode(plain)
+
+
+def _convert(value: Any) -> object:
+    """One step toward JSON. pydantic's own would fail on numpy and NaT, and use up an iterator."""
+    kind = type(value)
+    if kind.__name__ in ("NaTType", "NAType"):
+        return None
     if isinstance(value, date | time):
         return value.isoformat()
     if isinstance(value, Decimal | UUID):
         return str(value)
+    if isinstance(value, Enum):
+        return value.value
     if isinstance(value, Mapping):
         return dict(value)
+    if isinstance(value, Set):
+        # The order of a set differs from one process to the next.
+        return sorted(value, key=lambda item: (0, item) if isinstance(item, int | float) else (1, str(item)))
+    if isinstance(value, timedelta):
+        from pydantic_core import to_jsonable_python
+
+        # pydantic writes 365 days as a year, which other readers take for a calendar year.
+        text = to_jsonable_python(value)
+        return re.sub(r"(\d+)Y(?:(\d+)D)?", lambda part: f"{365 * int(part[1]) + int(part[2] or 0)}D", text)
+    if hasattr(kind, "model_dump"):
+        return value.model_dump(mode="json", fallback=_plain)
+    if is_dataclass(kind):
+        return {field.name: getattr(value, field.name) for field in fields(kind)}
     # Airflow hands over the results of a mapped task as a lazy sequence.
-    if type(value).__name__ == "LazyXComSequence":
-        return list(value)  # type: ignore[call-overload]
-    raise TypeError(f"it holds a {type(value).__name__}")
-
-
-_encode = json.JSONEncoder(
-    ensure_ascii=False, allow_nan=False, separators=(",", ":"), default=_as_json
-).encode
+    if kind.__name__ in ("LazyXComSequence", "ndarray"):
+        return list(value)
+    if kind.__module__ == "numpy" and hasattr(value, "dtype"):
+        # item() gives nanoseconds as a bare integer, and a float32's 0.1 as 0.10000000149.
+        match value.dtype.kind:
+            case "M":
+                return None if value.item() is None else str(value)
+            case "m":
+                return value.astype("timedelta64[us]", casting="same_kind").item()
+            case "f":
+                return float(str(value))
+            case "b" | "i" | "u":
+                return value.item()
+    raise TypeError(f"it holds a {kind.__name__}")
 
 
 def encode_data(data: Any) -> str:
     """Return the JSON object that the ledger stores for ``data``."""
-    if not isinstance(data, Mapping):
-        data = {} if data is None else {"value": data}
     try:
-        text = _encode(data)
+        while not isinstance(data, (dict, list, tuple, str, int, float)) and data is not None:
+            data = _convert(data)
+        if not isinstance(data, dict):
+            data = {} if data is None else {"value": data}
+        text = _encode(_plain(data))
         size = len(text.encode())
-        if _CONVERTED_KEY.search(text):
-            json.loads(text, object_pairs_hook=_refuse_repeated_keys)
     except UnicodeEncodeError:
         raise InvalidData("data holds half of a surrogate pair. Pass valid Unicode text.") from None
     except (TypeError, ValueError, RecursionError) as error:
@@ -71,10 +129,23 @@ def encode_data(data: Any) -> str:
     return text
 
 
+def check_stored(text: str) -> None:
+    """Raise for stored data that Airflow could not hand on. Release 0.1.0 wrote without limits."""
+    try:
+        data = json.loads(text)
+    except RecursionError:
+        raise InvalidData(_TOO_DEEP) from None
+    except ValueError:
+        data = None
+    if not isinstance(data, dict):
+        raise InvalidData("The stored data is no JSON object. Cancel the delay, and arm it again.")
+    _plain(data)
+
+
 def _text(name: str, value: object, limit: int) -> str | None:
     if value is None:
         return None
-    if isinstance(value, bool) or not isinstance(value, str | int | UUID):
+    if isinstance(value, bool) or not isinstance(value, (str, int, UUID, Integral)):
         raise InvalidArgument(f"{name} is a {type(value).__name__}. Pass text.")
     text = str(value).strip()
     if len(text) > limit:
@@ -86,6 +157,19 @@ def _text(name: str, value: object, limit: int) -> str | None:
 
 def parse_key(value: object) -> str | None:
     return _text("key", value, MAX_KEY_LENGTH)
+
+
+def parse_shared_key(value: object) -> str:
+    """The key of a debounced delay. Delays that share one cancel each other, so it has to name something."""
+    key = parse_key(value)
+    if key is None:
+        raise InvalidArgument("debounce is on, but key is empty or None. Give the key that the delays share.")
+    if _NONE_PART.search(key):
+        raise InvalidArgument(
+            f"debounce is on, and key {key!r} has None where a template found no value, "
+            "so unrelated delays would cancel each other. Give the template its value."
+        )
+    return key
 
 
 def parse_reason(value: object) -> str | None:
