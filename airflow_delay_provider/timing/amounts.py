@@ -2,13 +2,12 @@
 
 import math
 import re
-from datetime import timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
-from numbers import Real
 
-from airflow_delay_provider.errors import InvalidDelayAmount, InvalidDelayUnit
-from airflow_delay_provider.timing.text import quote, tidy
+from airflow_delay_provider.errors import InvalidDelayAmount, InvalidDelayUnit, InvalidInput
+from airflow_delay_provider.timing.text import printed, quote, tidy
 
 UNITS = ("seconds", "minutes", "hours", "days")
 MAX_SPAN = timedelta(days=36_525)  # 100 years
@@ -24,6 +23,7 @@ _SPELLINGS = {
 }
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)(e[+-]?\d{1,3})?")
 _THOUSANDS_OR_DECIMALS = re.compile(r"\+?[1-9]\d{0,2},\d{3}")
+_LESS = "Give less, or give a Unix time as until."
 
 
 def parse_amount(value: object) -> int | float:
@@ -32,7 +32,7 @@ def parse_amount(value: object) -> int | float:
     if number <= 0:
         raise InvalidDelayAmount(f"delay_amount is {quote(value)}. Give a number greater than zero.")
     if number > MAX_SPAN.total_seconds():
-        raise InvalidDelayAmount(f"delay_amount is {quote(value)}, over 100 years in any unit. Give less.")
+        raise InvalidDelayAmount(f"delay_amount is {quote(value)}, over 100 years in any unit. {_LESS}")
     # An amount too small for a float stays positive.
     amount = max(float(number), math.ulp(0))
     return int(amount) if amount.is_integer() else amount
@@ -41,18 +41,21 @@ def parse_amount(value: object) -> int | float:
 def _read_number(value: object) -> int | Decimal:
     if isinstance(value, int) and not isinstance(value, bool):
         return value
-    text = tidy(str(value) if isinstance(value, Real | Decimal) else value)
-    if _THOUSANDS_OR_DECIMALS.fullmatch(text):
-        raise InvalidDelayAmount(
-            f"delay_amount is {quote(value)}, which is ambiguous. "
-            f"Write {text.replace(',', '')} or {float(text.replace(',', '.')):g}."
-        )
+    text = printed(value)
+    check_comma(text, f"delay_amount is {quote(value)}", InvalidDelayAmount)
     if not _NUMBER.fullmatch(text):
         raise InvalidDelayAmount(
             f"delay_amount is {quote(value)}, which is not a plain number. "
             "Give one such as 30 or 1.5, without a unit or thousands separators."
         )
     return Decimal(text.replace(",", "."))
+
+
+def check_comma(number: str, problem: str, error: type[InvalidInput]) -> None:
+    """Refuse a number such as 1,500, whose comma may mark thousands or decimals."""
+    if _THOUSANDS_OR_DECIMALS.fullmatch(number):
+        whole, decimal = number.replace(",", ""), float(number.replace(",", "."))
+        raise error(f"{problem}, which is ambiguous. Write {whole} or {decimal:g}.")
 
 
 def parse_unit(value: object) -> str:
@@ -64,13 +67,18 @@ def parse_unit(value: object) -> str:
     return unit
 
 
-def span(amount: object, unit: object) -> timedelta:
-    """The length of a delay, rounded up to a microsecond; zero if it is under one."""
+def span(amount: object, unit: object, *, now: datetime | None = None) -> timedelta:
+    """The length of a delay, rounded up to a microsecond; zero if it is under one.
+
+    With ``now``, an amount within ten years of that Unix time is refused.
+    """
     number, name = parse_amount(amount), parse_unit(unit)
+    if now and abs(number - now.timestamp()) <= MAX_SPAN.total_seconds() / 10:
+        raise InvalidDelayAmount(f"delay_amount is {number}, which looks like a Unix time. Give it as until.")
     # Through its text, 0.1 is a tenth, and not the slightly larger float.
     microseconds = Fraction(str(number)) * (_LENGTHS[name] // MICROSECOND)
     if microseconds > MAX_SPAN // MICROSECOND:
-        raise InvalidDelayAmount(f"A delay of {number} {name} is over 100 years. Give less.")
+        raise InvalidDelayAmount(f"A delay of {number} {name} is over 100 years. {_LESS}")
     return round_up(microseconds)
 
 

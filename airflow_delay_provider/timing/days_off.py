@@ -1,13 +1,15 @@
-"""A window's holidays. The ``holidays`` package is slow to import, so it loads only for a country."""
+"""A window's holidays. The ``holidays`` package is slow to import, so it loads only for a region."""
 
 import re
+import sys
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 from functools import cache, lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from airflow_delay_provider.errors import InvalidWindow
-from airflow_delay_provider.timing.text import quote, split_list, suggest, tidy
+from airflow_delay_provider.timing.text import printed, quote, split_list, suggest, tidy
 
 if TYPE_CHECKING:
     from holidays import HolidayBase
@@ -17,10 +19,20 @@ MAX_DATES = 3000
 MAX_REGIONS = 20
 
 _LONGEST_TEXT = MAX_DATES * 40
-_DATE = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[t ]00:00(?::00)?)?")
+_DATE = r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[t ]00:00(?::00(?:\.0+)?)?)?"
+_DATES = rf"{_DATE}(?: ?(?:\.\.|[-/]|to|through) ?{_DATE})?"
 # How Jinja renders a date inside a list.
 _PRINTED_DATE = re.compile(r"(?:datetime\.)?date\((\d+), (\d+), (\d+)\)")
-_FIX = "Give a country ('ES'), a subdivision ('US-CA') or a list of dates ('2031-12-24')."
+# The package's tables of lunar feasts end in these years, though it says that each calendar goes on.
+_COMPLETE_TO = {"NP": 2032, "NZ": 2052, "XNZE": 2052}
+_COMPLETE_TO |= dict.fromkeys(("BT", "FJ", "GY", "IN", "MU", "SR", "XBOM", "XNSE"), 2035)
+_NATIONS = {"england": "GB-ENG", "scotland": "GB-SCT", "wales": "GB-WLS", "northernireland": "GB-NIR"}
+_FIX = "Give a country ('ES'), a subdivision ('US-CA'), a market ('NYSE') or a list of dates ('2031-12-24')."
+_OWN_RULES = (
+    "The calendar in holidays has options or rules of its own, which a delay cannot store. "
+    "Build it with years=range(...), and give list(calendar)."
+)
+_TOO_MANY = f"holidays is too long. Give at most {MAX_DATES} dates and {MAX_REGIONS} regions."
 
 
 @dataclass(frozen=True)
@@ -35,10 +47,26 @@ class DaysOff:
                 return name
         return f"a listed holiday ({day})" if day in self.dates else None
 
+    def refuse_misleading(self) -> None:
+        """Raise for a calendar that lacks what anyone who names it expects."""
+        for region in self.regions:
+            if region == "GB":
+                raise InvalidWindow(
+                    "The holidays of the whole UK lack Easter Monday and the August bank holiday, "
+                    f"which differ by nation. Give one of: {', '.join(_NATIONS.values())}."
+                )
+            if not _holidays_of(region, _last_year(region)):
+                raise InvalidWindow(f"The calendar of {region} has no holidays. List the dates yourself.")
+
     def gaps(self, year: int) -> list[str]:
-        """A sentence for each region whose calendar ends before ``year``."""
-        ends = {region: _calendar(region).end_year for region in self.regions}
-        return [f"The holidays of {name} are known only to {end}" for name, end in ends.items() if end < year]
+        """A sentence for each thing that the calendars leave out, up to ``year``."""
+        notes = []
+        for region in self.regions:
+            if year > _last_year(region):
+                notes.append(f"The holidays of {region} are known only to {_last_year(region)}")
+            if region in _countries().values() and _calendar(region).subdivisions:
+                notes.append(f"Only the nationwide holidays of {region} are counted")
+        return notes
 
     def as_list(self) -> list[str]:
         return [*self.regions, *sorted(day.isoformat() for day in self.dates)]
@@ -47,38 +75,84 @@ class DaysOff:
 def parse_holidays(value: object) -> DaysOff:
     if value is None:
         return DaysOff()
-    too_many = f"holidays is too long. Give at most {MAX_DATES} dates and {MAX_REGIONS} regions."
     if isinstance(value, str):
         if len(value) > _LONGEST_TEXT:
-            raise InvalidWindow(too_many)
+            raise InvalidWindow(_TOO_MANY)
         text = tidy(value.replace("\n", ","), _LONGEST_TEXT)
         value = split_list(re.sub(r"(?<=\d) (?=\d{4})", ",", _PRINTED_DATE.sub(r"\1-\2-\3", text)))
-    items = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
-    if len(items) > MAX_DATES + MAX_REGIONS:
-        raise InvalidWindow(too_many)
-    parsed = {_parse_item(item) for item in items}
-    regions = tuple(sorted(item for item in parsed if isinstance(item, str)))
-    dates = frozenset(item for item in parsed if isinstance(item, date))
-    if len(regions) > MAX_REGIONS or len(dates) > MAX_DATES:
-        raise InvalidWindow(too_many)
-    return DaysOff(regions, dates)
+    regions: set[str] = set()
+    dates: set[date] = set()
+    for item in _items(value):
+        if (text := printed(item))[:1].isalpha():
+            regions.add(_parse_region(text))
+        else:
+            dates.update(_parse_dates(item))
+        if len(regions) > MAX_REGIONS or len(dates) > MAX_DATES:
+            raise InvalidWindow(_TOO_MANY)
+    return DaysOff(tuple(sorted(regions)), frozenset(dates))
 
 
-def _parse_item(item: object) -> date | str:
-    if isinstance(item, date):
-        return date(item.year, item.month, item.day)
-    text = tidy(item)
-    if text[:1].isalpha():
-        return _parse_region(text)
-    match = _DATE.fullmatch(text)
+def without_calendars(value: object) -> object:
+    """``value``, with each calendar of the ``holidays`` package as its name and the dates added to it."""
+    kind = getattr(sys.modules.get("holidays"), "HolidayBase", ())
+    if not any(isinstance(item, kind) for item in _items(value)):
+        return value
+    return [part for item in _items(value) for part in (_unpack(item) if isinstance(item, kind) else [item])]
+
+
+def _unpack(calendar: Any) -> list[object]:
+    # A sum of calendars lists its parts.
+    names = [name for part in getattr(calendar, "holidays", [calendar]) for name in _stock_name(part)]
+    days = set(calendar)
+    known = {day for name in names for year in calendar.years for day in _holidays_of(name, year)}
+    if any(day.year in calendar.years for day in known - days):
+        raise InvalidWindow(_OWN_RULES)
+    if not names and not days:
+        raise InvalidWindow(f"The calendar in holidays is empty. {_FIX}")
+    return [*names, *sorted(days - known)]
+
+
+def _stock_name(calendar: Any) -> list[str]:
+    """The region that ``calendar`` is. A bare ``HolidayBase`` is none: it only holds dates."""
+    kind = type(calendar)
+    if not kind.__module__.startswith("holidays."):
+        raise InvalidWindow(_OWN_RULES)
+    if kind.__name__ == "HolidayBase":
+        return []
+    is_market = hasattr(calendar, "market")
+    name = _parse_region(tidy(kind.__name__ if is_market else f"{calendar.country} {calendar.subdiv or ''}"))
+    options = ["observed", "categories", "subdiv"] if is_market else ["observed", "categories"]
+    if any(getattr(calendar, option) != getattr(_calendar(name), option) for option in options):
+        raise InvalidWindow(_OWN_RULES)
+    return [name]
+
+
+def _items(value: object) -> Collection[object]:
+    is_list = isinstance(value, Collection) and not isinstance(value, str | bytes | Mapping)
+    return value if is_list else [value]  # type: ignore[return-value]
+
+
+def _parse_dates(item: object) -> list[date]:
+    """One date, or a range with both of its ends."""
+    if isinstance(item, Mapping):
+        raise InvalidWindow(
+            "holidays has a dict. Give list(dates) for its dates, and give a calendar to Window(), "
+            "as Airflow renders one inside a dict to a plain dict."
+        )
+    # Through its text, pandas' NaT is refused like anything else.
+    match = re.fullmatch(_DATES, item.isoformat()[:10] if isinstance(item, date) else printed(item))
     if match is None:
         raise InvalidWindow(
             f"The holiday {quote(item)} is no country, nor a date with its year first. {_FIX}"
         )
+    numbers = [int(number) for number in match.groups() if number]
     try:
-        return date(*map(int, match.groups()))
+        first, last = date(*numbers[:3]), date(*numbers[-3:])
     except ValueError as error:
         raise InvalidWindow(f"The holiday {quote(item)} is not on the calendar: {error}. {_FIX}") from None
+    if last < first:
+        raise InvalidWindow(f"The holidays {quote(item)} end before they start. Put the first day first.")
+    return [first + timedelta(days) for days in range(min((last - first).days, MAX_DATES) + 1)]
 
 
 @lru_cache(maxsize=256)
@@ -86,9 +160,12 @@ def _parse_region(text: str) -> str:
     countries = _countries()
     if _letters(text) in countries and not re.fullmatch(r"\w\w[-_/ ]\w", text):
         return countries[_letters(text)]
+    if text in _markets():
+        return _markets()[text]
     first, *rest = (_letters(part) for part in re.split(r"[-_/]|(?<=^..) ", text, maxsplit=1))
     if first not in countries:
-        raise InvalidWindow(f"No holidays are known for {quote(text)}.{suggest(first, countries)} {_FIX}")
+        nearest = suggest(first, countries | _markets() | _NATIONS)
+        raise InvalidWindow(f"No holidays are known for {quote(text)}.{nearest} {_FIX}")
     country, wanted = countries[first], "".join(rest)
     calendar = _calendar(country)
     codes = {code: code for code in calendar.subdivisions} | dict(calendar.subdivisions_aliases)
@@ -114,11 +191,26 @@ def _countries() -> dict[str, str]:
     return {_letters(name): names[1] for names in COUNTRIES.values() for name in names}
 
 
-def _calendar(region: str, year: int | None = None) -> "HolidayBase":
-    from holidays import country_holidays
+@cache
+def _markets() -> dict[str, str]:
+    """Every name and code of a market. Codes stay apart, as Euronext's stand for different cities."""
+    from holidays.registry import FINANCIAL
 
-    country, _, subdivision = region.partition("-")
-    return country_holidays(country, subdiv=subdivision or None, years=year, language="en_US")
+    return {name.lower(): name for names in FINANCIAL.values() for name in names}
+
+
+@cache
+def _last_year(region: str) -> int:
+    calendar = _calendar(region)
+    return _COMPLETE_TO.get(getattr(calendar, "market", None) or calendar.country, calendar.end_year)
+
+
+def _calendar(region: str, year: int | None = None) -> "HolidayBase":
+    from holidays import country_holidays, financial_holidays
+
+    code, _, subdivision = region.partition("-")
+    build = financial_holidays if code.lower() in _markets() else country_holidays
+    return build(code, subdiv=subdivision or None, years=year, language="en_US")
 
 
 @lru_cache(maxsize=1024)

@@ -14,6 +14,7 @@ from airflow_delay_provider.errors import (
     InvalidWindow,
 )
 from airflow_delay_provider.timing.amounts import (
+    MAX_SPAN,
     MICROSECOND,
     UNITS,
     as_amount,
@@ -53,7 +54,7 @@ class Deadline:
     """With ``unit``, the wait that was asked for, before the window and the jitter."""
     unit: str
     notes: tuple[str, ...] = ()
-    """Why the deadline moved."""
+    """Why the deadline moved, and what its calendars leave out."""
     window: str | None = None
     """What ``reopening`` reads. Ledgers hold this text for years: add keys, and never change one."""
 
@@ -62,8 +63,10 @@ def check(rules: TimeRules, is_known: Callable[[object], bool]) -> None:
     """Raise for each mistake that shows without a clock, passing over the values that are not known yet."""
 
     def known(value: object) -> bool:
+        if isinstance(value, Mapping):
+            return all(map(known, value.values()))
         if isinstance(value, list | tuple | set | frozenset):
-            return all(map(is_known, value))
+            return all(map(known, value))
         return is_known(value)
 
     _check_combination(rules)
@@ -88,7 +91,7 @@ def check(rules: TimeRules, is_known: Callable[[object], bool]) -> None:
 
 
 def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadline:
-    """The deadline of a delay that starts at ``now``, in a DAG whose zone is ``zone``."""
+    """The deadline of a delay that starts at ``now``, in a DAG whose timetable's zone is ``zone``."""
     _check_combination(rules)
     now = parse_moment(now, UTC)
     continues, jitter = _continues_if_past(rules.if_past), _jitter(rules.jitter)
@@ -107,7 +110,7 @@ def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadlin
             at = now
         amount, unit = as_amount(timedelta(seconds=math.ceil((at - now).total_seconds())))
     else:
-        length, amount, unit = _length(rules)
+        length, amount, unit = _length(rules, now)
         at = now + length.total
         if schedule and rules.business_time:
             at = schedule.add_open_time(now, length.days, length.clock)
@@ -129,9 +132,11 @@ def reopening(window: str, now: datetime) -> tuple[datetime, tuple[str, ...]] | 
         stored = json.loads(window)
         given = Window(**{name: stored[name] for name in _WINDOW_FIELDS})
         jitter, draw = timedelta(seconds=stored["jitter"]), int(stored["draw"])
-    except (ValueError, KeyError, TypeError) as error:
+        if not (_ZERO <= jitter <= MAX_SPAN and 0 <= draw < 2**32):
+            raise ValueError("the jitter is out of range")
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise InvalidWindow(f"The stored window {quote(window)} is damaged. Reschedule the delay.") from error
-    schedule = Schedule.parse(given, UTC)
+    schedule = Schedule.restore(given)
     opening = schedule.next_open(now)
     if opening == now:
         return None
@@ -169,7 +174,7 @@ def _check_combination(rules: TimeRules) -> None:
         raise InvalidArgument("business_time counts a length of time, and until is a moment. Leave one out.")
 
 
-def _length(rules: TimeRules) -> tuple[Duration, int | float, str]:
+def _length(rules: TimeRules, now: datetime) -> tuple[Duration, int | float, str]:
     """The wait of ``duration`` or ``delay_amount``, with its amount and unit."""
     if rules.duration is not None:
         length = _duration(rules)
@@ -177,7 +182,7 @@ def _length(rules: TimeRules) -> tuple[Duration, int | float, str]:
         amount, unit = as_amount(length.total, UNITS[:-1] if rules.business_time and length.clock else UNITS)
     else:
         amount, unit = parse_amount(rules.delay_amount), parse_unit(rules.delay_unit)
-        total = span(amount, unit)
+        total = span(amount, unit, now=now)
         length = Duration(total, _ZERO) if unit == "days" else Duration(_ZERO, total)
     if not length.total:
         raise InvalidExecutionTime(

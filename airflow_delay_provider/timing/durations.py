@@ -1,25 +1,32 @@
-"""``duration`` and ``jitter``: a ``timedelta`` or its text."""
+"""The one reader of lengths of time: ``duration``, ``jitter``, holds and ages."""
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import UTC, timedelta
 from fractions import Fraction
 
-import pendulum
+from airflow_delay_provider.errors import InvalidExecutionTime, InvalidInput
+from airflow_delay_provider.timing.amounts import MAX_SPAN, MICROSECOND, check_comma, round_up
+from airflow_delay_provider.timing.moments import parse_moment
+from airflow_delay_provider.timing.text import printed, quote
 
-from airflow_delay_provider.errors import InvalidInput
-from airflow_delay_provider.timing.amounts import MAX_SPAN, MICROSECOND, round_up
-from airflow_delay_provider.timing.text import quote, tidy
-
-_NUMBER = r"(\d+(?:[.,]\d+)?)"
-# pendulum's parser turns PT48H into two days, and business time has to tell them apart.
-_ISO = re.compile(
-    rf"p(?=.)(?:{_NUMBER}w)?(?:{_NUMBER}d)?(?:t(?=.)(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s)?)?"
+# Library parsers turn 48 hours into two days, which business time has to tell apart, and a month into 30.
+# The groups of each form below are its numbers in the order of these units.
+_UNITS = (
+    *("y|yrs?|years?", "mos?|mons?|months?", "w|wks?|weeks?", "d|days?", "h|hrs?|hours?"),
+    *("m|mins?|minutes?", "s|secs?|seconds?", "ms|milliseconds?", "[u\u00b5\u03bc]s|microseconds?"),
+    "ns|nanoseconds?",
 )
-_MONTHS_OR_YEARS = re.compile(r"p[^t]*\d[ym].*")
-# How Jinja renders a timedelta.
-_PRINTED = re.compile(r"(?:(\d+)days?,)?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)")
+_NANOSECONDS = (3600 * 10**9, 60 * 10**9, 10**9, 10**6, 1000, 1)
+_NUMBER = r"(\d+(?:[.,]\d+)?|^\.\d+)"
+_TERMS = [rf"(?:{_NUMBER} ?(?:{names})(?![a-z]),? ?(?:and )?)?" for names in _UNITS]
+_WORDS = "(?:@ )?" + "".join(_TERMS)
+_ISO = "p ?{}{}{}{}(?:t ?(?=.){}{}{})?".format(*(rf"(?:{_NUMBER} ?{unit} ?)?" for unit in "ymwdhms"))
+# How Python, pandas, Postgres and Django print one.
+_CLOCK = "".join(_TERMS[:3]) + r"(?:(\d+)(?: ?days? ?,? ?| ))?(\d+):([0-5]\d):([0-5]\d(?:\.\d+)?)"
 _DAY = timedelta(days=1) // MICROSECOND
+_FIX = "Give a timedelta, or text with units such as 90s, 1h30m, '3 days' or PT90M."
 
 
 @dataclass(frozen=True)
@@ -31,7 +38,7 @@ class Duration:
     weeks: bool = False
     """Some of ``days`` was written as weeks."""
     normalized: bool = False
-    """It came as a ``timedelta``, which forgets whether it was given days or hours."""
+    """It came as a ``timedelta`` or its text, which forgets whether it was given days or hours."""
 
     @property
     def total(self) -> timedelta:
@@ -41,26 +48,39 @@ class Duration:
 def parse_duration(value: object, name: str, error: type[InvalidInput]) -> Duration:
     """From zero to 100 years. ``name`` is the argument, and ``error`` what a mistake in it raises."""
     problem = f"{name} is {quote(value)}"
-    text = tidy(value).replace(" ", "")
-    if _MONTHS_OR_YEARS.fullmatch(text) or (
-        type(value) is pendulum.Duration and (value.years or value.months)
-    ):
-        raise error(f"{problem}, but months and years vary in length. Write days (P30D) or minutes (PT30M).")
-    if isinstance(value, timedelta):
-        # The base class's own method, as pendulum's subclasses redefine the fields and the arithmetic.
-        text = timedelta.__str__(value).replace(" ", "")
-    if text.startswith("-"):
+    text = _as_text(value)
+    if re.search(r"(?:^|[ pt])-\d|^-| ago$", text):
         raise error(f"{problem}, which is negative. Give a positive length of time.")
+    match = re.fullmatch(_WORDS, text) or re.fullmatch(_ISO, text) or re.fullmatch(_CLOCK, text)
+    if not match or not any(match.groups()):
+        unclear = ", which does not say its units" if re.fullmatch(r"[\d:., ]+", text) else ""
+        raise error(f"{problem}{unclear}. {_FIX}")
+    if isinstance(value, str) and "M" in value and re.fullmatch(r"[^a-z]+m", text):
+        raise error(f"{problem}, which is ambiguous: M may be months. Write minutes (5min) or days (30d).")
 
-    if iso := _ISO.fullmatch(text):
-        parts = iso.groups()
-    elif printed := _PRINTED.fullmatch(text):
-        parts = (None, *printed.groups())
-    else:
-        raise error(f"{problem}. Give a timedelta, or ISO 8601 text such as PT90M or P2DT3H.")
-    weeks, days, hours, minutes, seconds = (Fraction((part or "0").replace(",", ".")) for part in parts)
+    numbers = match.groups("0")
+    for number in numbers:
+        check_comma(number, problem, error)
+    years, months, weeks, days, *clock = (Fraction(number.replace(",", ".")) for number in numbers)
+    if years or months:
+        raise error(f"{problem}, but months and years vary in length. Write days (30d) or minutes (PT30M).")
     in_days = (weeks * 7 + days) * _DAY
-    on_clock = (hours * 3600 + minutes * 60 + seconds) * 1_000_000
+    on_clock = Fraction(sum(count * size for count, size in zip(clock, _NANOSECONDS, strict=False)), 1000)
     if in_days + on_clock > MAX_SPAN // MICROSECOND:
         raise error(f"{problem}, which is over 100 years. Give less.")
-    return Duration(round_up(in_days), round_up(on_clock), weeks=bool(weeks), normalized=not iso)
+    return Duration(round_up(in_days), round_up(on_clock), weeks=bool(weeks), normalized=":" in text)
+
+
+def _as_text(value: object) -> str:
+    text = printed(value)
+    # How Jinja renders the difference of two of Airflow's dates.
+    if ends := re.fullmatch(r"<interval \[(.+) -> (.+)\]>", text):
+        with suppress(InvalidExecutionTime):
+            value = parse_moment(ends[2], UTC) - parse_moment(ends[1], UTC)
+    if not isinstance(value, timedelta):
+        return text
+    # A pendulum Duration counts a month as 30 days. Its Interval has two ends, so it is exact.
+    if not hasattr(value, "start") and any(getattr(value, unit, 0) for unit in ("years", "months")):
+        return "1 month"
+    # The base class's own method, as subclasses redefine the fields and the arithmetic.
+    return timedelta.__str__(value)

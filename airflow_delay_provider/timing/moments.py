@@ -1,29 +1,42 @@
-"""Points in time, as ``until`` takes them."""
+"""Points in time, as ``until``, ``at`` and filters take them."""
 
 import math
 import re
+import sys
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from email.utils import parsedate_to_datetime
 from fractions import Fraction
 
-from airflow_delay_provider.errors import InvalidExecutionTime
+from airflow_delay_provider.errors import InvalidExecutionTime, InvalidWindow
 from airflow_delay_provider.timing.amounts import MAX_SPAN
-from airflow_delay_provider.timing.text import quote, tidy
-from airflow_delay_provider.timing.zones import OFFSET, fixed_zone
+from airflow_delay_provider.timing.text import printed, quote
+from airflow_delay_provider.timing.zones import OFFSET, find_zone, fixed_zone, is_in_use
 
-# Library parsers guess: they take a time or a year alone, or read 2031-03-04+02:00 as two o'clock.
-_ISO = re.compile(
-    r"(?P<date>\d{4}[-/.]\d\d?[-/.]\d\d?|\d{8})"
-    r"(?:(?: ?t ?|,? )(?P<hour>\d\d?(?!\d)|\d\d)"
+HALF = r"[ap]\.? ?m\.?"
+
+_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+# Library parsers guess: they take a time or a year alone, read 2031-03-04+02:00 as two o'clock,
+# and turn JavaScript's GMT+0100 into -01:00.
+_WRITTEN = (
+    r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
+    r"(?:(?P<date>\d{4}[-/.]\d\d?[-/.]\d\d?|\d{8})"
+    r"|(?P<words>(?:[a-z]{3,9}\.? \d\d?(?:st|nd|rd|th)?|\d\d?(?:st|nd|rd|th)?[ -][a-z]{3,9}\.?),?[ -]\d{4}))"
+    r"(?:(?: ?t ?|,? (?:at )?)(?P<hour>\d\d?(?!\d)|\d\d)"
     r"(?::?(?P<minute>[0-5]\d)(?::?(?P<second>[0-5]\d(?:[.,]\d+)?))?)?"
-    rf" ?(?P<half>[ap]m)? ?(?P<offset>{OFFSET})?)?"
+    rf" ?(?P<half>{HALF})? ?(?:(?P<offset>{OFFSET})"
+    # Go and JavaScript follow the offset with the zone's local name, which adds nothing to it.
+    r"(?:(?<=\d{4}) (?:(?![ap]m)[a-z]{3,5}|[+-]\d+|\(.+\))(?: m=[+-][\d.]+)?)?)?)?"
+    r"(?:(?: | ?\[!?)(?P<zone>[a-z]+/[\w/+-]+|[a-z]+(?=\])|[a-z]{3,5})\]?)?"
 )
-_HTTP = re.compile(
+_HTTP = (
     r"(?:[a-z]{3,9},? )?\d\d?[ -][a-z]{3}[ -](?:\d\d){1,2} \d\d:\d\d(?::\d\d)? (?:gmt|utc|[+-]\d{4})"
-    r"|[a-z]{3} [a-z]{3} \d\d? \d\d:\d\d:\d\d \d{4}"
+    r"|[a-z]{3} [a-z]{3} \d\d? \d\d:\d\d:\d\d (?:gmt |utc )?\d{4}"
 )
-_YEAR_LAST = re.compile(r"\d\d?[-/.]\d\d?[-/.]\d{2,4}\b.*")
-_FIX = "Write it as 2031-03-04, 2031-03-04 09:00 or 2031-03-04T09:00:00+01:00."
+# No program writes an offset after a typographic dash, or right after the minutes of a date in words.
+_RANGE = r"\s\d\d?:\d\d\s?[\u2013\u2014]\d|[a-z]{3}.*\s\d\d?(?::\d\d)?(?:\s?[ap]m)?-\d"
+# Seconds or milliseconds, from 2001 to 2286. A shorter number is more likely a length of time.
+_UNIX = r"([1-9]\d{9})(\d{3})?(?:\.(\d+))?"
+_FIX = "Write it as 2031-03-04, 2031-03-04 09:00 Europe/Madrid or 2031-03-04T09:00:00+01:00."
 
 
 def parse_moment(value: object, zone: tzinfo) -> datetime:
@@ -35,9 +48,13 @@ def parse_moment(value: object, zone: tzinfo) -> datetime:
         # Built anew, to shed subclasses such as pendulum's, whose arithmetic differs.
         wall = datetime.combine(moment.date(), moment.time())
         offset = moment.utcoffset()
+        if name := _unlocalized(moment.tzinfo):
+            zone, offset = find_zone(name), None
         return from_wall_clock(wall, zone) if offset is None else (wall - offset).replace(tzinfo=UTC, fold=0)
     except (ValueError, OverflowError) as error:
         raise InvalidExecutionTime(f"{quote(value)} is not on the calendar: {error}. {_FIX}") from None
+    except InvalidWindow as error:
+        raise InvalidExecutionTime(f"{quote(value)}: {error.detail}") from None
 
 
 def from_wall_clock(wall: datetime, zone: tzinfo) -> datetime:
@@ -51,25 +68,49 @@ def check_horizon(moment: datetime, now: datetime) -> None:
         raise InvalidExecutionTime(f"{moment.isoformat()} is over 100 years ahead. Give an earlier time.")
 
 
+def _unlocalized(zone: tzinfo | None) -> str | None:
+    """The name of a pytz zone that was attached without ``localize()``, and so has its offset of 1880."""
+    name: str | None = getattr(zone, "zone", None)
+    return name if name and "pytz" in sys.modules and sys.modules["pytz"].timezone(name) is zone else None
+
+
 def _read(value: object) -> datetime:
     if isinstance(value, date):
         return datetime.combine(value, time())
-    text = tidy(value)
-    if match := _ISO.fullmatch(text):
-        return _read_iso(match)
-    if _HTTP.fullmatch(text):
+    text, problem = printed(value), quote(value)
+    if unix := re.fullmatch(_UNIX, text):
+        seconds = Fraction(f"{unix[1]}.{unix[2] or ''}{unix[3] or 0}")
+        return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=math.ceil(seconds * 1_000_000))
+    name = None
+    if re.fullmatch(_HTTP, text):
         moment = parsedate_to_datetime(text)
         # An HTTP date is in GMT even where it does not say so.
-        return moment.replace(tzinfo=moment.tzinfo or UTC)
-    if _YEAR_LAST.fullmatch(text):
-        raise InvalidExecutionTime(f"{quote(value)} is ambiguous: the day or the month may be first. {_FIX}")
-    hint = " For a number of seconds, use delay_amount." if text.isdigit() or type(value) is int else ""
-    raise InvalidExecutionTime(f"{quote(value)} is not a full date. {_FIX}{hint}")
+        moment = moment.replace(tzinfo=moment.tzinfo or UTC)
+    elif match := re.fullmatch(_WRITTEN, text):
+        moment, name = _read_written(match), match["zone"]
+    elif re.match(r"\d\d?[-/.]\d\d?[-/.]\d{2,4}\b", text):
+        raise InvalidExecutionTime(f"{problem} is ambiguous: the day or the month may be first. {_FIX}")
+    else:
+        hint = " For a number of seconds, use delay_amount." if re.fullmatch(r"\d{1,9}", text) else ""
+        raise InvalidExecutionTime(f"{problem} is not a full date, nor a Unix time. {_FIX}{hint}")
+
+    offset = moment.utcoffset()
+    if offset and not is_in_use(offset):
+        raise InvalidExecutionTime(f"{problem} ends in the offset {moment:%z}, which no zone has. {_FIX}")
+    if re.search(_RANGE, str(value).lower()):
+        raise InvalidExecutionTime(f"{problem} is ambiguous: the dash may mark a range or an offset. {_FIX}")
+    return _in_named_zone(moment, name, problem) if name else moment
 
 
-def _read_iso(match: re.Match[str]) -> datetime:
-    text = match["date"]
-    year, month, day = (text[:4], text[4:6], text[6:]) if text.isdigit() else re.split(r"\D", text)
+def _read_written(match: re.Match[str]) -> datetime:
+    if words := match["words"]:
+        (day, year), word = re.findall(r"\d+", words), re.findall(r"[a-z]{3,}", words)[0]
+        month = next((str(number) for number, name in enumerate(_MONTHS, 1) if name.startswith(word)), "")
+        if not month:
+            raise ValueError(f"{word!r} is no month in English")
+    else:
+        text = match["date"]
+        year, month, day = (text[:4], text[4:6], text[6:]) if text.isdigit() else re.split(r"\D", text)
     seconds = Fraction((match["second"] or "0").replace(",", "."))
     since_midnight = time_of_day(int(match["hour"] or 0), int(match["minute"] or 0), match["half"])
     zone = fixed_zone(match["offset"]) if match["offset"] else None
@@ -77,10 +118,24 @@ def _read_iso(match: re.Match[str]) -> datetime:
     return midnight + since_midnight + timedelta(microseconds=math.ceil(seconds * 1_000_000))
 
 
+def _in_named_zone(moment: datetime, name: str, problem: str) -> datetime:
+    if "/" not in name and name not in ("utc", "gmt"):
+        raise InvalidExecutionTime(f"{problem} is ambiguous: {name.upper()} names no single zone. {_FIX}")
+    zone = find_zone(name)
+    if moment.tzinfo is None:
+        return from_wall_clock(moment, zone)
+    # A time in UTC is an instant, whichever zone it is to be shown in.
+    if moment.utcoffset() and moment.astimezone(zone).utcoffset() != moment.utcoffset():
+        raise InvalidExecutionTime(
+            f"{problem} has an offset that {zone} has not at that time. Give only one."
+        )
+    return moment
+
+
 def time_of_day(hour: int, minute: int, half: str | None) -> timedelta:
-    """The time since midnight, up to 24:00. ``half`` is "am", "pm" or None."""
+    """The time since midnight, up to 24:00. ``half`` is text that matches ``HALF``, or None."""
     if not (1 <= hour <= 12 if half else (hour, minute) <= (24, 0)):
         raise ValueError("the hour is out of range")
     if half:
-        hour = hour % 12 + (12 if half == "pm" else 0)
+        hour = hour % 12 + (12 if half[0] == "p" else 0)
     return timedelta(hours=hour, minutes=minute)

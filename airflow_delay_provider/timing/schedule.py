@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import date, datetime, timedelta, tzinfo
+from datetime import date, datetime, time, timedelta, tzinfo
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -11,9 +11,9 @@ from airflow_delay_provider.errors import InvalidDelayAmount, InvalidWindow
 from airflow_delay_provider.timing.amounts import MAX_SPAN, MICROSECOND
 from airflow_delay_provider.timing.days_off import DaysOff, parse_holidays
 from airflow_delay_provider.timing.moments import from_wall_clock
-from airflow_delay_provider.timing.week import DAY, DAY_NAMES, Hours, parse_days, parse_hours
+from airflow_delay_provider.timing.week import DAY, DAY_NAMES, SHORT_NAMES, Hours, parse_week
 from airflow_delay_provider.timing.window import Window
-from airflow_delay_provider.timing.zones import parse_zone
+from airflow_delay_provider.timing.zones import find_zone, parse_zone
 
 MAX_REASONS = 5
 _TOO_LONG = "Counted in the window's open time, the delay is over 100 years. Give less, or open it longer."
@@ -25,7 +25,7 @@ class _Stretch(NamedTuple):
     start: datetime
     end: datetime
     day: date
-    """The day on which the hours last began."""
+    """The day on which its range began; outside the hours, the day on the calendar."""
     in_hours: bool
     is_open: bool
 
@@ -35,24 +35,30 @@ class Schedule:
     """Open whenever the zone's wall clock shows a time inside the hours of an open day."""
 
     days: frozenset[int]
-    hours: Hours
+    hours: tuple[Hours, ...]
+    """For each weekday."""
     zone: tzinfo
     days_off: DaysOff
 
     @classmethod
     def parse(cls, window: Window, default_zone: tzinfo) -> "Schedule":
-        return cls(
-            parse_days(window.days),
-            parse_hours(window.hours),
-            parse_zone(default_zone if window.timezone is None else window.timezone),
-            parse_holidays(window.holidays),
-        )
+        zone = find_zone(default_zone) if window.timezone is None else parse_zone(window.timezone)
+        days_off = parse_holidays(window.holidays)
+        days_off.refuse_misleading()
+        return cls(*parse_week(window.days, window.hours), zone, days_off)
+
+    @classmethod
+    def restore(cls, stored: Window) -> "Schedule":
+        """Read ``as_fields`` back. A waiting delay keeps a zone or a calendar that new input may not name."""
+        week = parse_week(stored.days, stored.hours)
+        return cls(*week, find_zone(stored.timezone), parse_holidays(stored.holidays))
 
     def as_fields(self) -> dict[str, object]:
         """The fields of an equal ``Window``, spelled one way and fit for JSON."""
+        hours = {SHORT_NAMES[day]: self._hours_on(day) for day in sorted(self.days)}
         return {
-            "days": ",".join(DAY_NAMES[day][:3].lower() for day in sorted(self.days)),
-            "hours": str(self.hours),
+            "days": ",".join(hours),
+            "hours": self._hours_on(0) if len(set(self.hours)) == 1 else hours,
             "timezone": str(self.zone),
             "holidays": self.days_off.as_list(),
         }
@@ -75,11 +81,14 @@ class Schedule:
         """Count ``days`` in open days and then ``clock`` in open time, from the first open moment."""
         limit = moment + MAX_SPAN
         whole_days, part_of_day = divmod(days, DAY)
-        share = -(-part_of_day // MICROSECOND * (self.hours.length // MICROSECOND) // (DAY // MICROSECOND))
-        left = clock + share * MICROSECOND
         moment = self.next_open(moment)
+        day = next(self._stretches(moment, limit)).day
         if whole_days:
-            moment = self._add_open_days(moment, whole_days, limit.date())
+            first, day = day, self._add_open_days(day, whole_days, limit.date())
+            moment = from_wall_clock(self._wall_clock(moment) + (day - first), self.zone)
+        length = sum((end - start) // MICROSECOND for start, end in self.hours[day.weekday()])
+        share = -(-part_of_day // MICROSECOND * length // (DAY // MICROSECOND))
+        left = clock + share * MICROSECOND
         for stretch in self._stretches(moment, limit):
             if stretch.is_open:
                 if left < stretch.end - stretch.start:
@@ -91,25 +100,25 @@ class Schedule:
         """Why the window is closed between two instants, in a few sentences."""
         found: dict[str, None] = {}
         for stretch in takewhile(lambda _: len(found) <= MAX_REASONS, self._stretches(start, end)):
-            if stretch.in_hours and (reason := self._why_closed(stretch.day)):
+            hours = self._hours_on(stretch.day.weekday())
+            if (stretch.in_hours or not hours) and (reason := self._why_closed(stretch.day)):
                 found[reason] = None
             elif not stretch.in_hours and stretch.start == start:
-                found[f"{self._wall_clock(start):%H:%M} is outside the hours {self.hours} ({self.zone})"] = (
-                    None
-                )
+                found[f"{self._wall_clock(start):%H:%M} is outside the hours {hours} ({self.zone})"] = None
         more = ["More days are closed"] if len(found) > MAX_REASONS else []
         return [*list(found)[:MAX_REASONS], *more, *self.days_off.gaps(self._wall_clock(end).year)]
 
-    def _add_open_days(self, moment: datetime, count: int, limit: date) -> datetime:
-        wall = self._wall_clock(moment)
-        day = first = (wall - self.hours.start).date()
+    def _hours_on(self, weekday: int) -> str:
+        return ", ".join(map(str, self.hours[weekday]))
+
+    def _add_open_days(self, day: date, count: int, limit: date) -> date:
         while count:
             day += DAY
             if day > limit:
                 raise InvalidDelayAmount(_TOO_LONG)
             if not self._why_closed(day):
                 count -= 1
-        return from_wall_clock(wall + (day - first), self.zone)
+        return day
 
     def _why_closed(self, day: date) -> str | None:
         weekday = DAY_NAMES[day.weekday()]
@@ -124,15 +133,19 @@ class Schedule:
     def _stretches(self, start: datetime, limit: datetime) -> Iterator[_Stretch]:
         """Consecutive stretches from ``start``, for as long as they begin before ``limit``."""
         while start < limit:
-            shifted = self._wall_clock(start) - self.hours.start
-            day = shifted.date()
-            elapsed = shifted - datetime.combine(day, datetime.min.time())
-            in_hours = elapsed < self.hours.length
-            end = self._stop_at_clock_change(
-                start, start + (self.hours.length if in_hours else DAY) - elapsed
-            )
+            wall = self._wall_clock(start)
+            day, in_hours, left = self._locate(wall.date(), wall - datetime.combine(wall, time()))
+            end = self._stop_at_clock_change(start, start + left)
             yield _Stretch(start, end, day, in_hours, in_hours and not self._why_closed(day))
             start = end
+
+    def _locate(self, today: date, clock: timedelta) -> tuple[date, bool, timedelta]:
+        """The day that a time belongs to, whether it is in that day's hours, and how long that stays so."""
+        for day, elapsed in ((today - DAY, clock + DAY), (today, clock)):
+            for start, end in self.hours[day.weekday()]:
+                if elapsed < end:
+                    return day, start <= elapsed, (end if start <= elapsed else start) - elapsed
+        return today, False, DAY - clock
 
     def _stop_at_clock_change(self, start: datetime, end: datetime) -> datetime:
         offset = start.astimezone(self.zone).utcoffset()

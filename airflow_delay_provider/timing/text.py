@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Mapping
-from difflib import get_close_matches
+from contextlib import suppress
+from numbers import Number
 
 _LONGEST_QUOTE = 80
 # Pasted text brings typographic dashes and invisible characters along.
@@ -16,6 +17,15 @@ def tidy(value: object, longest: int = 200) -> str:
     if not isinstance(value, str) or len(value) > longest:
         return ""
     return " ".join(value.translate(_PASTED).lower().split())
+
+
+def printed(value: object) -> str:
+    """Tidy text, also of a number or a numpy scalar, which print as they are read."""
+    if isinstance(value, Number) or type(value).__module__ == "numpy":
+        # Python refuses to print an integer of thousands of digits.
+        with suppress(ValueError):
+            return tidy(str(value))
+    return tidy(value)
 
 
 def split_list(text: str) -> list[str]:
@@ -37,6 +47,16 @@ def quote(value: object) -> str:
 
 
 def suggest(word: str, names: Mapping[str, str]) -> str:
-    """A sentence offering the name whose spelling, a key of ``names``, is nearest; empty if none is near."""
-    nearest = get_close_matches(word, names, n=1)
-    return f" Did you mean {names[nearest[0]]!r}?" if nearest else ""
+    """A sentence offering the name whose spelling, a key of ``names``, is one slip away; else empty."""
+    slips = _slips(word)
+    alike = (name for name in names if abs(len(name) - len(word)) <= 1 and slips & _slips(name))
+    near = word if word in names else next(alike, None)
+    return f" Did you mean {names[near]!r}?" if near else ""
+
+
+def _slips(word: str) -> set[str]:
+    """Two words share one of these if they differ by one letter, or by the place of one."""
+    if len(word) <= 3:
+        # With another letter, a short word is another word.
+        return {"".join(sorted(word))}
+    return {word[:index] + word[index + 1 :] for index in range(len(word) + 1)}

@@ -1,38 +1,76 @@
 """A window's ``days`` and ``hours``."""
 
+import json
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from contextlib import suppress
 from datetime import timedelta
+from itertools import pairwise
+from typing import NamedTuple
 
 from airflow_delay_provider.errors import InvalidWindow
-from airflow_delay_provider.timing.moments import time_of_day
+from airflow_delay_provider.timing.moments import HALF, time_of_day
 from airflow_delay_provider.timing.text import quote, split_list, suggest, tidy
 
 DAY = timedelta(days=1)
+# With this, a stored window fits a TEXT column.
+MAX_RANGES = 24
 # Not the standard library's names, which follow the locale.
 DAY_NAMES = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+SHORT_NAMES = tuple(name[:3].lower() for name in DAY_NAMES)
 
 _DAY_NUMBERS = {
     f"{name.lower()}s"[:size]: number
     for number, name in enumerate(DAY_NAMES)
     for size in range(2, len(name) + 2)
-}
+} | {"m": 0, "w": 2, "f": 4}
 _GROUPS = {"weekdays": "mon-fri", "weekends": "sat-sun", "weekend": "sat-sun", "daily": "mon-sun"}
 _TO = re.compile(r" ?- ?| (?:to|through) ")
-_TIME = re.compile(r"(\d\d??)(?:[:.h]?([0-5]\d)(?::00)?|h)? ?([ap]m)?")
+_TIME = re.compile(rf"(\d\d??)(?:[:.h]?([0-5]\d)(?::00)?|h)? ?({HALF})?")
+_FIX = (
+    "Write ranges on the 24-hour clock, such as '09:00-17:00', '22:00-06:00' or '09:00-13:00, 14:00-18:00'."
+)
 
 
-@dataclass(frozen=True)
-class Hours:
-    """The daily stretch. It belongs to the day on which it starts, even when it crosses midnight."""
+class Range(NamedTuple):
+    """Times since the midnight of the day on which the range starts. It belongs to that day."""
 
-    start: timedelta = timedelta()
-    length: timedelta = DAY
+    start: timedelta
+    end: timedelta
 
     def __str__(self) -> str:
-        end = self.start + self.length
-        minutes = (edge // timedelta(minutes=1) for edge in (self.start, end - DAY if end > DAY else end))
+        end = self.end - DAY if self.end > DAY else self.end
+        minutes = (edge // timedelta(minutes=1) for edge in (self.start, end))
         return "-".join(f"{count // 60:02}:{count % 60:02}" for count in minutes)
+
+
+Hours = tuple[Range, ...]
+"""One day's ranges, in order."""
+
+
+def parse_week(days: object, hours: object) -> tuple[frozenset[int], tuple[Hours, ...]]:
+    """The open weekdays, and the hours of all seven. No two ranges overlap."""
+    open_days = parse_days(days)
+    if (text := tidy(hours, 2000)).startswith("{"):
+        # How Jinja renders a dict.
+        with suppress(ValueError, RecursionError):
+            hours = json.loads(text.replace("'", '"'))
+    if isinstance(hours, Mapping) and hours:
+        pairs = [(day, _parse_hours(given)) for names, given in hours.items() for day in parse_days(names)]
+        by_day = dict(pairs)
+        if len(by_day) < len(pairs):
+            raise InvalidWindow("hours names a day twice. Give each day's ranges together.")
+        if days is not None and open_days != set(by_day):
+            raise InvalidWindow("days and hours name different days. Leave days out: hours sets them.")
+        open_days, week = frozenset(by_day), tuple(by_day.get(day, ()) for day in range(7))
+    else:
+        week = ((Range(timedelta(), DAY),) if hours is None else _parse_hours(hours),) * 7
+    for today, tomorrow in pairwise((*week, week[0])):
+        ranges = [*((each, timedelta()) for each in today), *((each, DAY) for each in tomorrow)]
+        for (first, shift), (second, later) in pairwise(ranges):
+            if first.end + shift > second.start + later:
+                raise InvalidWindow(f"hours has {first} and {second}, which overlap. Give each time once.")
+    return open_days, week
 
 
 def parse_days(value: object) -> frozenset[int]:
@@ -57,7 +95,7 @@ def parse_days(value: object) -> frozenset[int]:
 def _day_number(word: str) -> int:
     number = _DAY_NUMBERS.get(word.removesuffix("."))
     if number is None:
-        names = {spelling: DAY_NAMES[day][:3].lower() for spelling, day in _DAY_NUMBERS.items()}
+        names = {spelling: SHORT_NAMES[day] for spelling, day in _DAY_NUMBERS.items()}
         raise InvalidWindow(
             f"days has {quote(word)}, which is not the name of a day.{suggest(word, names)} "
             "Write days such as 'mon-fri' or 'mon,wed,sat'."
@@ -65,24 +103,36 @@ def _day_number(word: str) -> int:
     return number
 
 
-def parse_hours(value: object) -> Hours:
-    if value is None:
-        return Hours()
-    problem = f"hours is {quote(value)}"
-    fix = "Write one range on the 24-hour clock, such as '09:00-17:00' or '22:00-06:00'."
-    edges = [_TIME.fullmatch(part) for part in _TO.split(tidy(value))]
+def _parse_hours(value: object) -> Hours:
+    items = value if isinstance(value, list | tuple) else [value]
+    # An item that is no text stays, as an empty one, to be refused.
+    texts = [text for item in items for text in split_list(re.sub(" and |&", ",", tidy(item, 500))) or [""]]
+    if not 0 < len(texts) <= MAX_RANGES:
+        raise InvalidWindow(f"hours has {len(texts)} ranges for a day. Give from 1 to {MAX_RANGES}.")
+    ranges: list[Range] = []
+    for text in texts:
+        problem = f"hours has {quote(text)}" if text else f"hours is {quote(value)}"
+        ranges.append(_parse_range(text, ranges[-1].start if ranges else timedelta(), problem))
+    return tuple(sorted(ranges))
+
+
+def _parse_range(text: str, previous: timedelta, problem: str) -> Range:
+    edges = [_TIME.fullmatch(part) for part in _TO.split(text)]
     if len(edges) != 2 or edges[0] is None or edges[1] is None:
-        raise InvalidWindow(f"{problem}. {fix}")
+        raise InvalidWindow(f"{problem}. {_FIX}")
     first, last = edges[0], edges[1]
     try:
         start, end = (time_of_day(int(edge[1]), int(edge[2] or 0), edge[3]) for edge in (first, last))
     except ValueError as error:
-        raise InvalidWindow(f"{problem}: {error}. {fix}") from None
-    # "9-5" hardly means twenty hours, and "1-5pm" hardly starts at night.
-    afternoon = not last[3] and end < start < timedelta(hours=13) and len(last[1]) == 1
+        raise InvalidWindow(f"{problem}: {error}. {_FIX}") from None
+    # "9-5" hardly means twenty hours, and neither "1-5pm" nor the end of "9-12, 1-5" starts at night.
+    afternoon = any(
+        not edge[3] and len(edge[1]) == 1 and time < before < timedelta(hours=13)
+        for edge, time, before in ((first, start, previous), (last, end, start))
+    )
     if afternoon or bool(first[3]) != bool(last[3]):
-        raise InvalidWindow(f"{problem}, which is ambiguous: a time may be am or pm. {fix}")
+        raise InvalidWindow(f"{problem}, which is ambiguous: a time may be am or pm. {_FIX}")
     length = DAY if end - start == DAY else (end - start) % DAY
     if not length:
         raise InvalidWindow(f"{problem}, so the window never opens. To open all day, leave hours out.")
-    return Hours(start % DAY, length)
+    return Range(start % DAY, start % DAY + length)

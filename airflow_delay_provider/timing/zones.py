@@ -10,6 +10,41 @@ from airflow_delay_provider.timing.text import quote, suggest, tidy
 
 OFFSET = r"z|utc|gmt|(?:utc|gmt)? ?[+-](?:[01]?\d|2[0-3])(?::?[0-5]\d)?"
 
+_US = {"eastern": "New_York", "central": "Chicago", "mountain": "Denver", "pacific": "Los_Angeles"}
+_FIX = "Give a time zone such as 'Europe/Madrid', or an offset such as '+05:30'."
+
+
+def parse_zone(value: object) -> tzinfo:
+    """A zone that a person gave. Some that exist are refused, as they are hardly what was meant."""
+    text = tidy(_name_of(value))
+    # The tz database has EST and MST, without the summer time that people mean by them.
+    for word, city in _US.items():
+        if re.fullmatch(rf"{word[0]}[sd]?t|{word}( standard| daylight)?( time)?", text):
+            raise InvalidWindow(
+                f"The time zone {quote(value)} is ambiguous. For US {word.title()} Time, with its "
+                f"daylight saving, give 'America/{city}'. {_FIX}"
+            )
+    zone = find_zone(value)
+    if isinstance(zone, timezone) and not is_in_use(zone.utcoffset(None)):
+        raise InvalidWindow(f"The time zone {quote(value)} is an offset that no zone has. {_FIX}")
+    return zone
+
+
+def find_zone(value: object) -> tzinfo:
+    """A zone whose ``str()`` reads back as the same zone, so that it can be stored."""
+    offset = value.utcoffset(None) if isinstance(value, tzinfo) else None
+    text = tidy(_name_of(value) if offset is None else str(timezone(offset)))
+    if re.fullmatch(OFFSET, text):
+        return fixed_zone(text)
+    names = _names()
+    spelling = text.replace(" / ", "/").replace(" ", "_")
+    if spelling in names:
+        return ZoneInfo(names[spelling])
+    # By the city alone: with "America/" before them, any two cities look alike.
+    cities = {key.rpartition("/")[2]: name for key, name in names.items() if "/" in key}
+    nearest = suggest(spelling.rpartition("/")[2], cities)
+    raise InvalidWindow(f"The time zone {quote(value)} is unknown.{nearest} {_FIX}")
+
 
 def fixed_zone(offset: str) -> timezone:
     """The zone of tidy text that matches ``OFFSET``."""
@@ -20,23 +55,16 @@ def fixed_zone(offset: str) -> timezone:
     return timezone(-length if match[1] == "-" else length)
 
 
-def parse_zone(value: object) -> tzinfo:
-    """A zone whose ``str()`` reads back as the same zone, so that it can be stored."""
-    if isinstance(value, tzinfo):
-        offset = value.utcoffset(None)
-        value = str(value if offset is None else timezone(offset))
-    text = tidy(value)
-    if re.fullmatch(OFFSET, text):
-        return fixed_zone(text)
-    names = _names()
-    spelling = text.replace(" / ", "/").replace(" ", "_")
-    if spelling in names:
-        return ZoneInfo(names[spelling])
-    cities = {key.rpartition("/")[2]: name for key, name in names.items()}
-    raise InvalidWindow(
-        f"The time zone {quote(value)} is unknown.{suggest(spelling, cities | names)} "
-        "Give the window a timezone such as 'Europe/Madrid', or an offset such as '+05:30'."
-    )
+def is_in_use(offset: timedelta) -> bool:
+    """Today's zones lie between -12:00 and +14:00, on quarters of an hour."""
+    return timedelta(hours=-12) <= offset <= timedelta(hours=14) and not offset % timedelta(minutes=15)
+
+
+def _name_of(value: object) -> object:
+    if not isinstance(value, tzinfo):
+        return value
+    # A dateutil zone knows only the file that it came from.
+    return str(getattr(value, "_filename", value)).rpartition("zoneinfo/")[2]
 
 
 @cache

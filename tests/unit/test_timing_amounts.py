@@ -1,7 +1,9 @@
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from fractions import Fraction
 
+import numpy as np
+import pandas as pd
 import pendulum
 import pytest
 from hypothesis import given, settings
@@ -32,6 +34,7 @@ from airflow_delay_provider.timing.durations import parse_duration
         (".5", 0.5),
         (Decimal("1.50"), 1.5),
         (Decimal("1E+2"), 100),
+        (np.int64(30), 30),
     ],
 )
 def test_an_amount_is_read_as_it_was_meant(value, amount):
@@ -109,6 +112,17 @@ def test_a_span_over_100_years_is_refused(amount, unit):
         span(amount, unit)
 
 
+@pytest.mark.parametrize("amount", [1930377600, "1798761600.5", 1500000000])
+def test_an_amount_near_todays_unix_time_is_refused(amount):
+    with pytest.raises(InvalidDelayAmount, match=r"Unix time\. Give it as until"):
+        span(amount, "seconds", now=datetime(2027, 1, 1, tzinfo=UTC))
+
+
+@pytest.mark.parametrize(("amount", "unit"), [(1400000000, "seconds"), (22342, "days")])
+def test_other_long_amounts_are_taken(amount, unit):
+    assert span(amount, unit, now=datetime(2027, 1, 1, tzinfo=UTC)) == timedelta(**{unit: amount})
+
+
 @settings(derandomize=True, deadline=None, database=None)
 @given(st.decimals("0.000001", 36525, places=9), st.sampled_from(UNITS))
 def test_a_span_is_never_shorter_than_asked_nor_a_microsecond_longer(amount, unit):
@@ -147,6 +161,29 @@ def test_a_length_is_described_in_words(seconds, text):
         (pendulum.duration(weeks=1, days=2, hours=3), timedelta(days=9, hours=3)),
         (pendulum.datetime(2027, 3, 1) - pendulum.datetime(2027, 1, 1), timedelta(days=59)),
         ("0:05:00", timedelta(minutes=5)),
+        ("30s", timedelta(seconds=30)),
+        ("5m", timedelta(minutes=5)),
+        ("7d", timedelta(days=7)),
+        ("500ms", timedelta(milliseconds=500)),
+        *((value, timedelta(hours=2)) for value in ("2h", "2H", "2 hrs", np.timedelta64(2, "h"))),
+        *(
+            (value, timedelta(minutes=90))
+            for value in ("1h30m", "1H30M", "1h30m0s", "90 minutes", "1,5h", "1h,30m", "1 hour and 30 mins")
+        ),
+        *(
+            (value, timedelta(days=3))
+            for value in ("3 days", "P0Y0M3DT0H0M0S", "0 years 0 mons 3 days 0 hours 0 mins 0.0 secs")
+        ),
+        *(
+            (value, timedelta(hours=26))
+            for value in (
+                *("1 02:00:00", "1 day 02:00:00", "@ 1 day 2 hours", "26:00:00", pd.Timedelta(hours=26)),
+                *(str(pd.Timedelta(hours=26)), str(pendulum.duration(hours=26))),
+                np.timedelta64(26 * 3600 * 10**9, "ns"),
+            )
+        ),
+        (str(pendulum.duration(days=9)), timedelta(days=9)),
+        (str(pendulum.datetime(2027, 3, 1) - pendulum.datetime(2027, 1, 1)), timedelta(days=59)),
         ("1 day, 2:00:00.250000", timedelta(days=1, hours=2, milliseconds=250)),
     ],
 )
@@ -161,6 +198,16 @@ def test_a_duration_is_a_timedelta_or_its_text(value, length):
         *((value, "negative") for value in ("-PT1H", timedelta(seconds=-1))),
         *((value, "100 years") for value in ("P36526D", timedelta.max, "PT" + "9" * 150 + "S")),
         *((value, "PT90M") for value in (30, "30", "", "P", "PT", "P1DT", "1:30", "soon", True)),
+        *(
+            (value, "months and years")
+            for value in ("1 month", "2y", "1 mon 02:00:00", np.timedelta64(1, "M"))
+        ),
+        *((value, "negative") for value in ("-5m", "1 day -02:00:00", "PT-5M", "@ 1 day ago")),
+        *((value, "does not say its units") for value in (300, "300", "1:30", "1 02:00")),
+        *((value, "ambiguous. Write 1500 or 1.5") for value in ("PT1,500S", "1,500 s")),
+        ("6M", "M may be months"),
+        *((value, "PT90M") for value in ("1 500s", "PT1 500S", "1h30", "1m2d", "1h 1h", "1 hr.30 min", "@")),
+        *((value, "PT90M") for value in (pd.NaT, np.timedelta64("NaT"), np.timedelta64(5))),
     ],
 )
 def test_a_bad_duration_is_refused_with_the_cause(value, cause):

@@ -19,6 +19,8 @@ NEW_YORK = pendulum.timezone("America/New_York")
 OFFICE = Window(days="mon-fri", hours="09:00-17:00")
 US_OFFICE = Window(days="mon-fri", hours="09:00-17:00", holidays="US")
 NIGHTS = Window(days="mon-fri", hours="22:00-06:00")
+LUNCH = Window(days="mon-fri", hours="09:00-13:00, 14:00-18:00")
+SHORT_FRIDAY = Window(hours={"mon-thu": "09:00-17:00", "fri": "09:00-15:00"})
 FRIDAY = "2027-03-12 09:00"
 STORED = (
     '{"days":"mon,tue,wed,thu,fri","hours":"09:00-17:00","timezone":"America/New_York",'
@@ -62,6 +64,13 @@ def test_a_business_day_keeps_the_time_of_day_across_a_clock_change():
         ("2031-07-03 10:00", (1, "days"), US_OFFICE, "2031-07-07 10:00"),
         ("2027-03-13 02:00", (1, "days"), NIGHTS, "2027-03-16 02:00"),
         ("2027-03-12 09:00", "PT48H", OFFICE, "2027-03-22 09:00"),
+        ("2027-03-12 09:00", "48h", OFFICE, "2027-03-22 09:00"),
+        ("2027-03-12 09:00", "2d 3h", OFFICE, "2027-03-16 12:00"),
+        ("2027-03-12 12:00", "2h", LUNCH, "2027-03-12 15:00"),
+        ("2027-03-12 10:00", "0.5d", LUNCH, "2027-03-12 15:00"),
+        ("2027-03-12 14:00", "2h", SHORT_FRIDAY, "2027-03-15 10:00"),
+        ("2027-03-11 16:00", "1d", SHORT_FRIDAY, "2027-03-15 09:00"),
+        ("2027-03-11 10:00", "1.5d", SHORT_FRIDAY, "2027-03-12 13:00"),
         ("2027-03-12 09:00", "P2DT3H", OFFICE, "2027-03-16 12:00"),
         ("2027-03-12 09:00", timedelta(days=2), OFFICE, "2027-03-16 09:00"),
         ("2027-03-12 09:00", timedelta(hours=10), OFFICE, "2027-03-15 11:00"),
@@ -98,18 +107,34 @@ def test_a_deadline_moves_to_the_first_open_moment(until, window, expected):
 @pytest.mark.parametrize(
     ("until", "window", "notes"),
     [
-        ("2031-07-03 10:00", US_OFFICE, ()),
-        ("2031-07-02 18:30", US_OFFICE, ("18:30 is outside the hours 09:00-17:00 (America/New_York)",)),
+        ("2031-07-03 10:00", OFFICE, ()),
+        ("2031-07-02 18:30", OFFICE, ("18:30 is outside the hours 09:00-17:00 (America/New_York)",)),
         (
             "2031-07-04 10:00",
-            US_OFFICE,
+            Window(days="mon-fri", hours="09:00-17:00", holidays="NYSE"),
             ("Friday is Independence Day", "Saturday is not an open day", "Sunday is not an open day"),
         ),
-        ("2031-12-25", Window(holidays="ES"), ("Thursday is Christmas Day",)),
+        (
+            "2031-07-04 16:00",
+            SHORT_FRIDAY,
+            (
+                "16:00 is outside the hours 09:00-15:00 (America/New_York)",
+                "Saturday is not an open day",
+                "Sunday is not an open day",
+            ),
+        ),
+        (
+            "2031-12-25",
+            Window(holidays="ES"),
+            ("Thursday is Christmas Day", "Only the nationwide holidays of ES are counted"),
+        ),
         ("2031-12-24", Window(holidays=["2031-12-24"]), ("Wednesday is a listed holiday (2031-12-24)",)),
-        ("2110-07-04", Window(holidays="US"), ("The holidays of US are known only to 2100",)),
+        ("2110-07-04", Window(holidays="US-CA"), ("The holidays of US-CA are known only to 2100",)),
+        ("2035-07-04", Window(holidays="IN-DL"), ()),
+        ("2036-07-04", Window(holidays="IN-DL"), ("The holidays of IN-DL are known only to 2035",)),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Requested Holidays")
 def test_the_notes_say_why_a_deadline_moved(until, window, notes):
     assert planned(until=until, window=window).notes == notes
 
@@ -157,6 +182,7 @@ def test_a_past_moment_may_continue_at_once_and_the_window_still_holds(window, e
     [
         ({"until": "2020-01-01"}, InvalidExecutionTime),
         ({"until": FRIDAY}, InvalidExecutionTime),
+        ({"delay_amount": 1930377600, "delay_unit": "seconds"}, InvalidDelayAmount),
         ({"until": "9999-01-01", "window": OFFICE}, InvalidExecutionTime),
         ({"delay_amount": 1e-9, "delay_unit": "seconds", "jitter": "PT1H"}, InvalidExecutionTime),
         ({"delay_amount": "1e-999", "delay_unit": "days"}, InvalidExecutionTime),
@@ -183,6 +209,9 @@ def test_a_deadline_out_of_reach_fails_when_planned_and_not_when_parsed(rules, e
         ({"delay_amount": 1, "delay_unit": "weeks"}, InvalidDelayUnit),
         ({"duration": timedelta()}, InvalidDelayAmount),
         ({"duration": "P1M"}, InvalidDelayAmount),
+        ({"duration": "0s"}, InvalidDelayAmount),
+        ({"duration": "1 week", "window": OFFICE, "business_time": True}, InvalidDelayAmount),
+        ({"duration": "1 12:00:00", "window": OFFICE, "business_time": True}, InvalidDelayAmount),
         ({"duration": "P1W", "window": OFFICE, "business_time": True}, InvalidDelayAmount),
         ({"duration": timedelta(hours=36), "window": OFFICE, "business_time": True}, InvalidDelayAmount),
         ({"until": "03/04/2031"}, InvalidExecutionTime),
@@ -216,6 +245,7 @@ def test_a_literal_mistake_fails_both_when_parsed_and_when_planned(rules, error)
         ({"duration": "P1D", "window": "{{ x }}"}, InvalidWindow),
         ({"duration": "P1D", "window": Window(*["{{ x }}"] * 4)}, InvalidWindow),
         ({"duration": "P1D", "window": {"holidays": ["ES", "{{ x }}"]}}, InvalidWindow),
+        ({"duration": "P1D", "window": Window(hours={"mon": ["{{ x }}"]})}, InvalidWindow),
     ],
 )
 def test_a_template_is_judged_only_when_planned(rules, error):
@@ -260,6 +290,41 @@ def test_a_window_stored_by_the_first_release_still_reopens(stored):
     at, notes = reopening(stored, local("2031-07-03 17:00"))
     assert at == local("2031-07-08 09:07:54.824562")
     assert "Friday is Independence Day" in notes
+
+
+@pytest.mark.parametrize(
+    ("zone", "region", "now", "opening"),
+    [
+        # GB's calendar has no Easter Monday, and EST has no summer time.
+        ("EST", "GB", "2031-04-14T00:00Z", "2031-04-14T14:00Z"),
+        ("MST", "UA", "2031-07-01T00:00Z", "2031-07-01T16:00Z"),
+        ("UTC-17:00", "GB", "2031-07-01T01:00Z", "2031-07-01T02:00Z"),
+    ],
+)
+def test_a_stored_window_keeps_what_new_input_may_not_name(zone, region, now, opening):
+    stored = STORED.replace("America/New_York", zone).replace("US-CA", region).replace("600.0", "0.0")
+    assert reopening(stored, datetime.fromisoformat(now))[0] == datetime.fromisoformat(opening)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        *(("US-CA", region) for region in ("YU", "US-ZZ")),
+        *(('"America/New_York"', zone) for zone in ('"America/Atlantis"', "null")),
+        *(("600.0", jitter) for jitter in ("-1", "1e999", "NaN", "9e13")),
+        ("3398926610", "-1"),
+        ('"09:00-17:00"', "[[]]"),
+    ],
+)
+def test_a_stored_window_that_can_no_longer_be_read_is_a_coded_error(old, new):
+    with pytest.raises(InvalidWindow):
+        reopening(STORED.replace(old, new), local("2031-07-03 17:00"))
+
+
+def test_a_moment_and_a_window_without_a_zone_are_in_the_given_one():
+    rules = TimeRules(until="2031-03-04 09:00", window=OFFICE)
+    deadline = plan(rules, now=local(FRIDAY), zone=pendulum.timezone("Asia/Taipei"), seed="")
+    assert deadline.at == datetime(2031, 3, 4, 1, tzinfo=UTC)
 
 
 def test_a_dags_fixed_offset_survives_storage():

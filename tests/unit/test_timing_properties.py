@@ -13,7 +13,7 @@ from airflow_delay_provider.timing.window import Window
 
 MINUTE, DAY = timedelta(minutes=1), timedelta(days=1)
 NAMES = ["mon", "tue", "wed", "thu", "fri", "sat", "sun"]
-CASES = 25
+CASES = 40
 # Past clock changes, which no new law can move.
 # Lord Howe moves by half an hour; Santiago and Havana move at midnight.
 CHANGES = {
@@ -33,15 +33,25 @@ PLACES += [("Asia/Kolkata", "2027-12-31 18:30"), ("Asia/Kathmandu", "2028-02-29 
 class Case:
     zone: ZoneInfo
     days: list[int]
-    opens: int
-    closes: int
+    hours: list[list[tuple[int, int]]]
+    """For each weekday, the minutes at which its ranges open and close."""
+    by_day: bool
     holidays: list[date]
     now: datetime
     random: Random
 
     def plan(self, **rules):
-        hours = "-".join(f"{minutes // 60:02}:{minutes % 60:02}" for minutes in (self.opens, self.closes))
-        window = Window([NAMES[day] for day in self.days], hours, self.zone.key, self.holidays)
+        def written(day):
+            return ", ".join(
+                "-".join(f"{at // 60:02}:{at % 60:02}" for at in pair) for pair in self.hours[day]
+            )
+
+        if self.by_day:
+            window = Window(
+                None, {NAMES[day]: written(day) for day in self.days}, self.zone.key, self.holidays
+            )
+        else:
+            window = Window([NAMES[day] for day in self.days], written(0), self.zone.key, self.holidays)
         return plan(TimeRules(window=window, **rules), now=self.now, zone=UTC, seed=str(self.now))
 
     def works_on(self, day):
@@ -50,12 +60,19 @@ class Case:
     def shift_at(self, moment):
         """The day whose hours hold this moment, if any does."""
         clock = moment.astimezone(self.zone)
-        minute = clock.hour * 60 + clock.minute
-        if self.opens < self.closes:
-            return clock.date() if self.opens <= minute < self.closes else None
-        if minute >= self.opens:
-            return clock.date()
-        return clock.date() - DAY if minute < self.closes else None
+        minute, weekday = clock.hour * 60 + clock.minute, clock.weekday()
+        for opens, closes in self.hours[weekday]:
+            if opens <= minute and (minute < closes or closes < opens):
+                return clock.date()
+        for opens, closes in self.hours[weekday - 1]:
+            if minute < closes < opens:
+                return clock.date() - DAY
+        return None
+
+    def shortest_day(self):
+        return min(
+            sum((closes - opens) % 1440 or 1440 for opens, closes in self.hours[day]) for day in self.days
+        )
 
     def is_open(self, moment):
         day = self.shift_at(moment)
@@ -77,14 +94,34 @@ def cases(request):
             return (clock.hour * 60 + clock.minute + 15 * random.randint(-6, 6)) % 1440
         return random.randrange(1440)
 
+    def ranges(earliest=0):
+        """Up to three, of which the last may run into the next day."""
+        edges = sorted({at for at in (edge() for _ in range(random.choice([2, 2, 4, 6]))) if at >= earliest})
+        if len(edges) < 2:
+            return [(earliest, 1440)]
+        edges = edges[: len(edges) // 2 * 2]
+        if random.random() < 0.5:
+            edges = [*edges[1:], edges[0]]
+        return list(zip(edges[::2], edges[1::2], strict=True))
+
+    def week():
+        """Each day starts after the night before it. Sunday's is short, so that Monday may start early."""
+        hours = [ranges()]
+        while len(hours) < 7:
+            opens, closes = hours[-1][-1]
+            hours.append(ranges(closes if closes < opens else 0))
+        opens, closes = hours[6][-1]
+        if closes < opens:
+            hours[6][-1] = (opens, min(closes, hours[0][0][0]))
+        return hours
+
     def case():
-        opens, closes = edge(), edge()
-        if opens == closes:
-            opens, closes = 0, 1440
+        by_day = random.random() < 0.4
+        hours = week() if by_day else [ranges()] * 7
         days = random.sample(range(7), random.choice([3, 5, 7, 7]))
         holidays = [clock.date() + random.randint(-2, 5) * DAY for _ in range(random.randint(0, 2))]
         now = change - random.randint(-60, random.choice([180, 3000])) * MINUTE
-        return Case(zone, days, opens, closes, holidays, now, random)
+        return Case(zone, days, hours, by_day, holidays, now, random)
 
     return [case() for _ in range(CASES)]
 
@@ -104,7 +141,7 @@ def test_a_deadline_is_the_first_open_minute(cases):
 
 def test_business_minutes_are_counted_one_by_one(cases):
     for case in cases:
-        minutes = case.random.randint(1, min(2000, 3 * ((case.closes - case.opens) % 1440 or 1440)))
+        minutes = case.random.randint(1, min(2000, 3 * case.shortest_day()))
         deadline = case.plan(delay_amount=minutes, delay_unit="minutes", business_time=True)
         assert deadline.at == next(islice(case.open_minutes(case.now), minutes, None)), case
 
