@@ -1,5 +1,6 @@
 """Call again when the server's `Retry-After` says to. It needs the HTTP Connection `example_http`."""
 
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 
 from airflow.providers.http.hooks.http import HttpHook
@@ -14,13 +15,7 @@ def get(endpoint):
     )
 
 
-with DAG(
-    "example_retry_after",
-    doc_md=__doc__,
-    params={"endpoint": "orders"},
-    max_active_runs=100,
-    tags=["example"],
-):
+with DAG("example_retry_after", doc_md=__doc__, params={"endpoint": "orders"}, tags=["example"]):
 
     @task.short_circuit
     def call(params):
@@ -29,10 +24,11 @@ with DAG(
         if response.status_code not in (429, 503):
             response.raise_for_status()
             return None
-        # The header is a number of seconds, or an HTTP date, which `until` reads as it is.
-        retry_after = response.headers.get("Retry-After", "60").strip()
-        if retry_after.isdecimal():
-            return (datetime.now(UTC) + timedelta(seconds=int(retry_after))).isoformat()
+        # The header is a number of seconds, or else a Unix time or an HTTP date, which `until` reads.
+        retry_after = response.headers.get("Retry-After", "60")
+        with suppress(ValueError):
+            if (seconds := float(retry_after)) < 1_000_000_000:
+                return (datetime.now(UTC) + timedelta(seconds=seconds)).isoformat()
         return retry_after
 
     @task
