@@ -26,6 +26,7 @@ demo: $(WITH)examples
 lint: $(WITH)test$(MYSQL)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
+	$(BIN)/lint-imports --no-logo
 	$(BIN)/mypy
 
 quick: lint

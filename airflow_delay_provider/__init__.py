@@ -7,25 +7,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from airflow_delay_provider.dispatcher.dag import dispatcher_dag as dispatcher_dag
     from airflow_delay_provider.errors import DelayError as DelayError
     from airflow_delay_provider.hooks.delay import DelayHook as DelayHook
     from airflow_delay_provider.monitor.dag import monitor_dag as monitor_dag
     from airflow_delay_provider.operators.delay import DelayOperator as DelayOperator
     from airflow_delay_provider.operators.delayed_run import DelayedRunOperator as DelayedRunOperator
-    from airflow_delay_provider.service.runs import DelayedRun as DelayedRun
+    from airflow_delay_provider.service.scheduling import DelayedRun as DelayedRun
     from airflow_delay_provider.timing.window import Window as Window
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "DelayError": "errors",
     "DelayHook": "hooks.delay",
     "DelayOperator": "operators.delay",
-    "DelayedRun": "service.runs",
+    "DelayedRun": "service.scheduling",
     "DelayedRunOperator": "operators.delayed_run",
     "Window": "timing.window",
-    "dispatcher_dag": "dispatcher.dag",
     "monitor_dag": "monitor.dag",
 }
 __all__ = list(_MODULES)

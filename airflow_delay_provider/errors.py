@@ -81,6 +81,14 @@ class DelayConflict(DelayError):
     code = "DELAY_CONFLICT"
 
 
+class HoldNotFound(DelayNotFound):
+    code = "HOLD_NOT_FOUND"
+
+
+class Forbidden(DelayError):
+    code = "FORBIDDEN"
+
+
 class MissingTargetDag(DelayError):
     code = "MISSING_TARGET_DAG"
 

@@ -5,10 +5,10 @@ from typing import Any
 from airflow_delay_provider import __version__
 
 
-def _option(kind: str, default: str, description: str) -> dict[str, Any]:
+def _option(kind: str, default: str, description: str, added: str = "0.1.0") -> dict[str, Any]:
     return {
         "description": description,
-        "version_added": "0.1.0",
+        "version_added": added,
         "type": kind,
         "example": None,
         "default": default,
@@ -23,10 +23,17 @@ OPTIONS = {
     "grace_seconds": _option(
         "float", "30", "How long past its deadline a delay waits for its trigger before a worker steps in."
     ),
-    "api_conn_id": _option(
-        "string",
-        "delay_airflow_api",
-        "The Connection (host is the base URL; login, password) with which the monitor backfills.",
+    "scheduler_hints": _option(
+        "boolean",
+        "True",
+        "Keep runs that only wait for delays out of the scheduler's way and of the default max_active_runs.",
+        "0.2.0",
+    ),
+    "auto_migrate": _option(
+        "boolean", "True", "Let the API server create and upgrade the ledger's tables.", "0.2.0"
+    ),
+    "max_queued_runs": _option(
+        "integer", "100", "A DAG's delayed runs are held back while it has this many runs queued.", "0.2.0"
     ),
 }
 

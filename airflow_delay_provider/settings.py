@@ -1,23 +1,12 @@
 """The ``[delay]`` section of Airflow's configuration. Its defaults are in ``provider_info``."""
 
-from datetime import UTC, datetime, timedelta
-from typing import Any
+from datetime import timedelta
 
 from airflow.sdk.configuration import conf
 
 from airflow_delay_provider.provider_info import OPTIONS
 
 MONITOR_DAG_ID = "delay_monitor"
-DISPATCHER_DAG_ID = "delay_dispatcher"
-# Both DAGs run from the start, one run at a time, and no failure pauses them.
-ALWAYS_ON: dict[str, Any] = {
-    "start_date": datetime(2025, 1, 1, tzinfo=UTC),
-    "catchup": False,
-    "max_active_runs": 1,
-    "max_consecutive_failed_dag_runs": 0,
-    "is_paused_upon_creation": False,
-    "tags": ["delay"],
-}
 
 
 def _get(name: str) -> str:
@@ -28,8 +17,16 @@ def conn_id() -> str:
     return _get("conn_id")
 
 
-def api_conn_id() -> str:
-    return _get("api_conn_id")
+def scheduler_hints() -> bool:
+    return bool(conf.getboolean("delay", "scheduler_hints", fallback=True))
+
+
+def auto_migrate() -> bool:
+    return bool(conf.getboolean("delay", "auto_migrate", fallback=True))
+
+
+def max_queued_runs() -> int:
+    return max(1, int(_get("max_queued_runs")))
 
 
 def client_id() -> str:

@@ -1,18 +1,24 @@
 """For the tests of your own DAGs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-from airflow_delay_provider.ledger import firing, queries
+from airflow_delay_provider.errors import InvalidArgument
+from airflow_delay_provider.ledger import queries
+from airflow_delay_provider.ledger.database import Ledger
+from airflow_delay_provider.ledger.filters import Filter
+from airflow_delay_provider.ledger.firing import Claim
 from airflow_delay_provider.ledger.model import Delay
-from airflow_delay_provider.operators.pause import Pause
-from airflow_delay_provider.runtime import connection, supervisor
+from airflow_delay_provider.operators.pause import Pause, Result
+from airflow_delay_provider.runtime import connection
+from airflow_delay_provider.service import actions, firing, targets
+from airflow_delay_provider.values import encode_data
 
 
 @dataclass(frozen=True)
@@ -21,6 +27,7 @@ class SkippedDelay:
 
     :param duration: How long it would have waited.
     :param output: What the next task, or the run of ``trigger_dag_id``, receives.
+    :param status: ``executed`` or ``cancelled``. A delayed run that would start is ``waiting``.
     """
 
     dag_id: str
@@ -32,48 +39,77 @@ class SkippedDelay:
     duration: timedelta
     output: dict[str, Any]
     trigger_dag_id: str | None
+    status: str = "waiting"
+
+
+def _record(ledger: Ledger, delay: Delay) -> SkippedDelay:
+    return SkippedDelay(
+        dag_id=delay.dag_id,
+        task_id=delay.task_id,
+        map_index=delay.map_index,
+        key=delay.key,
+        client_id=delay.client_id,
+        scheduled_at=delay.scheduled_at,
+        duration=delay.scheduled_at - delay.created_at,
+        output=delay.output(queries.data_of(ledger, [delay.id])[delay.id]),
+        trigger_dag_id=delay.target_dag_id,
+    )
 
 
 @contextmanager
-def skip_delays() -> Iterator[list[SkippedDelay]]:
+def skip_delays(
+    *, cancel: Collection[str] = (), signal: Mapping[str, Any] | None = None
+) -> Iterator[list[SkippedDelay]]:
     """Let ``dag.test()`` pass through every delay at once, and yield the list that records them.
 
     Rows go to a throwaway ledger, which ``DelayHook`` uses too. Delayed runs are recorded and not started.
     It patches this process alone, so no setting can turn it on.
+
+    :param cancel: The ids of tasks whose delays are cancelled.
+    :param signal: Maps the ids of tasks whose delays get a signal to its data.
     """
-    skipped: list[SkippedDelay] = []
+    signals = {task_id: encode_data(data) for task_id, data in (signal or {}).items()}
+    cancels = {cancel} if isinstance(cancel, str) else set(cancel)
+    records: list[SkippedDelay] = []
+    positions: dict[int, int] = {}
+    tester = actions.Caller("skip_delays")
 
-    def record(outcome: str, delays: Sequence[Delay]) -> None:
-        if outcome != "armed":
-            return
-        data = queries.data_of(ledger, [delay.id for delay in delays])
-        skipped.extend(
-            SkippedDelay(
-                dag_id=delay.dag_id,
-                task_id=delay.task_id,
-                map_index=delay.map_index,
-                key=delay.key,
-                client_id=delay.client_id,
-                scheduled_at=delay.scheduled_at,
-                duration=delay.scheduled_at - delay.created_at,
-                output=delay.output(data[delay.id]),
-                trigger_dag_id=delay.target_dag_id,
-            )
-            for delay in delays
-        )
+    def observe(outcome: str, delays: Sequence[Delay]) -> None:
+        for delay in delays:
+            if outcome == "armed":
+                positions[delay.id] = len(records)
+                records.append(_record(ledger, delay))
+                if delay.task_id in cancels:
+                    actions.steer(ledger, actions.Order("cancel"), Filter(ids=(delay.id,)), tester)
+            else:
+                output = delay.output(
+                    queries.data_of(ledger, [delay.id])[delay.id], queries.signal_of(ledger, delay)
+                )
+                records[positions[delay.id]] = replace(
+                    records[positions[delay.id]], status=outcome, output=output
+                )
 
-    def jump_to_deadline(pause: Pause, delay: Delay, data: str, trigger_failed: bool) -> dict[str, Any]:
-        firing.fire(ledger, [firing.Claim.of(delay)], delay.scheduled_at)
+    def end_now(
+        pause: Pause, delay: Delay, data: str, now: datetime, until: datetime, trigger_failed: bool
+    ) -> Result:
+        if delay.task_id in signals and not delay.signalled_at:
+            if not delay.on_signal:
+                raise InvalidArgument(
+                    f"{delay.task_id!r} has no on_signal, so it takes no signal. Give it one."
+                )
+            order = actions.Order("signal", signal_data=signals[delay.task_id])
+            actions.steer(ledger, order, Filter(key=delay.key, client_id=delay.client_id), tester)
+        # If it is held, the worker comes back here with the hold's end.
+        firing.fire(ledger, [Claim.of(queries.get(ledger, delay.id))], max(until, ledger.now()))
         return pause.resume({})
 
     with TemporaryDirectory() as folder:
-        ledger = connection.own_sqlite_ledger(Path(folder, "delays.db"), record)
-        try:
-            with (
-                patch.object(connection, "_open", lambda *_: ledger),
-                patch.object(supervisor, "require_dispatch", lambda _: None),
-                patch.object(Pause, "_wait", jump_to_deadline),
-            ):
-                yield skipped
-        finally:
-            ledger.engine.dispose()
+        ledger = connection.own_sqlite_ledger(Path(folder, "delays.db"), observe)
+        with (
+            patch.object(connection, "_open", lambda *_: ledger),
+            patch.object(targets, "require_startable", lambda *_: None),
+            patch.object(Pause, "_wait", end_now),
+        ):
+            yield records
+    if unmet := (cancels | signals.keys()) - {record.task_id for record in records}:
+        raise InvalidArgument(f"the task {min(unmet)!r} armed no delay. Check its id, and that it ran.")

@@ -13,6 +13,9 @@ from uuid import UUID
 
 from airflow_delay_provider.errors import InvalidArgument, InvalidData
 
+# A datetime or a date, text, or a Unix time.
+Moment = date | str | float
+
 MAX_DATA_BYTES = 1024 * 1024
 # Airflow's messages fail at about 250 levels, and it wraps the data in a few of its own.
 MAX_DATA_DEPTH = 64
@@ -160,14 +163,14 @@ def parse_key(value: object) -> str | None:
 
 
 def parse_shared_key(value: object) -> str:
-    """The key of a debounced delay. Delays that share one cancel each other, so it has to name something."""
+    """The key for debounce or a signal. Delays that share one end each other, so it has to name something."""
     key = parse_key(value)
     if key is None:
-        raise InvalidArgument("debounce is on, but key is empty or None. Give the key that the delays share.")
+        raise InvalidArgument("key is empty or None, but debounce and on_signal need one. Give a key.")
     if _NONE_PART.search(key):
         raise InvalidArgument(
-            f"debounce is on, and key {key!r} has None where a template found no value, "
-            "so unrelated delays would cancel each other. Give the template its value."
+            f"key {key!r} has None where a template found no value, "
+            "so unrelated delays would share it. Give the template its value."
         )
     return key
 

@@ -59,13 +59,11 @@ class Airflow:
         passwords = home / "passwords.json"
         passwords.write_text(json.dumps({"admin": self.password, "viewer": self.password}))
         self.env = {name: value for name, value in os.environ.items() if not name.startswith("AIRFLOW")}
-        login = {"conn_type": "generic", "host": self.url, "login": "admin", "password": self.password}
         self.configure(
             {
                 "AIRFLOW_HOME": home,
                 "PATH": f"{self.python.parent}{os.pathsep}{os.environ['PATH']}",
                 "NO_PROXY": "127.0.0.1",
-                "AIRFLOW_CONN_DELAY_AIRFLOW_API": json.dumps(login),
                 "core.dags_folder": dags,
                 "core.load_examples": False,
                 "core.dags_are_paused_at_creation": False,

@@ -67,3 +67,89 @@ CREATE TABLE workflow_delays_history (
 CREATE INDEX ix_workflow_delays_history_delay ON workflow_delays_history (delay_id);
 
 INSERT INTO workflow_delays_version (version_num) VALUES ('0001') RETURNING workflow_delays_version.version_num;
+
+-- Running upgrade 0001 -> 0002
+
+ALTER TABLE workflow_delays
+    ADD COLUMN team VARCHAR(50),
+    ADD COLUMN clear_number INTEGER DEFAULT '0' NOT NULL,
+    ADD COLUMN task_ended_at TIMESTAMP WITH TIME ZONE,
+    ADD COLUMN triggered_at TIMESTAMP WITH TIME ZONE,
+    ADD COLUMN notice_id BIGINT,
+    ADD COLUMN resumed_at TIMESTAMP WITH TIME ZONE,
+    ADD COLUMN hold_id BIGINT DEFAULT '0' NOT NULL,
+    ADD COLUMN on_signal VARCHAR(255),
+    ADD COLUMN signalled_at TIMESTAMP WITH TIME ZONE,
+    ADD COLUMN signal_data TEXT,
+    ADD COLUMN superseded TEXT,
+    ADD COLUMN requested_at TIMESTAMP WITH TIME ZONE,
+    ADD CONSTRAINT ck_workflow_delays_closed CHECK ((status = 'waiting') = (closed_at IS NULL)),
+    ADD CONSTRAINT ck_workflow_delays_executed CHECK (status <> 'executed' OR executed_at IS NOT NULL),
+    ADD CONSTRAINT ck_workflow_delays_token CHECK ((token IS NULL) = (target_dag_id IS NULL)),
+    ADD CONSTRAINT ck_workflow_delays_lease CHECK (lease_until IS NULL OR (status = 'waiting' AND token IS NOT NULL)),
+    ADD CONSTRAINT ck_workflow_delays_signal CHECK ((signalled_at IS NULL) = (signal_data IS NULL));
+
+ALTER TABLE workflow_delays_history
+    ADD COLUMN target_dag_id VARCHAR(250),
+    ADD COLUMN target_run_id VARCHAR(250),
+    ADD COLUMN request_id VARCHAR(64);
+
+ALTER TABLE workflow_delays ALTER COLUMN delay_key TYPE VARCHAR(255) COLLATE "C";
+
+UPDATE workflow_delays SET requested_at = COALESCE((
+    SELECT new_scheduled_at FROM workflow_delays_history
+    WHERE delay_id = workflow_delays.id AND action IN ('armed', 'replaced') ORDER BY id DESC LIMIT 1
+), scheduled_at)
+WHERE target_dag_id IS NOT NULL AND triggered_at IS NULL
+    AND REPLACE(REPLACE(delay_node_id, '/', ''), '#', '') <> delay_node_id;
+
+UPDATE workflow_delays SET lease_until = scheduled_at
+WHERE lease_until IS NOT NULL AND triggered_at IS NULL;
+
+CREATE INDEX ix_workflow_delays_queue ON workflow_delays (status, hold_id, target_dag_id, scheduled_at);
+
+CREATE INDEX ix_workflow_delays_lease ON workflow_delays (lease_until) WHERE lease_until IS NOT NULL;
+
+CREATE TABLE workflow_delays_notices (
+    id BIGSERIAL NOT NULL,
+    action VARCHAR(16) NOT NULL,
+    delay_key VARCHAR(255) NOT NULL,
+    dag_id VARCHAR(250),
+    client_id BIGINT,
+    scope TEXT,
+    actor TEXT NOT NULL,
+    reason TEXT,
+    created_at TIMESTAMP WITH TIME ZONE NOT NULL,
+    workflow_id VARCHAR(501),
+    signal_data TEXT,
+    PRIMARY KEY (id)
+);
+
+CREATE INDEX ix_workflow_delays_notices_key ON workflow_delays_notices (delay_key);
+
+CREATE TABLE workflow_delays_holds (
+    id BIGSERIAL NOT NULL,
+    key_prefix VARCHAR(255),
+    dag_id VARCHAR(250),
+    client_id BIGINT,
+    scope TEXT,
+    actor TEXT NOT NULL,
+    reason TEXT,
+    created_at TIMESTAMP WITH TIME ZONE NOT NULL,
+    ends_at TIMESTAMP WITH TIME ZONE NOT NULL,
+    released_by TEXT,
+    PRIMARY KEY (id)
+);
+
+CREATE INDEX ix_workflow_delays_holds_end ON workflow_delays_holds (ends_at);
+
+CREATE TABLE workflow_delays_locks (
+    id BIGSERIAL NOT NULL,
+    name VARCHAR(600) NOT NULL,
+    holder VARCHAR(300),
+    ends_at TIMESTAMP WITH TIME ZONE,
+    PRIMARY KEY (id),
+    CONSTRAINT unique_workflow_delays_lock UNIQUE (name)
+);
+
+UPDATE workflow_delays_version SET version_num='0002' WHERE workflow_delays_version.version_num = '0001';

@@ -1,134 +1,108 @@
-"""Writing a delay, and telling a retry, which keeps it, from a clear, which replaces it."""
+"""Writing the delay of an operator's task instance, which has one row through all its tries."""
 
-from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any
-from uuid import UUID, uuid4
+from uuid import uuid4
 
 from airflow_delay_provider.errors import DelayConflict
-from airflow_delay_provider.ledger.database import Transaction, transactional
+from airflow_delay_provider.ledger.database import Ledger, Transaction, transactional, without_data
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request, Status
-from airflow_delay_provider.ledger.schema import delays
+from airflow_delay_provider.ledger.queries import Selection
+from airflow_delay_provider.ledger.schema import delays, history
+from airflow_delay_provider.ledger.tries import Try, classify
 
-_UNTOUCHED = dict.fromkeys(
-    ["executed_at", "closed_at", "error_message", "changed_at", "backfill_at", "lease_until", "failing_since"]
-)
-_OWNER = ("ti_id", "try_number", "max_tries", "run_after", "run_started_at")
-
-
-def _came_after_clear(attempt: Attempt, change: datetime | None) -> bool:
-    """Tell whether a change to the old row was made while the new try was already pending."""
-    # Airflow mints the id at the clear, and a UUIDv7 starts with its time in whole milliseconds.
-    return change is not None and change.timestamp() * 1000 > (UUID(attempt.ti_id).int >> 80) + 1
+_UNTOUCHED = {**Delay._field_defaults, "signal_data": None}
+# What a person's action on a waiting row has set.
+_STEERED = ("scheduled_at", "time_window", "resumed_at", "signalled_at", "notice_id")
 
 
-def _is_backfill(attempt: Attempt, row: Delay) -> bool:
-    if row.backfill_at and row.executed_at and row.backfill_at < row.executed_at:
-        # The stamp's hold ran out, so a clear that follows the firing is a user's.
-        return _came_after_clear(attempt, row.executed_at)
-    return row.backfill_at is not None
-
-
-def _continues(attempt: Attempt, row: Delay) -> bool:
-    """Tell whether ``attempt`` goes on with the row's arming. A try that has been superseded is refused."""
-    if attempt.ti_id == row.ti_id:
-        return True
-    # A scheduled run that is re-created has the same run_after, but starts anew.
-    is_same_run = (attempt.run_after, attempt.run_started_at) == (row.run_after, row.run_started_at)
-    if is_same_run and attempt.try_number > row.try_number:
-        if attempt.max_tries == row.max_tries or _is_backfill(attempt, row):
-            return True
-    # Task instance ids are UUIDv7, which sort by age.
-    elif attempt.ti_id < row.ti_id:
-        raise DelayConflict(f"delay {row.id} belongs to a newer try of this task, which goes on with it.")
-    # A row that was closed because its task had ended is not marked as changed.
-    was_called_off = row.status == Status.CANCELLED and bool(row.changed_at or row.target_dag_id)
-    return was_called_off and _came_after_clear(attempt, row.closed_at)
-
-
-def _lock(tx: Transaction, attempt: Attempt, node_ids: Collection[str]) -> list[Delay]:
-    return tx.lock_where(delays.c.workflow_id == attempt.workflow_id, delays.c.delay_node_id.in_(node_ids))
-
-
-def _take_over(tx: Transaction, attempt: Attempt, rows: Sequence[Delay], now: datetime) -> list[Delay]:
-    inherited = [row for row in rows if row.ti_id != attempt.ti_id]
-    backfilled = [row for row in inherited if row.backfill_at and row.max_tries != attempt.max_tries]
-    tx.record("backfilled", backfilled, "monitor", now, "Its task was still deferred.", before=backfilled)
-    taken = tx.update(inherited, backfill_at=None, **{name: getattr(attempt, name) for name in _OWNER})
-    return taken + [row for row in rows if row.ti_id == attempt.ti_id]
-
-
-def _columns(attempt: Attempt, request: Request) -> dict[str, Any]:
+def new_columns(attempt: Attempt, request: Request) -> dict[str, Any]:
     return {
-        **attempt._asdict(),
+        **attempt.columns(),
         **request._asdict(),
-        "workflow_id": attempt.workflow_id,
+        "delay_node_id": attempt.node_id,
         "status": Status.WAITING.value,
         "token": uuid4().hex if request.target_dag_id else None,
     }
 
 
-def _write(
-    tx: Transaction, attempt: Attempt, requests: Sequence[Request], old: Sequence[Delay], reason: str | None
-) -> list[Delay]:
-    """Write each request, in place of its row in ``old`` if it has one."""
-    if not requests:
-        return []
-    now = requests[0].created_at
-    fresh = {request.delay_node_id: _columns(attempt, request) for request in requests}
-    replaced = [
-        tx.update([row], **fresh.pop(row.delay_node_id), **_UNTOUCHED)[0]
-        for row in old
-        if row.delay_node_id in fresh
-    ]
-    tx.record("replaced", replaced, attempt.actor, now, reason, before=old)
-    armed = []
-    if fresh:
-        tx.connection.execute(delays.insert(), list(fresh.values()))
-        armed = _lock(tx, attempt, list(fresh))
-        tx.record("armed", armed, attempt.actor, now, reason)
-    tx.outcomes.append(("armed", replaced + armed))
-    return replaced + armed
+def lock_own(tx: Transaction, attempt: Attempt) -> tuple[Delay, Try] | None:
+    """Lock the task instance's row. A try that has been superseded is refused."""
+    own = delays.c.workflow_id == attempt.workflow_id, delays.c.delay_node_id == attempt.node_id
+    for row in tx.lock_where(*own):
+        if (kind := classify(attempt, row)) is Try.SUPERSEDED:
+            raise DelayConflict(f"delay {row.id} belongs to a newer try of this task, which goes on with it.")
+        return row, kind
+    return None
+
+
+def _goes_on(row: Delay, kind: Try) -> bool:
+    """A cancel is undone only by a certain clear, and not by one that the task got before the cancel."""
+    if row.status == Status.CANCELLED and (kind is Try.UNSURE or row.changed_at):
+        return True
+    return kind in (Try.OWNER, Try.RETRY)
+
+
+def _take_over(tx: Transaction, attempt: Attempt, row: Delay, kind: Try) -> Delay:
+    if kind is Try.OWNER:
+        return row
+    owner = attempt.columns() | {"task_ended_at": None}
+    if kind is not Try.CLEAR:
+        del owner["triggered_at"]
+    if row.status != Status.EXECUTED:
+        owner["changed_at"] = None
+    return tx.update([row], **owner)[0]
 
 
 @transactional
-def adopt(tx: Transaction, attempt: Attempt, now: datetime) -> Delay | None:
-    """Return the delay that an earlier try armed, if this try goes on with it."""
-    rows = [row for row in _lock(tx, attempt, [attempt.node_id]) if _continues(attempt, row)]
-    return next(iter(_take_over(tx, attempt, rows, now)), None)
+def adopt(tx: Transaction, attempt: Attempt) -> tuple[Delay | None, Try | None]:
+    """Return the delay that an earlier try armed, if this try goes on with it, and what this try is."""
+    if (own := lock_own(tx, attempt)) is None:
+        return None, None
+    return _take_over(tx, attempt, *own) if _goes_on(*own) else None, own[1]
 
 
 @transactional
 def arm(tx: Transaction, attempt: Attempt, request: Request, reason: str | None = None) -> Delay:
     """Write the task's delay, unless this try goes on with one that is already there."""
-    rows = _lock(tx, attempt, [request.delay_node_id])
-    if rows and _continues(attempt, rows[0]):
-        return _take_over(tx, attempt, rows, request.created_at)[0]
-    if rows and rows[0].is_waiting and _came_after_clear(attempt, rows[0].changed_at):
-        request = request._replace(scheduled_at=rows[0].scheduled_at, time_window=None)
-        reason = "It keeps the deadline that it was given after the clear."
-    return _write(tx, attempt, [request], rows, reason)[0]
+    own, columns, now = lock_own(tx, attempt), new_columns(attempt, request), request.created_at
+    if own is None:
+        armed = Delay(id=tx.insert(delays, columns), **without_data(columns))
+        tx.record("armed", [armed], attempt.actor, now, reason)
+    elif _goes_on(*own):
+        return _take_over(tx, attempt, *own)
+    else:
+        armed = _replace(tx, *own, columns, attempt.actor, now, reason)
+    tx.outcomes.append(("armed", [armed]))
+    return armed
+
+
+def _replace(
+    tx: Transaction, row: Delay, kind: Try, new: dict[str, Any], actor: str, now: datetime, reason: str | None
+) -> Delay:
+    columns = _UNTOUCHED | new
+    if kind is Try.UNSURE:
+        # It may be a retry, which must neither cut the wait short nor escape a cancel.
+        columns["scheduled_at"] = max(new["scheduled_at"], row.scheduled_at)
+        columns["triggered_at"] = row.triggered_at
+        reason = "Airflow does not tell whether this try is a retry or a clear, so it waits again."
+    if row.is_waiting and row.changed_at:
+        columns |= {name: getattr(row, name) for name in _STEERED}
+        del columns["signal_data"]
+        reason = "It keeps the deadline that it was given while no try was there to follow."
+    if firing := row.firing():
+        tx.insert(history, {"delay_id": row.id, **firing._asdict()})
+    (replaced,) = tx.update([row], **columns)
+    tx.record("replaced", [replaced], actor, now, reason, before=[row])
+    return replaced
+
+
+def assign_team(ledger: Ledger, dag_id: str, team: str) -> None:
+    """Give a DAG's team to the rows that were written before it had one."""
+    for ids in Selection.where(ledger, delays.c.dag_id == dag_id, delays.c.team.is_(None)).id_batches():
+        _assign_team(ledger, ids, team)
 
 
 @transactional
-def arm_many(tx: Transaction, attempt: Attempt, requests: Sequence[Request]) -> int:
-    """Write one batch of delayed runs, and return how many were written.
-
-    A retry keeps what an earlier try wrote. A request that this try repeats replaces the row,
-    unless that has ended or is being started.
-    """
-    latest: dict[str, Request] = {}
-    repeated = set()
-    for request in requests:
-        if request.delay_node_id in latest:
-            repeated.add(request.delay_node_id)
-        latest[request.delay_node_id] = request
-    rows = _lock(tx, attempt, list(latest))
-    kept = []
-    for row in rows:
-        is_repeat = row.ti_id == attempt.ti_id or row.delay_node_id in repeated
-        if _continues(attempt, row) and not (is_repeat and row.is_steerable):
-            kept.append(row)
-            del latest[row.delay_node_id]
-    _take_over(tx, attempt, kept, requests[0].created_at)
-    return len(_write(tx, attempt, list(latest.values()), rows, None))
+def _assign_team(tx: Transaction, ids: list[int], team: str) -> None:
+    tx.update(tx.lock(ids), team=team)

@@ -1,11 +1,16 @@
-"""Connections and transactions, with database failures turned into coded errors.
+"""Connections, transactions and the clock, with database failures turned into coded errors.
 
 Every change locks its rows by id, checks its guard on what it locked, and writes in the same
 transaction. So of two racing changes one wins, and the other sees the winner's row.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+import os
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import datetime
 from functools import wraps
 from itertools import islice
@@ -15,8 +20,8 @@ import sqlalchemy as sa
 from tenacity import retry, retry_if_exception, stop_after_attempt, wait_random
 
 from airflow_delay_provider.errors import InvalidTableStructure, LedgerUnavailable, MissingTable
-from airflow_delay_provider.ledger.model import Delay, Status
-from airflow_delay_provider.ledger.schema import delays, history, metadata
+from airflow_delay_provider.ledger.model import Delay, Status, utcnow
+from airflow_delay_provider.ledger.schema import REVISION, Instant, delays, history, metadata, revision_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,13 +30,18 @@ Observer = Callable[[str, Sequence[Delay]], None]
 # MariaDB stops using an index for an IN list of 1,000 values.
 BATCH_SIZE = 500
 SELECT_DELAYS = sa.select(*(delays.c[name] for name in Delay._fields))
+# How long to wait for a lock, and for a server that has gone silent.
+LOCK_SECONDS = 4
+SILENCE_SECONDS = 30
 
-# READ COMMITTED, because MySQL's default locks the gaps between rows, and neighbours then deadlock.
+# SET LOCAL, because PgBouncer keeps no setting of a session. A frozen client loses its locks.
 _BEGIN = {
-    "sqlite": ["BEGIN IMMEDIATE"],
-    "postgresql": ["BEGIN ISOLATION LEVEL READ COMMITTED"],
-    "mysql": ["SET TRANSACTION ISOLATION LEVEL READ COMMITTED", "BEGIN"],
+    "sqlite": "BEGIN IMMEDIATE",
+    "postgresql": f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; "
+    "SET LOCAL idle_in_transaction_session_timeout = '10s'",
+    "mysql": "BEGIN",
 }
+_CLOCKS = {"postgresql": "clock_timestamp()", "mysql": "UTC_TIMESTAMP(6)"}
 
 
 def batched(items: Iterable[T], size: int = BATCH_SIZE) -> Iterator[list[T]]:
@@ -40,31 +50,42 @@ def batched(items: Iterable[T], size: int = BATCH_SIZE) -> Iterator[list[T]]:
         yield batch
 
 
-def _check_columns(inspector: sa.Inspector, table: sa.Table) -> None:
-    present = {column["name"] for column in inspector.get_columns(table.name)}
-    if missing := [column.name for column in table.columns if column.name not in present]:
+def check_tables(connection: sa.Connection) -> None:
+    """Raise unless the tables are as this release needs them."""
+    inspector, revision = sa.inspect(connection), revision_of(connection)
+    if revision is None:
+        refuse_foreign_table(connection)
+    elif revision > REVISION:
         raise InvalidTableStructure(
-            f"the table {table.name} lacks the columns {', '.join(missing)}. If an older release of this "
-            "provider made it, run `airflow delays migrate`. If something else did, it will not be touched: "
-            "rename it, or point [delay] conn_id at another database, and then run that command."
+            f"the ledger is at revision {revision!r}, which a newer release wrote. Upgrade the provider."
         )
-
-
-def check_tables(connection: sa.Connection, *, may_be_missing: bool = False) -> None:
-    inspector = sa.inspect(connection)
+    fix = "Run `airflow delays migrate`, or start an API server with [delay] auto_migrate on."
     for table in metadata.sorted_tables:
-        if inspector.has_table(table.name):
-            _check_columns(inspector, table)
-        elif not may_be_missing:
-            raise MissingTable(
-                f"the ledger's database has no table {table.name}. Run `airflow delays migrate`."
-            )
+        if not inspector.has_table(table.name):
+            raise MissingTable(f"the ledger's database has no table {table.name}. {fix}")
+    if revision != REVISION:
+        raise MissingTable(f"the ledger is at revision {revision!r}, not {REVISION!r}. {fix}")
+    for table in metadata.sorted_tables:
+        _require_columns(inspector, table.name, [column.name for column in table.columns])
+
+
+def refuse_foreign_table(connection: sa.Connection) -> None:
+    if (inspector := sa.inspect(connection)).has_table(delays.name):
+        _require_columns(inspector, delays.name, ["dag_id", "run_id", "task_id", "ti_id"])
+
+
+def _require_columns(inspector: sa.Inspector, table: str, names: Iterable[str]) -> None:
+    present = {column["name"] for column in inspector.get_columns(table)}
+    if missing := [name for name in names if name not in present]:
+        raise InvalidTableStructure(
+            f"the table {table} lacks the columns {', '.join(missing)}, so it will not be touched. If it is "
+            "another program's, rename it, or point [delay] conn_id at another database."
+        )
 
 
 @contextmanager
 def atomic(connection: sa.Connection) -> Iterator[None]:
-    for statement in _BEGIN[connection.dialect.name]:
-        connection.exec_driver_sql(statement)
+    connection.exec_driver_sql(_BEGIN[connection.dialect.name])
     try:
         yield
         connection.exec_driver_sql("COMMIT")
@@ -73,6 +94,37 @@ def atomic(connection: sa.Connection) -> Iterator[None]:
         with suppress(sa.exc.SQLAlchemyError):
             connection.exec_driver_sql("ROLLBACK")
         raise
+
+
+def _prepare_mysql(connection: Any, _: object) -> None:
+    # MySQL's default level locks the gaps between rows, and neighbours then deadlock.
+    connection.query("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+    connection.query(f"SET innodb_lock_wait_timeout = {LOCK_SECONDS}")
+
+
+def _drop_if_closed(connection: Any, *_: object) -> None:
+    """An idle Postgres connection has something to read only when its server has hung up."""
+    with selectors.DefaultSelector() as selector:
+        selector.register(connection.fileno(), selectors.EVENT_READ)
+        if selector.select(0):
+            raise sa.exc.DisconnectionError
+
+
+@contextmanager
+def _hanging_up_on_silence(connection: Any) -> Iterator[None]:
+    """Postgres's drivers have no read timeout, and a frozen server still answers TCP's keepalives."""
+
+    def hang_up() -> None:
+        with suppress(Exception), socket.socket(fileno=os.dup(connection.fileno())) as line:
+            line.shutdown(socket.SHUT_RDWR)
+
+    timer = threading.Timer(SILENCE_SECONDS, hang_up)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 class Ledger:
@@ -85,35 +137,44 @@ class Ledger:
 
     def __init__(self, dialect: str, connect: Callable[[], Any], observer: Observer | None = None) -> None:
         self.observer = observer
+        self.kind = dialect.partition("+")[0]
+        self._writing_since = self._wrote_at = 0.0
+        pool: dict[str, Any] = {"poolclass": sa.QueuePool, "pool_size": 4, "pool_timeout": LOCK_SECONDS}
         # Transactions are explicit, so a read costs one statement.
         self.engine = sa.create_engine(
             f"{dialect}://",
             creator=connect,
             isolation_level="AUTOCOMMIT",
             skip_autocommit_rollback=True,
-            poolclass=sa.QueuePool,
-            pool_size=2,
-            max_overflow=8,
-            pool_pre_ping=True,
+            pool_pre_ping=self.kind == "mysql",
             hide_parameters=True,
+            # A SQLite connection that was kept would go on using a file that has been replaced.
+            **({"poolclass": sa.NullPool} if self.kind == "sqlite" else pool),
         )
+        if self.kind == "mysql":
+            sa.event.listen(self.engine, "connect", _prepare_mysql)
+        elif self.kind == "postgresql":
+            sa.event.listen(self.engine, "checkout", _drop_if_closed)
 
     @contextmanager
-    def connect(self, *, diagnose: bool = True) -> Iterator[sa.Connection]:
+    def connect(self, *, migrating: bool = False) -> Iterator[sa.Connection]:
+        is_timed = self.kind == "postgresql" and not migrating
         try:
-            with self.engine.connect() as connection:
+            with (
+                self.engine.connect() as connection,
+                _hanging_up_on_silence(connection.connection.dbapi_connection) if is_timed else nullcontext(),
+            ):
                 try:
                     yield connection
                 except sa.exc.DBAPIError as error:
                     # The tables are inspected only after a failure, which keeps the usual path short.
-                    if diagnose and not error.connection_invalidated:
+                    if not migrating and not error.connection_invalidated:
                         check_tables(connection)
                     raise
         except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
-            # Later lines of a driver's message can quote the row.
-            cause = str(getattr(error, "orig", error)).strip().partition("\n")[0]
             raise LedgerUnavailable(
-                f"the ledger cannot be used: {cause}. Check its server and the Connection in [delay] conn_id."
+                f"the ledger cannot be used: {_cause(error)}. "
+                "Check its server and the Connection in [delay] conn_id."
             ) from None
 
     def read(self, query: sa.Executable) -> Sequence[Any]:
@@ -123,6 +184,30 @@ class Ledger:
     def read_delays(self, query: sa.Executable) -> list[Delay]:
         return [Delay._make(row) for row in self.read(query)]
 
+    def now(self) -> datetime:
+        """Read the ledger server's clock. It alone sets and ends deadlines, as machines' clocks differ."""
+        if self.kind == "sqlite":
+            return utcnow()
+        now: datetime = self.read(sa.select(sa.literal_column(_CLOCKS[self.kind], Instant)))[0][0]
+        return now
+
+    @contextmanager
+    def taking_turns(self) -> Iterator[None]:
+        """SQLite has one lock and no queue for it: others poll every 0.1 s. So long work leaves gaps."""
+        now = time.monotonic()
+        if self.kind != "sqlite" or now - self._wrote_at > 0.1:
+            self._writing_since = now
+        elif now - self._writing_since > 0.7:
+            time.sleep(0.12)
+            self._writing_since = time.monotonic()
+        yield
+        self._wrote_at = time.monotonic()
+
+
+def _cause(error: Exception) -> str:
+    # Later lines of a driver's message can quote the row.
+    return str(getattr(error, "orig", error)).strip().partition("\n")[0]
+
 
 class Transaction:
     """The few writes that every change is made of."""
@@ -131,29 +216,44 @@ class Transaction:
         self.connection = connection
         self.outcomes: list[tuple[str, Sequence[Delay]]] = []
 
-    def lock_where(self, *conditions: sa.ColumnElement[bool]) -> list[Delay]:
-        query = SELECT_DELAYS.where(*conditions).with_for_update()
-        return [Delay._make(row) for row in self.connection.execute(query).all()]
+    def read(self, query: sa.Executable) -> Sequence[Any]:
+        return self.connection.execute(query).all()
 
-    def lock(self, ids: Iterable[int]) -> list[Delay]:
+    def lock_where(self, *conditions: sa.ColumnElement[bool], skip_locked: bool = False) -> list[Delay]:
+        query = SELECT_DELAYS.where(*conditions).with_for_update(skip_locked=skip_locked)
+        return [Delay._make(row) for row in self.read(query)]
+
+    def lock(self, ids: Iterable[int], *, skip_locked: bool = False) -> list[Delay]:
         # In the order of their ids, so that two batches cannot deadlock.
-        return [row for batch in batched(sorted(ids)) for row in self.lock_where(delays.c.id.in_(batch))]
+        batches = (delays.c.id.in_(batch) for batch in batched(sorted(ids)))
+        return [row for batch in batches for row in self.lock_where(batch, skip_locked=skip_locked)]
+
+    def insert(self, table: sa.Table, values: Mapping[str, Any]) -> int:
+        """Add one row, and return its id."""
+        key: Any = self.connection.execute(table.insert(), values).inserted_primary_key
+        return int(key[0])
 
     def update(self, rows: Sequence[Delay], **values: Any) -> list[Delay]:
-        """Change locked rows, and return them as changed."""
+        """Change locked rows alike, and return them as changed."""
         for batch in batched(rows):
             self.connection.execute(
                 delays.update().where(delays.c.id.in_([row.id for row in batch])).values(values)
             )
-        values.pop("continuation_data", None)
-        return [row._replace(**values) for row in rows]
+        fields = without_data(values)
+        return [row._replace(**fields) for row in rows]
+
+    def update_each(self, changes: Sequence[tuple[Delay, Mapping[str, Any]]]) -> list[Delay]:
+        """Give locked rows values of their own, for the same columns, and return them as changed."""
+        if changes:
+            statement = delays.update().where(delays.c.id == sa.bindparam("row_id"))
+            self.connection.execute(statement, [{**values, "row_id": row.id} for row, values in changes])
+        return [row._replace(**without_data(values)) for row, values in changes]
 
     def close(self, rows: Sequence[Delay], status: Status, now: datetime, **values: Any) -> list[Delay]:
-        """Take locked, waiting rows out of ``waiting``."""
-        executed_at = now if status == Status.EXECUTED else None
-        closed = self.update(
-            rows, status=status.value, closed_at=now, executed_at=executed_at, lease_until=None, **values
-        )
+        """End locked rows."""
+        if status == Status.EXECUTED:
+            values["executed_at"] = now
+        closed = self.update(rows, status=status.value, closed_at=now, lease_until=None, **values)
         self.outcomes.append((status.value, closed))
         return closed
 
@@ -165,6 +265,7 @@ class Transaction:
         now: datetime,
         reason: str | None = None,
         before: Sequence[Delay] = (),
+        request_id: str | None = None,
     ) -> None:
         """Add a line to the history of each row. ``before`` holds the rows as they were."""
         old = {row.id: row.scheduled_at for row in before}
@@ -172,6 +273,7 @@ class Transaction:
         lines = [
             {
                 **line,
+                "request_id": request_id,
                 "delay_id": row.id,
                 "old_scheduled_at": old.get(row.id),
                 "new_scheduled_at": row.scheduled_at if row.is_waiting else None,
@@ -180,6 +282,11 @@ class Transaction:
         ]
         if lines:
             self.connection.execute(history.insert(), lines)
+
+
+def without_data(columns: Mapping[str, Any]) -> dict[str, Any]:
+    """Keep the columns that are fields of ``Delay``."""
+    return {name: value for name, value in columns.items() if not name.endswith("_data")}
 
 
 def _lost_a_race(error: BaseException) -> bool:
@@ -205,7 +312,7 @@ def transactional(change: Callable[Concatenate[Transaction, P], T]) -> Callable[
 
     @wraps(change)
     def run(ledger: Ledger, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with ledger.connect() as connection:
+        with ledger.taking_turns(), ledger.connect() as connection:
             transaction, result = commit(connection, *args, **kwargs)
         for outcome, rows in transaction.outcomes:
             if rows and ledger.observer:

@@ -1,17 +1,19 @@
-"""Ending the delays that hold a task. Each change is fenced by the task instance's id."""
+"""What stands between a due row and its firing, for both kinds of delay and for everyone who fires.
 
-from collections.abc import Collection, Mapping
+A row that somebody else has locked is passed over, so that it holds up no other.
+"""
+
+from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
-from airflow_delay_provider.ledger.database import SELECT_DELAYS, Ledger, Transaction, transactional
-from airflow_delay_provider.ledger.model import Attempt, Delay, Status
-from airflow_delay_provider.ledger.queries import IS_CHANGED
+from airflow_delay_provider.errors import InvalidWindow
+from airflow_delay_provider.ledger import delayed_runs, holds, notices
+from airflow_delay_provider.ledger.database import SELECT_DELAYS, Transaction, transactional
+from airflow_delay_provider.ledger.model import Delay, Status
 from airflow_delay_provider.ledger.schema import delays
-
-# How long the monitor's stamp holds firing off. Its clear, which deletes the task's XComs, must not land
-# on a task that has just succeeded. The limit frees the row if the monitor dies before it clears.
-BACKFILL_HOLD = timedelta(seconds=60)
+from airflow_delay_provider.ledger.steering import REQUEUED
+from airflow_delay_provider.timing.deadline import reopening
 
 
 class Claim(NamedTuple):
@@ -26,72 +28,51 @@ class Claim(NamedTuple):
         return cls(delay.id, delay.ti_id, delay.scheduled_at)
 
 
-@transactional
-def fire(tx: Transaction, claims: Collection[Claim], now: datetime) -> dict[int, Delay]:
-    """Execute the rows that are due and still as claimed. Return every claimed row as it then is."""
-    rows = tx.lock({claim.id for claim in claims})
-    claimed = set(claims)
-    due = [
-        row
-        for row in rows
-        if row.is_waiting
-        and Claim.of(row) in claimed
-        and row.scheduled_at <= now
-        and not (row.backfill_at and now - row.backfill_at < BACKFILL_HOLD)
-    ]
-    # A stamp outlives the firing: the try that the monitor's clear made may be pending, and must not arm.
-    stamped = tx.close([row for row in due if row.backfill_at], Status.EXECUTED, now)
-    fired = tx.close([row for row in due if not row.backfill_at], Status.EXECUTED, now, changed_at=None)
-    return {row.id: row for row in rows + stamped + fired}
+def _is_in_its_window(tx: Transaction, row: Delay, now: datetime, grace: timedelta) -> bool:
+    """Move a row that is over the grace late, with its window closed, to the next opening."""
+    if not row.time_window or now - row.scheduled_at <= grace:
+        return True
+    try:
+        opening = reopening(row.time_window, now)
+    except InvalidWindow as error:
+        failed = tx.close([row], Status.ERROR, now, error_message=str(error), changed_at=now)
+        tx.record("failed", failed, "window", now, str(error), before=[row])
+        return False
+    if opening:
+        reason = "; ".join(["It came to fire late, with its window closed", *opening[1]])
+        moved = tx.update([row], scheduled_at=opening[0], **REQUEUED)
+        tx.record("moved", moved, "window", now, reason, before=[row])
+    return opening is None
 
 
-def changes(ledger: Ledger, also: Collection[int] = ()) -> dict[int, Delay]:
-    """Return, in one query, the rows whose change their task has not seen, and those in ``also``."""
-    query = SELECT_DELAYS.where(IS_CHANGED)
-    rows = ledger.read_delays(query.union_all(SELECT_DELAYS.where(delays.c.id.in_(also))) if also else query)
-    return {row.id: row for row in rows}
+def _lock_due(tx: Transaction, claims: Collection[Claim], now: datetime) -> list[Delay]:
+    claimed, locked = set(claims), tx.lock({claim.id for claim in claims}, skip_locked=True)
+    free = [row for row in locked if row.is_waiting and not row.lease_until]
+    return [row for row in free if row.scheduled_at <= now and Claim.of(row) in claimed]
 
 
-@transactional
-def catch_up(tx: Transaction, attempt: Attempt) -> Delay | None:
-    """Return the task's row, and note that the task has seen its changes."""
-    rows = tx.lock_where(
-        delays.c.workflow_id == attempt.workflow_id, delays.c.delay_node_id == attempt.node_id
-    )
-    # A stamped row stays marked, so that the monitor comes back to it.
-    seen = [row for row in rows if row.ti_id == attempt.ti_id and row.changed_at and not row.backfill_at]
-    return next(iter(tx.update(seen, changed_at=None) or rows), None)
+def _ready(tx: Transaction, due: Sequence[Delay], now: datetime, grace: timedelta) -> list[Delay]:
+    """Return the rows that no notice, hold or window stops."""
+    wanted = [row for row in notices.apply(tx, due, now) if row.is_waiting]
+    return [row for row in holds.set_aside(tx, wanted, now) if _is_in_its_window(tx, row, now, grace)]
 
 
 @transactional
-def postpone(tx: Transaction, claim: Claim, deadline: datetime, now: datetime, reason: str) -> None:
-    """Move a late delay to the next opening of its window."""
-    rows = [row for row in tx.lock([claim.id]) if row.is_waiting and Claim.of(row) == claim]
-    moved = tx.update(rows, scheduled_at=deadline, lease_until=None)
-    tx.record("moved", moved, "window", now, reason, before=rows)
+def fire(tx: Transaction, claims: Collection[Claim], now: datetime, grace: timedelta) -> dict[int, Delay]:
+    """Execute a batch of pauses. Return every claimed row as it then is."""
+    fired = tx.close(_ready(tx, _lock_due(tx, claims, now), now, grace), Status.EXECUTED, now, changed_at=now)
+    rows = {row.id: row for row in fired}
+    if others := {claim.id for claim in claims} - rows.keys():
+        rows |= {row.id: Delay._make(row) for row in tx.read(SELECT_DELAYS.where(delays.c.id.in_(others)))}
+    return rows
 
 
 @transactional
-def settle(
-    tx: Transaction, owners: Mapping[int, str], status: Status, now: datetime, actor: str, reason: str
-) -> list[Delay]:
-    """Close the rows of tasks that have ended or are gone. ``owners`` maps row ids to task instance ids."""
-    rows = [row for row in tx.lock(owners) if row.ti_id == owners[row.id]]
-    tx.update([row for row in rows if row.changed_at or row.backfill_at], changed_at=None, backfill_at=None)
-    waiting = [row for row in rows if row.is_waiting]
-    closed = tx.close(waiting, status, now, error_message=reason)
-    tx.record("failed" if status == Status.ERROR else "cancelled", closed, actor, now, reason, before=waiting)
-    return closed
-
-
-@transactional
-def stamp(tx: Transaction, delay: Delay, now: datetime) -> bool:
-    """Mark a row for backfill, unless it has changed since it was read."""
-    rows = [r for r in tx.lock([delay.id]) if Claim.of(r) == Claim.of(delay) and r.status == delay.status]
-    return bool(tx.update(rows, backfill_at=now, changed_at=now))
-
-
-@transactional
-def unstamp(tx: Transaction, delay: Delay) -> None:
-    """Take back the stamp of a backfill that did not happen."""
-    tx.update([row for row in tx.lock([delay.id]) if row.ti_id == delay.ti_id], backfill_at=None)
+def lease(
+    tx: Transaction, rows: Sequence[Delay], now: datetime, grace: timedelta, most: int
+) -> tuple[list[Delay], int]:
+    """Take the oldest delayed runs in order to start them. Also return how many have left their queue."""
+    due = _lock_due(tx, [Claim.of(row) for row in rows], now)
+    ready = sorted(_ready(tx, due, now, grace), key=lambda row: row.scheduled_at)
+    leased = tx.update(ready[:most], lease_until=now + delayed_runs.LEASE)
+    return leased, len(leased) + len(due) - len(ready)

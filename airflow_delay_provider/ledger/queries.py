@@ -1,20 +1,21 @@
 """Reading the ledger."""
 
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
-from datetime import UTC, datetime
-from typing import Any
+import sqlite3
+import weakref
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import nullcontext
+from datetime import datetime
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from airflow_delay_provider.errors import DelayNotFound
-from airflow_delay_provider.ledger.database import BATCH_SIZE, SELECT_DELAYS, Ledger
+from airflow_delay_provider.ledger.database import BATCH_SIZE, SELECT_DELAYS, Ledger, atomic, batched
+from airflow_delay_provider.ledger.filters import IS_WAITING, Condition, Filter, is_held
 from airflow_delay_provider.ledger.model import Delay, Event, Status
 from airflow_delay_provider.ledger.schema import delays, history
 
-IS_WAITING = delays.c.status == Status.WAITING.value
-# A range, not IS NOT NULL, so that every planner uses the index.
-IS_CHANGED = delays.c.changed_at.between(datetime(2000, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC))
 # Each order is that of an index, and ends in the id, so that pages neither overlap nor skip.
 _ORDERS = {
     "scheduled_at": ("scheduled_at", "id"),
@@ -27,41 +28,19 @@ SORT_COLUMNS = tuple(_ORDERS)
 _IDS = range(1, 2**63)
 
 
-@dataclass(frozen=True)
-class Filter:
-    """Which delays a read covers. ``None`` does not narrow; ``visible_dags`` is what the reader may see."""
-
-    status: str | None = None
-    dag_id: str | None = None
-    run_id: str | None = None
-    task_id: str | None = None
-    map_index: int | None = None
-    key: str | None = None
-    client_id: int | None = None
-    due_from: datetime | None = None
-    due_before: datetime | None = None
-    visible_dags: Collection[str] | None = None
-
-    def conditions(self) -> list[sa.ColumnElement[bool]]:
-        exact = ("status", "dag_id", "run_id", "task_id", "map_index", "key", "client_id")
-        found = [delays.c[name] == value for name in exact if (value := getattr(self, name)) is not None]
-        if self.dag_id is not None and self.run_id is not None:
-            found.append(delays.c.workflow_id == f"{self.dag_id}/{self.run_id}")
-        if self.due_from is not None:
-            found.append(delays.c.scheduled_at >= self.due_from)
-        if self.due_before is not None:
-            found.append(delays.c.scheduled_at < self.due_before)
-        if self.visible_dags is not None:
-            found.append(delays.c.dag_id.in_(self.visible_dags))
-        return found
-
-
 def not_found(delay_id: int) -> DelayNotFound:
     return DelayNotFound(f"there is no delay {delay_id}. Look its id up in the list of delays.")
 
 
+def get_many(ledger: Ledger, ids: Sequence[int]) -> list[Delay]:
+    """Return those of a batch of delays that exist, in the order of ``ids``."""
+    found = ledger.read_delays(SELECT_DELAYS.where(delays.c.id.in_(ids))) if ids else []
+    rows = {row.id: row for row in found}
+    return [rows[delay_id] for delay_id in ids if delay_id in rows]
+
+
 def get(ledger: Ledger, delay_id: int) -> Delay:
-    rows = ledger.read_delays(SELECT_DELAYS.where(delays.c.id == delay_id)) if delay_id in _IDS else []
+    rows = get_many(ledger, [delay_id] if delay_id in _IDS else [])
     if not rows:
         raise not_found(delay_id)
     return rows[0]
@@ -73,7 +52,14 @@ def data_of(ledger: Ledger, ids: Collection[int]) -> dict[int, str]:
     return {row.id: row.continuation_data for row in ledger.read(query)}
 
 
+def signal_of(ledger: Ledger, delay: Delay) -> str | None:
+    """Return the stored JSON text of the signal that the delay got."""
+    query = sa.select(delays.c.signal_data).where(delays.c.id == delay.id)
+    return ledger.read(query)[0][0] if delay.signalled_at else None
+
+
 def history_of(ledger: Ledger, delay_id: int) -> list[Event]:
+    """Return the stored lines. The row itself tells of its present arming's firing."""
     query = sa.select(*(history.c[name] for name in Event._fields)).where(history.c.delay_id == delay_id)
     return [Event._make(row) for row in ledger.read(query.order_by(history.c.id))]
 
@@ -93,7 +79,7 @@ def search(
     def ordered(query: sa.Select[Any], source: sa.FromClause = delays) -> sa.Select[Any]:
         return query.order_by(*(direction(source.c[name]) for name in names))
 
-    if limit is None or where.key is not None or where.run_id is not None:
+    if limit is None or where.is_narrow:
         return ledger.read_delays(
             ordered(SELECT_DELAYS.where(*where.conditions())).limit(limit).offset(offset)
         )
@@ -111,17 +97,92 @@ def search(
     return ledger.read_delays(ordered(query, page))
 
 
-def count(ledger: Ledger, where: Filter) -> int:
-    return int(ledger.read(sa.select(sa.func.count()).select_from(delays).where(*where.conditions()))[0][0])
+class Selection(Sequence[Delay]):
+    """Any number of delays in constant memory. Their ids lie in a temporary file; rows are read on use."""
+
+    def __init__(self, ledger: Ledger, ids: Iterable[int] = ()) -> None:
+        self._ledger = ledger
+        self._file = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self._file.close)
+        self._file.execute("CREATE TABLE chosen (id INTEGER UNIQUE)")
+        self._size = 0
+        self.add(ids)
+
+    @classmethod
+    def where(cls, ledger: Ledger, *conditions: Condition) -> "Selection":
+        """Select what matches at this moment, earliest deadline first."""
+        query = sa.select(delays.c.id).where(*conditions).order_by(delays.c.scheduled_at, delays.c.id)
+        # Postgres streams only inside a transaction. SQLite would take its write lock for one.
+        with ledger.connect() as live, atomic(live) if ledger.kind == "postgresql" else nullcontext():
+            return cls(ledger, live.scalars(query.execution_options(yield_per=10_000)))
+
+    def add(self, ids: Iterable[int]) -> None:
+        self._size += self._file.executemany("INSERT OR IGNORE INTO chosen VALUES (?)", zip(ids)).rowcount
+
+    def __len__(self) -> int:
+        return self._size
+
+    def has(self, delay_id: int) -> bool:
+        return self._file.execute("SELECT 1 FROM chosen WHERE id = ?", [delay_id]).fetchone() is not None
+
+    def __getitem__(self, index: Any) -> Any:
+        positions = range(1, self._size + 1)[index]
+        if isinstance(positions, range):
+            return [self[position - 1] for position in positions]
+        return get(
+            self._ledger,
+            self._file.execute("SELECT id FROM chosen WHERE rowid = ?", [positions]).fetchone()[0],
+        )
+
+    def id_batches(self, size: int = BATCH_SIZE) -> Iterator[list[int]]:
+        yield from batched(
+            (row[0] for row in self._file.execute("SELECT id FROM chosen ORDER BY rowid")), size
+        )
+
+    def batches(self) -> Iterator[list[Delay]]:
+        return (get_many(self._ledger, ids) for ids in self.id_batches())
+
+    def __iter__(self) -> Iterator[Delay]:
+        return (row for batch in self.batches() for row in batch)
+
+    def __repr__(self) -> str:
+        return f"<{len(self):,} delays>"
 
 
-def unsettled(ledger: Ledger) -> Iterator[list[Delay]]:
-    """Yield pages, oldest deadline first, of the delays that may still hold a task."""
-    for condition in (IS_WAITING & delays.c.target_dag_id.is_(None), IS_CHANGED & ~IS_WAITING):
-        query = SELECT_DELAYS.where(condition).order_by(delays.c.scheduled_at, delays.c.id).limit(BATCH_SIZE)
-        page = ledger.read_delays(query)
-        while page:
-            yield page
-            last = page[-1]
-            later = (delays.c.scheduled_at > last.scheduled_at) | (delays.c.id > last.id)
-            page = ledger.read_delays(query.where(delays.c.scheduled_at >= last.scheduled_at, later))
+def _number_of(where: Filter, *conditions: Condition) -> sa.Select[int]:
+    return sa.select(sa.func.count()).select_from(delays).where(*where.conditions(), *conditions)
+
+
+def count(ledger: Ledger, where: Filter, *conditions: Condition) -> int:
+    return int(ledger.read(_number_of(where, *conditions))[0][0])
+
+
+class Counts(NamedTuple):
+    """``waiting`` includes ``overdue`` and ``held``."""
+
+    waiting: int
+    overdue: int
+    held: int
+    executed: int
+    cancelled: int
+    error: int
+
+
+def counts(ledger: Ledger, where: Filter, overdue_before: datetime) -> Counts:
+    held = is_held(where.holds)
+    parts = {"overdue": _number_of(where, IS_WAITING, delays.c.scheduled_at < overdue_before, ~held)}
+    if where.holds:
+        parts["held"] = _number_of(where, IS_WAITING, held)
+    by_status = _number_of(where).add_columns(delays.c.status).group_by(delays.c.status)
+    # One statement, so that the numbers are of one moment.
+    query = by_status.union_all(*(part.add_columns(sa.literal_column(f"'{n}'")) for n, part in parts.items()))
+    found = {name: number for number, name in ledger.read(query)}
+    return Counts._make(found.get(name, 0) for name in Counts._fields)
+
+
+def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> list[int]:
+    """Count the waiting delays that are due from each edge up to, but not at, the next."""
+    due = delays.c.scheduled_at
+    # Each bucket is a range of an index, which needs no date arithmetic of any one database.
+    buckets = (_number_of(where, IS_WAITING, due >= start, due < end) for start, end in pairwise(edges))
+    return list(ledger.read(sa.select(*(bucket.scalar_subquery() for bucket in buckets)))[0])

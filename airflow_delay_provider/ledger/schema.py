@@ -1,14 +1,15 @@
-"""The one definition of the tables. The migrations and ``sql/`` follow it."""
+"""The tables as the code uses them. A test holds the migrations to this."""
 
 from datetime import UTC, datetime
+from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-from airflow_delay_provider.ledger.model import Status
-
 VERSION_TABLE = "workflow_delays_version"
-REVISION = "0001"
+REVISION = "0002"
+# Unused, but still in the table: a 0.1.0 worker reads them until a rolling restart reaches it.
+RETIRED_COLUMNS = ("backfill_at",)
 
 
 class Instant(sa.TypeDecorator[datetime]):
@@ -36,26 +37,14 @@ class Instant(sa.TypeDecorator[datetime]):
 
 _ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 _LONG_TEXT = sa.Text().with_variant(mysql.MEDIUMTEXT(), "mysql")
-_STATUS = sa.Enum(
-    *(status.value for status in Status), name="status", native_enum=False, create_constraint=True
-)
+# Postgres would sort keys by a language's rules, under which a prefix is no range of the index.
+_KEY = sa.String(255).with_variant(sa.String(255, collation="C"), "postgresql")
 
-metadata = sa.MetaData(naming_convention={"ck": "ck_%(table_name)s_%(constraint_name)s"})
+metadata = sa.MetaData()
 
 
 def _table(name: str, *parts: sa.schema.SchemaItem) -> sa.Table:
-    return sa.Table(
-        name,
-        metadata,
-        sa.Column("id", _ID, primary_key=True),
-        *parts,
-        mysql_engine="InnoDB",
-        mysql_charset="utf8mb4",
-        # Airflow's ids differ by letter case.
-        mysql_collate="utf8mb4_bin",
-        # An id that was purged never comes back as another delay's.
-        sqlite_autoincrement=True,
-    )
+    return sa.Table(name, metadata, sa.Column("id", _ID, primary_key=True), *parts)
 
 
 delays = _table(
@@ -66,7 +55,7 @@ delays = _table(
     sa.Column("client_id", sa.BigInteger, nullable=False),
     sa.Column("next_module", sa.String(255), nullable=False),
     sa.Column("continuation_data", _LONG_TEXT, nullable=False),
-    sa.Column("status", _STATUS, nullable=False, server_default="waiting"),
+    sa.Column("status", sa.String(9), nullable=False),
     sa.Column("created_at", Instant, nullable=False),
     sa.Column("scheduled_at", Instant, nullable=False),
     sa.Column("executed_at", Instant),
@@ -76,31 +65,50 @@ delays = _table(
     sa.Column("run_id", sa.String(250), nullable=False),
     sa.Column("task_id", sa.String(250), nullable=False),
     sa.Column("map_index", sa.Integer, nullable=False),
-    sa.Column("delay_key", sa.String(255), key="key"),
+    sa.Column("team", sa.String(50)),
+    sa.Column("delay_key", _KEY, key="key"),
     sa.Column("delay_amount", sa.Double, nullable=False),
     sa.Column("delay_unit", sa.String(7), nullable=False),
     sa.Column("time_window", sa.Text),
-    # The try that owns the row. These five tell a retry from a clear or a re-created run.
+    # The try that owns the row. `tries` tells a retry from a clear by these seven.
     sa.Column("ti_id", sa.String(36), nullable=False),
     sa.Column("try_number", sa.Integer, nullable=False),
     sa.Column("max_tries", sa.Integer, nullable=False),
+    sa.Column("clear_number", sa.Integer, nullable=False, server_default="0"),
     sa.Column("run_after", Instant, nullable=False),
     sa.Column("run_started_at", Instant),
-    # Set from a change until the waiting task has seen it. Watchers poll this, so no change can slip by.
+    sa.Column("task_ended_at", Instant),
+    # Set from a change until the task has followed it. It is polled, so no change can slip by.
     sa.Column("changed_at", Instant),
-    # The monitor's stamp: the coming clear is a backfill, and does not arm again.
-    sa.Column("backfill_at", Instant),
-    # The rest is for delayed runs alone.
+    # Cancels and signals that were sent after this reach the row. Empty in rows from 0.1.0.
+    sa.Column("triggered_at", Instant),
+    sa.Column("notice_id", sa.BigInteger),
+    # A hold that is older than a "Resume now" does not apply.
+    sa.Column("resumed_at", Instant),
+    # The hold that took this due row out of its queue, or 0.
+    sa.Column("hold_id", sa.BigInteger, nullable=False, server_default="0"),
+    # For pauses alone.
+    sa.Column("on_signal", sa.String(255)),
+    sa.Column("signalled_at", Instant),
+    sa.Column("signal_data", _LONG_TEXT),
+    # For delayed runs alone.
     sa.Column("target_dag_id", sa.String(250)),
     sa.Column("token", sa.String(32)),
     sa.Column("lease_until", Instant),
     sa.Column("failing_since", Instant),
+    # Why the row is to be cancelled, should the run that is being started not come to exist.
+    sa.Column("superseded", sa.Text),
+    # The time that `series` was last asked for. Empty in an operator's rows, and in withdrawn ones.
+    sa.Column("requested_at", Instant),
     sa.UniqueConstraint("workflow_id", "delay_node_id", name="unique_workflow_delay"),
     # With the id third, a page needs no sort. The last two let filters pass over rows without reading them.
     sa.Index("ix_workflow_delays_due", "status", "scheduled_at", "id", "target_dag_id", "client_id"),
     sa.Index("ix_workflow_delays_dag", "dag_id", "status", "scheduled_at"),
+    # A queue for each target and one for pauses, so that rows which cannot fire are in nobody's way.
+    sa.Index("ix_workflow_delays_queue", "status", "hold_id", "target_dag_id", "scheduled_at"),
     sa.Index("ix_workflow_delays_key", "key"),
     sa.Index("ix_workflow_delays_changed", "changed_at"),
+    sa.Index("ix_workflow_delays_lease", "lease_until"),
 )
 
 history = _table(
@@ -112,5 +120,57 @@ history = _table(
     sa.Column("reason", sa.Text),
     sa.Column("old_scheduled_at", Instant),
     sa.Column("new_scheduled_at", Instant),
+    sa.Column("target_dag_id", sa.String(250)),
+    sa.Column("target_run_id", sa.String(250)),
+    sa.Column("request_id", sa.String(64)),
     sa.Index("ix_workflow_delays_history_delay", "delay_id"),
 )
+
+
+def _reach_and_sender() -> list[sa.Column[Any]]:
+    return [
+        sa.Column("dag_id", sa.String(250)),
+        sa.Column("client_id", sa.BigInteger),
+        # The sender's rights, as JSON. Empty: all.
+        sa.Column("scope", _LONG_TEXT),
+        sa.Column("actor", sa.Text, nullable=False),
+        sa.Column("reason", sa.Text),
+        sa.Column("created_at", Instant, nullable=False),
+    ]
+
+
+# Cancels and signals by key, kept for the delays that are armed later.
+notices = _table(
+    "workflow_delays_notices",
+    sa.Column("action", sa.String(16), nullable=False),
+    sa.Column("delay_key", sa.String(255), key="key", nullable=False),
+    *_reach_and_sender(),
+    sa.Column("workflow_id", sa.String(501)),
+    sa.Column("signal_data", _LONG_TEXT),
+    sa.Index("ix_workflow_delays_notices_key", "key"),
+)
+
+holds = _table(
+    "workflow_delays_holds",
+    sa.Column("key_prefix", sa.String(255)),
+    *_reach_and_sender(),
+    sa.Column("ends_at", Instant, nullable=False),
+    sa.Column("released_by", sa.Text),
+    sa.Index("ix_workflow_delays_holds_end", "ends_at"),
+)
+
+locks = _table(
+    "workflow_delays_locks",
+    sa.Column("name", sa.String(600), nullable=False),
+    sa.Column("holder", sa.String(300)),
+    sa.Column("ends_at", Instant),
+    sa.UniqueConstraint("name", name="unique_workflow_delays_lock"),
+)
+
+
+def revision_of(connection: sa.Connection) -> str | None:
+    if not sa.inspect(connection).has_table(VERSION_TABLE):
+        return None
+    return connection.scalar(
+        sa.select(sa.column("version_num", sa.String)).select_from(sa.table(VERSION_TABLE))
+    )

@@ -1,76 +1,123 @@
-"""The three actions, and debounce. Each returns the delays that it changed, and leaves the others alone."""
+"""The actions, and debounce. Each returns the delays that it changed, and leaves the others alone."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from datetime import datetime, timedelta
+from typing import Any
 
-from airflow_delay_provider.errors import InvalidExecutionTime
-from airflow_delay_provider.ledger.database import SELECT_DELAYS, Ledger, Transaction, transactional
-from airflow_delay_provider.ledger.model import Delay, Status, iso
-from airflow_delay_provider.ledger.schema import delays
+import sqlalchemy as sa
+
+from airflow_delay_provider.errors import InvalidWindow
+from airflow_delay_provider.ledger import delayed_runs, pauses, queries
+from airflow_delay_provider.ledger.database import Ledger, Transaction, transactional
+from airflow_delay_provider.ledger.filters import Filter
+from airflow_delay_provider.ledger.model import Delay, Status
+from airflow_delay_provider.ledger.schema import history
 from airflow_delay_provider.timing.amounts import MAX_SPAN
+from airflow_delay_provider.timing.deadline import reopening
+
+# A row that gets a new deadline is back in its queue, and its day of patience starts again.
+REQUEUED: dict[str, Any] = {"hold_id": 0, "failing_since": None, "error_message": None}
 
 
-def _steerable(rows: list[Delay]) -> list[Delay]:
-    return [row for row in rows if row.is_steerable]
+def allowed(row: Delay) -> tuple[str, ...]:
+    """Return the actions that the row's phase allows."""
+    if row.target_dag_id:
+        return delayed_runs.ALLOWED[delayed_runs.phase(row)]
+    return tuple(
+        action for action in pauses.ALLOWED[pauses.phase(row)] if action != "signal" or row.on_signal
+    )
 
 
-def _move(tx: Transaction, rows: list[Delay], deadline: datetime, now: datetime) -> list[Delay]:
-    # A person's choice overrides the window.
-    moved = tx.update(rows, scheduled_at=deadline, time_window=None, failing_since=None, error_message=None)
-    return _tell_tasks(tx, moved, now)
+def _allowing(action: str, rows: Iterable[Delay]) -> list[Delay]:
+    return [row for row in rows if action in allowed(row)]
 
 
-def _tell_tasks(tx: Transaction, rows: list[Delay], now: datetime) -> list[Delay]:
-    tx.update([row for row in rows if not row.target_dag_id], changed_at=now)
-    return rows
+def _mark(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
+    """Mark the rows that belong to a task instance, so that a try which is pending keeps the change."""
+    marked = tx.update([row for row in rows if not row.requested_at], changed_at=now)
+    return sorted(marked + [row for row in rows if row.requested_at], key=lambda row: row.id)
+
+
+def make_due(tx: Transaction, rows: Sequence[Delay], now: datetime, **values: Any) -> list[Delay]:
+    """Make rows due whatever their window. One that is overdue keeps its place in the queue."""
+    values |= {**REQUEUED, "time_window": None}
+    overdue = tx.update([row for row in rows if row.scheduled_at <= now], **values)
+    brought_forward = tx.update([row for row in rows if row.scheduled_at > now], scheduled_at=now, **values)
+    return _mark(tx, overdue + brought_forward, now)
 
 
 @transactional
 def resume(
     tx: Transaction, ids: Collection[int], now: datetime, actor: str, reason: str | None
 ) -> list[Delay]:
-    """Make delays due now. A delayed run that could not be started is tried again."""
-    rows = tx.lock(ids)
-    failed = [row for row in rows if row.target_dag_id and row.status == Status.ERROR]
-    reopened = tx.update(failed, status=Status.WAITING.value, closed_at=None)
-    resumed = _move(tx, _steerable(rows) + reopened, now, now)
+    """Make delays due now, in spite of holds. A delayed run that could not be started is tried again."""
+    rows = _allowing("resume", tx.lock(ids))
+    resumed = make_due(tx, rows, now, resumed_at=now, status=Status.WAITING.value, closed_at=None)
     tx.record("resumed", resumed, actor, now, reason, before=rows)
     return resumed
 
 
+def extended(row: Delay, by: timedelta) -> datetime:
+    """Return the row's deadline after an extension, which stays inside its window."""
+    deadline = row.scheduled_at + by
+    with suppress(InvalidWindow):
+        if row.time_window and (opening := reopening(row.time_window, deadline)):
+            return opening[0]
+    return deadline
+
+
 @transactional
 def reschedule(
-    tx: Transaction, delay_id: int, to: datetime | timedelta, now: datetime, actor: str, reason: str | None
+    tx: Transaction,
+    ids: Collection[int],
+    to: datetime | timedelta,
+    now: datetime,
+    actor: str,
+    reason: str | None,
+    request_id: str | None = None,
 ) -> list[Delay]:
-    """Move a deadline to a moment, or extend it by a span."""
-    rows = _steerable(tx.lock([delay_id]))
-    if not rows:
-        return []
-    deadline = rows[0].scheduled_at + to if isinstance(to, timedelta) else to
-    if deadline <= now:
-        raise InvalidExecutionTime(
-            f"the new deadline {iso(deadline)} has passed. Choose a later one, or resume the delay now."
-        )
-    if deadline - now > MAX_SPAN:
-        raise InvalidExecutionTime(
-            f"the new deadline {iso(deadline)} is over 100 years away. Choose a nearer one."
-        )
-    moved = _move(tx, rows, deadline, now)
-    tx.record("moved", moved, actor, now, reason, before=rows)
-    return moved
+    """Move deadlines to a moment, or extend them by a span. Each must end up within the next 100 years.
+
+    A row that an earlier request with this ``request_id`` moved is returned, and not moved again.
+    """
+    locked = tx.lock(ids)
+    done = sa.select(history.c.delay_id).where(
+        history.c.delay_id.in_(ids), history.c.request_id == request_id
+    )
+    repeats = {row.delay_id for row in tx.read(done)} if request_id else set()
+    rows = [row for row in _allowing("reschedule", locked) if row.id not in repeats]
+    values = {**REQUEUED, "resumed_at": None}
+    if isinstance(to, timedelta):
+        deadlines = [(row, at) for row in rows if now < (at := extended(row, to)) <= now + MAX_SPAN]
+        moved = tx.update_each([(row, {"scheduled_at": at, **values}) for row, at in deadlines])
+    else:
+        # A time that a person states overrides the window.
+        moved = tx.update(rows if to > now else [], scheduled_at=to, time_window=None, **values)
+    tx.record("moved", moved, actor, now, reason, before=rows, request_id=request_id)
+    return _mark(tx, moved, now) + [row for row in locked if row.id in repeats]
 
 
 @transactional
 def cancel(
     tx: Transaction, ids: Collection[int], now: datetime, actor: str, reason: str | None
 ) -> list[Delay]:
-    return _cancel(tx, _steerable(tx.lock(ids)), now, actor, reason)
+    return cancel_locked(tx, tx.lock(ids), now, actor, reason)
 
 
-def _cancel(tx: Transaction, rows: list[Delay], now: datetime, actor: str, reason: str | None) -> list[Delay]:
-    cancelled = tx.close(rows, Status.CANCELLED, now, error_message=reason)
+def cancel_locked(
+    tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str | None, **values: Any
+) -> list[Delay]:
+    rows = _allowing("cancel", rows)
+    cancelled = tx.close(rows, Status.CANCELLED, now, error_message=reason, **values)
     tx.record("cancelled", cancelled, actor, now, reason, before=rows)
-    return _tell_tasks(tx, cancelled, now)
+    return _mark(tx, cancelled, now)
+
+
+def supersede(tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str) -> list[Delay]:
+    """Cancel waiting rows. One whose run is being started is cancelled if that comes to nothing."""
+    tx.update([row for row in rows if row.lease_until], superseded=reason)
+    return cancel_locked(tx, rows, now, actor, reason)
 
 
 def debounce(ledger: Ledger, delay: Delay, now: datetime) -> list[Delay]:
@@ -78,10 +125,8 @@ def debounce(ledger: Ledger, delay: Delay, now: datetime) -> list[Delay]:
 
     Call it once ``delay`` is committed: of two that arm at once, at least one then sees the other.
     """
-    rivals = SELECT_DELAYS.filter_by(
-        key=delay.key, dag_id=delay.dag_id, task_id=delay.task_id, client_id=delay.client_id
-    ).where(delays.c.status == Status.WAITING.value)
-    ids = [row.id for row in ledger.read_delays(rivals)]
+    rivals = Filter(status=Status.WAITING, key=delay.key, task_id=delay.task_id, client_id=delay.client_id)
+    ids = [row.id for row in queries.search(ledger, rivals) if row.dag_id == delay.dag_id]
     return _keep_newest(ledger, ids, delay.key, now) if len(ids) > 1 else []
 
 
@@ -91,5 +136,5 @@ def _keep_newest(tx: Transaction, ids: Collection[int], key: str | None, now: da
     if not rows:
         return []
     newest = max(rows, key=lambda row: (row.run_after, row.run_id))
-    older = [row for row in _steerable(rows) if row.run_id != newest.run_id]
-    return _cancel(tx, older, now, "debounce", f"The newer run {newest.run_id} has the same key.")
+    older = [row for row in rows if row.run_id != newest.run_id]
+    return supersede(tx, older, now, "debounce", f"The newer run {newest.run_id} has the same key.")

@@ -1,11 +1,11 @@
 """``monitor_dag()``."""
 
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from airflow.sdk import DAG, BaseOperator, Context
 
-from airflow_delay_provider.settings import ALWAYS_ON, MONITOR_DAG_ID
+from airflow_delay_provider.settings import MONITOR_DAG_ID
 
 
 class ReconcileOperator(BaseOperator):
@@ -24,8 +24,15 @@ def monitor_dag(interval: timedelta = timedelta(minutes=5), **dag_arguments: Any
         "description": "Reconciles waiting delays, and backfills the expired.",
         "schedule": interval,
         "dagrun_timeout": timedelta(hours=1),
+        "tags": ["delay"],
+        # It runs from the start, one run at a time, and no failure pauses it.
+        "start_date": datetime(2025, 1, 1, tzinfo=UTC),
+        "catchup": False,
+        "is_paused_upon_creation": False,
+        "max_active_runs": 1,
+        "max_consecutive_failed_dag_runs": 0,
     }
-    with DAG(**(ALWAYS_ON | defaults | dag_arguments)) as dag:
+    with DAG(**(defaults | dag_arguments)) as dag:
         # The next run is the retry.
         ReconcileOperator(task_id="reconcile", retries=0)
     return dag

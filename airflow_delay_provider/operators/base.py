@@ -2,18 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from datetime import date, datetime, timedelta
+from datetime import timedelta
 from typing import Any
 
-from airflow.sdk import BaseOperator, Context, XComArg
-from airflow.sdk.bases.operator import partial
-from airflow.sdk.definitions._internal.mixins import ResolveMixin
+from airflow.sdk import Context, XComArg
 
 from airflow_delay_provider.errors import InvalidArgument
-from airflow_delay_provider.timing.amounts import UNITS
+from airflow_delay_provider.runtime.operator import LenientRendering, Output, ResolveMixin, partial
+from airflow_delay_provider.timing.days_off import without_calendars
 from airflow_delay_provider.timing.deadline import TimeRules, check
 from airflow_delay_provider.timing.window import Window
-from airflow_delay_provider.values import encode_data, parse_client_id, parse_key
+from airflow_delay_provider.values import Moment, encode_data, parse_client_id, parse_key, parse_shared_key
 
 
 def is_literal(value: object) -> bool:
@@ -31,20 +30,29 @@ def time_rules(arguments: Mapping[str, Any]) -> TimeRules:
     return TimeRules(**{field.name: arguments.get(field.name, field.default) for field in fields(TimeRules)})
 
 
-def read_key(key: object, debounce: object) -> str | None:
+def read_key(arguments: Mapping[str, Any]) -> str | None:
+    key, debounce = arguments.get("key"), arguments.get("debounce", False)
     if not isinstance(debounce, bool):
         raise InvalidArgument(f"debounce is {debounce!r:.60}. Pass True or False.")
-    if debounce and parse_key(key) is None:
-        raise InvalidArgument("debounce is on, but key is empty. Give the key that the delays share.")
-    return parse_key(key)
+    return parse_shared_key(key) if debounce or arguments.get("on_signal") is not None else parse_key(key)
+
+
+def _with_own_limits(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Add a delay's own defaults, since ``default_args`` that are meant for work could lose or stall it."""
+    # Twenty tries, up to five minutes apart, outlast an hour's outage of the API server or the ledger.
+    backoff = {"retry_exponential_backoff": 2.0, "max_retry_delay": timedelta(minutes=5)}
+    steady = {"retry_exponential_backoff": 0, "max_retry_delay": None}
+    limits = {"retries": 20, "max_active_tis_per_dag": None, "max_active_tis_per_dagrun": None}
+    pace = steady if "retry_delay" in arguments else {**backoff, "retry_delay": timedelta(seconds=5)}
+    return {**limits, **pace, **arguments}
 
 
 def _check_literals(arguments: Mapping[str, Any]) -> None:
     check(time_rules(arguments), is_literal)
     if is_literal(data := arguments.get("data")):
         encode_data(data)
-    if is_literal(key := arguments.get("key")):
-        read_key(key, arguments.get("debounce", False))
+    if is_literal(arguments.get("key")):
+        read_key(arguments)
     if (client_id := arguments.get("client_id")) is not None and is_literal(client_id):
         parse_client_id(client_id)
 
@@ -59,12 +67,12 @@ def _with_stand_ins(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {**dict.fromkeys(needed, "{{ later }}"), **arguments}
 
 
-class BaseDelayOperator(BaseOperator):
+class BaseDelayOperator(LenientRendering):
     """A task that arms one delay. Give exactly one of ``delay_amount``, ``duration`` and ``until``.
 
     :param delay_amount: A positive number, counted from the moment that the task first runs.
     :param delay_unit: ``seconds``, ``minutes``, ``hours`` or ``days``.
-    :param duration: A ``timedelta``, or ISO 8601 text such as ``PT90M``.
+    :param duration: A ``timedelta``, or text such as ``90m``, ``3 days`` or ``PT90M``.
     :param until: A datetime, a date, ISO 8601 text or an HTTP date.
     :param if_past: ``fail`` or ``continue``, when ``until`` has passed.
     :param window: The deadline moves on to this window's first open moment.
@@ -88,6 +96,8 @@ class BaseDelayOperator(BaseOperator):
         "client_id",
         "key",
     )
+    # An armed delay needs none of its templates, but Airflow renders them at every launch.
+    lenient_fields = (*template_fields, "next_module", "on_signal", "trigger_dag_id")
     template_fields_renderers = {"data": "json"}  # noqa: RUF012
     ui_color = "#fdebc8"
 
@@ -97,20 +107,18 @@ class BaseDelayOperator(BaseOperator):
         delay_amount: float | str | XComArg | None = None,
         delay_unit: str | XComArg | None = None,
         duration: timedelta | str | XComArg | None = None,
-        until: datetime | date | str | XComArg | None = None,
+        until: Moment | XComArg | None = None,
         if_past: str | XComArg = "fail",
         window: Window | Mapping[str, Any] | XComArg | None = None,
         business_time: bool = False,
         jitter: timedelta | str | XComArg | None = None,
         data: Any = None,
         client_id: int | str | XComArg | None = None,
-        key: str | XComArg | None = None,
+        key: str | int | XComArg | None = None,
         debounce: bool = False,
-        retries: int | None = 3,
-        retry_delay: timedelta | float = timedelta(seconds=10),
         **kwargs: Any,
     ) -> None:
-        super().__init__(retries=retries, retry_delay=retry_delay, **kwargs)
+        super().__init__(**_with_own_limits(kwargs))
         self.delay_amount = delay_amount
         self.delay_unit = delay_unit
         self.duration = duration
@@ -123,29 +131,43 @@ class BaseDelayOperator(BaseOperator):
         self.client_id = client_id
         self.key = key
         self.debounce = debounce
-        if self.is_being_parsed:
+        # A mapped task is built on the worker, where an error from the constructor would be retried.
+        if not self.is_mapped_instance:
             _check_literals(vars(self))
             if isinstance(window, Window):
                 XComArg.apply_upstream_relationship(self, vars(window))
 
-    @property
-    def is_being_parsed(self) -> bool:
-        # A mapped task is built on the worker, where an error from the constructor would be retried.
-        return not getattr(self, "_BaseOperator__from_mapped", False)
-
     @classmethod
     def partial(cls, **kwargs: Any) -> Any:
         _check_literals(_with_stand_ins(kwargs))
-        return partial(cls, **kwargs)
+        return partial(cls, **_with_own_limits(kwargs))
 
-    def _do_render_template_fields(self, *args: Any, **kwargs: Any) -> None:
-        super()._do_render_template_fields(*args, **kwargs)
-        # Airflow builds a validator for each rendered field that it stores, and most of ours are unused.
-        self.template_fields = [name for name in self.template_fields if getattr(self, name) is not None]
+    @property
+    def output(self) -> Output:
+        """The data plus ``delayInfo``. ``output["email"]`` is one field of it."""
+        return Output(self)
+
+    def render_field(self, name: str, value: Any, context: Context, jinja_env: Any, seen: set[int]) -> Any:
+        if (
+            name == "key"
+            and isinstance(value, str)
+            and self.dag.render_template_as_native_obj
+            and not is_literal(value)
+        ):
+            # As a native object, "+34600000000" would be a number.
+            text = self.dag.get_template_env(force_sandboxed=True).from_string(value).render(context)
+            return None if text == "None" else text
+        if name == "window" and isinstance(value, dict) and "holidays" in value:
+            value = value | {"holidays": without_calendars(value["holidays"])}
+        return super().render_field(name, value, context, jinja_env, seen)
 
     def render_template(self, content: Any, context: Context, *args: Any, **kwargs: Any) -> Any:
-        # Compiling these would start Jinja in launches that have no template.
-        if isinstance(content, str) and content in (*UNITS, "fail", "continue"):
+        # Text without Jinja stays as it is. As a native object, "1.10" would be 1.1.
+        if (
+            isinstance(content, str)
+            and is_literal(content)
+            and not content.endswith(tuple(self.template_ext))
+        ):
             return content
         # Airflow would render a nested object in place, and tasks can share one Window.
         if isinstance(content, Window):

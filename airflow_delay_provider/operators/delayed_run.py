@@ -23,19 +23,21 @@ class DelayedRunOperator(BaseDelayOperator):
     def __init__(self, *, trigger_dag_id: str | XComArg, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.trigger_dag_id = trigger_dag_id
-        if self.is_being_parsed and is_literal(trigger_dag_id):
+        if not self.is_mapped_instance and is_literal(trigger_dag_id):
             parse_dag_id(trigger_dag_id)
 
     def execute(self, context: Context) -> dict[str, Any]:
-        from airflow_delay_provider.service.arming import arm, describe_deadline, retrying_only_outages
+        from airflow_delay_provider.operators import launch
 
-        with retrying_only_outages():
-            delay, data = arm(self, context, target_dag_id=parse_dag_id(self.trigger_dag_id))
-        if delay.is_waiting:
-            self.log.info(
-                "Delay %d starts a run of %s %s.", delay.id, delay.target_dag_id, describe_deadline(delay)
+        with launch.retrying_only_outages():
+            delay, data, now = launch.arm(
+                self, context, lambda: {"target_dag_id": parse_dag_id(self.trigger_dag_id)}
             )
+        if delay.is_waiting:
+            when = launch.describe_deadline(delay, now)
+            self.log.info("Delay %d starts a run of %s %s.", delay.id, delay.target_dag_id, when)
         else:
             self.log.info("Delay %d has already ended as %s.", delay.id, delay.status)
         context["ti"].xcom_push("delay", delay.waiting_output(data))
-        return delay.output(data)
+        launch.push_fields(self, context, output := delay.output(data))
+        return output

@@ -6,9 +6,7 @@ from datetime import datetime, timedelta
 from typing import Any, NoReturn
 
 from airflow.sdk import Context
-from airflow.sdk.bases.skipmixin import XCOM_SKIPMIXIN_KEY
 from airflow.sdk.exceptions import AirflowSkipException
-from airflow.sdk.listener import get_listener_manager
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import (
@@ -18,21 +16,17 @@ from airflow_delay_provider.errors import (
     LedgerError,
     LedgerNotShared,
 )
-from airflow_delay_provider.ledger import firing, queries
+from airflow_delay_provider.ledger import holds, pauses, queries
+from airflow_delay_provider.ledger.firing import Claim
 from airflow_delay_provider.ledger.model import Delay, Status, iso, utcnow
-from airflow_delay_provider.operators import branching
-from airflow_delay_provider.operators.base import BaseDelayOperator
+from airflow_delay_provider.operators import branching, launch
 from airflow_delay_provider.operators.delay import DelayOperator
 from airflow_delay_provider.runtime import supervisor
 from airflow_delay_provider.runtime.connection import SHARE_THE_LEDGER, open_ledger
 from airflow_delay_provider.runtime.context import attempt_of
-from airflow_delay_provider.service.arming import (
-    FinalDelayError,
-    arm,
-    describe_deadline,
-    retrying_only_outages,
-)
-from airflow_delay_provider.service.lateness import postpone_if_closed
+from airflow_delay_provider.runtime.operator import needs_worker, succeed_as_if_skipped
+from airflow_delay_provider.service import firing
+from airflow_delay_provider.service.arming import stored_data
 from airflow_delay_provider.triggers.delay import DelayTrigger, LedgerTrigger
 from airflow_delay_provider.triggers.watcher import Verdict
 
@@ -40,6 +34,8 @@ from airflow_delay_provider.triggers.watcher import Verdict
 LONGEST_TIMEOUT = timedelta(days=365)
 _LONGEST_OUTAGE_TIMEOUT = timedelta(minutes=10)
 _RESUME = "resume_execution"
+
+Result = dict[str, Any] | None
 
 
 class Pause:
@@ -53,79 +49,82 @@ class Pause:
         self.log = operator.log
         self.delay: Delay | None = None
 
-    def start(self) -> dict[str, Any]:
+    def start(self) -> Result:
         with self._closing_on_failure():
             return self._arm()
 
-    def resume(self, wake: dict[str, Any]) -> dict[str, Any]:
+    def resume(self, wake: dict[str, Any]) -> Result:
         with self._closing_on_failure():
-            try:
-                self.delay = self._read()
-                data = queries.data_of(open_ledger(), [self.delay.id])[self.delay.id]
-            except LedgerNotShared:
-                raise
-            except LedgerError as error:
-                self._wait_for_ledger(error)
-            if self.delay.ti_id != self.attempt.ti_id:
+            with self._waiting_out_outages():
+                self.delay = delay = self._read()
+                is_own = delay.ti_id == self.attempt.ti_id
+                data, now = stored_data(open_ledger(), delay) if is_own else "", open_ledger().now()
+            if not is_own:
                 # Airflow starts a task that was cleared while it ran at the method that it was in.
                 return self._arm()
             if wake.get("event") == Verdict.MISSING:
                 raise LedgerNotShared(
-                    f"the triggerer did not find delay {self.delay.id}, so it reads another ledger than this "
+                    f"the triggerer did not find delay {delay.id}, so it reads another ledger than this "
                     f"worker. {SHARE_THE_LEDGER}"
                 )
-            trigger_failed = "traceback" in wake
-            if trigger_failed:
+            if trigger_failed := "traceback" in wake:
                 self.log.warning(
                     "The trigger failed:\n%s", "".join(wake["traceback"] or ["It gave no reason."])
                 )
-            return self._follow(self.delay, data, trigger_failed)
+            return self._follow(delay, data, now, trigger_failed)
 
-    def _arm(self) -> dict[str, Any]:
-        self.delay, data = arm(self.operator, self.context, next_module=self.operator.next_task_id())
-        return self._follow(self.delay, data)
+    def _arm(self) -> Result:
+        operator = self.operator
+        self.delay, data, now = launch.arm(
+            operator,
+            self.context,
+            lambda: {"next_module": operator.next_task_id(), "on_signal": operator.signal_task_id()},
+        )
+        return self._follow(self.delay, data, now)
 
     def _read(self) -> Delay:
-        delay = firing.catch_up(open_ledger(), self.attempt)
+        delay = pauses.catch_up(open_ledger(), self.attempt)
         if delay is None and not settings.conn_id():
             raise LedgerNotShared(f"this worker's delays.db lacks the task's row. {SHARE_THE_LEDGER}")
         if delay is None:
             raise DelayNotFound("the task's row is not in the ledger. Clear the task to arm it again.")
-        if delay.ti_id > self.attempt.ti_id:
-            raise DelayConflict(f"delay {delay.id} belongs to a newer try. Clear the task to arm it again.")
         return delay
 
-    def _follow(self, delay: Delay, data: str, trigger_failed: bool = False) -> dict[str, Any]:
-        if delay.is_waiting and delay.scheduled_at <= utcnow():
-            try:
-                if postpone_if_closed(open_ledger(), delay, utcnow()):
-                    self.log.info("The deadline moved: it came to fire late, with its window closed.")
-                else:
-                    firing.fire(open_ledger(), [firing.Claim.of(delay)], utcnow())
+    def _follow(self, delay: Delay, data: str, now: datetime, trigger_failed: bool = False) -> Result:
+        with self._waiting_out_outages():
+            is_due = delay.is_waiting and delay.scheduled_at <= now
+            if is_due:
+                firing.fire(open_ledger(), [Claim.of(delay)], now)
+            if is_due or (delay.changed_at and delay.status != Status.EXECUTED):
                 delay = self._read()
-            except LedgerError as error:
-                self._wait_for_ledger(error)
+            hold = holds.holding(delay, holds.active(open_ledger(), now)) if delay.hold_id else None
+            signal = queries.signal_of(open_ledger(), delay)
+        if hold:
+            self.log.info("Delay %d is held by hold %d until %s.", delay.id, hold.id, iso(hold.ends_at))
         if delay.is_waiting:
-            return self._wait(delay, data, trigger_failed)
+            return self._wait(delay, data, now, hold.ends_at if hold else delay.scheduled_at, trigger_failed)
         if delay.status == Status.EXECUTED:
-            return self._succeed(delay, data)
+            return self._succeed(delay, data, signal)
         if delay.status == Status.CANCELLED:
-            self._skip(delay)
+            return self._skip(delay)
         raise DelayConflict(f"delay {delay.id} has ended as an error: {delay.error_message} Clear the task.")
 
-    def _wait(self, delay: Delay, data: str, trigger_failed: bool) -> dict[str, Any]:
-        self.log.info("Delay %d resumes %s.", delay.id, describe_deadline(delay))
-        self._warn_of_run_timeout(delay.scheduled_at)
+    def _wait(self, delay: Delay, data: str, now: datetime, until: datetime, trigger_failed: bool) -> Result:
+        self.log.info("Delay %d resumes %s.", delay.id, launch.describe_deadline(delay, now))
+        self._warn_of_run_timeout(until)
         self.ti.xcom_push("delay", delay.waiting_output(data))
-        skipped = branching.not_chosen(self.operator, delay.next_module)
-        ends_task = not self._needs_worker() and not (skipped and delay.map_index >= 0)
+        skipped = branching.not_chosen(self.operator, delay)
+        ends_task = not (
+            needs_worker(self.operator) or delay.signalled_at or (skipped and delay.map_index >= 0)
+        )
         if ends_task:
             # Pushed now, because a trigger's XComs are slow, or else arrive encoded twice.
             if self.operator.do_xcom_push:
-                self.ti.xcom_push("return_value", delay.output(data))
+                self.ti.xcom_push("return_value", output := delay.output(data))
+                launch.push_fields(self.operator, self.context, output)
             if skipped:
-                branching.announce(self.ti, skipped)
-        left = max(delay.scheduled_at - utcnow(), timedelta())
+                supervisor.announce_skips(self.attempt, skipped)
+        left = max(until - now, timedelta())
         trigger: Any = DelayTrigger(
             delay_id=delay.id,
             ti_id=delay.ti_id,
@@ -142,18 +141,14 @@ class Pause:
         timeout = min(left + settings.grace(), LONGEST_TIMEOUT)
         self.operator.defer(trigger=trigger, method_name=_RESUME, timeout=timeout)
 
-    def _needs_worker(self) -> bool:
-        """Tell whether success means more than a state, which is all that a trigger can set."""
-        operator = self.operator
-        return bool(
-            operator.on_success_callback
-            or operator.outlets
-            or operator.multiple_outputs
-            or operator._post_execute_hook
-            or type(operator).post_execute is not BaseDelayOperator.post_execute
-            or next(operator.iter_mapped_dependants(), None)
-            or get_listener_manager().hook.on_task_instance_success.get_hookimpls()
-        )
+    @contextmanager
+    def _waiting_out_outages(self) -> Iterator[None]:
+        try:
+            yield
+        except LedgerNotShared:
+            raise
+        except LedgerError as error:
+            self._wait_for_ledger(error)
 
     def _wait_for_ledger(self, error: LedgerError) -> NoReturn:
         self.log.warning("%s The delay waits until the ledger is back.", error)
@@ -174,40 +169,53 @@ class Pause:
                 iso(started + limit),
             )
 
-    def _succeed(self, delay: Delay, data: str) -> dict[str, Any]:
-        self.log.info("Delay %d reached its deadline, %s.", delay.id, iso(delay.scheduled_at))
+    def _succeed(self, delay: Delay, data: str, signal: str | None) -> Result:
+        if signal is None:
+            self.log.info("Delay %d reached its deadline, %s.", delay.id, iso(delay.scheduled_at))
+        else:
+            self.log.info("Delay %d got a signal.", delay.id)
+            # The skips that were announced are those of the deadline.
+            supervisor.take_back_result(self.attempt)
         self.ti.xcom_push("delay", delay.waiting_output(data))
-        skipped = branching.not_chosen(self.operator, delay.next_module)
-        branching.skip(self.operator, self.ti, skipped, delay.map_index)
-        return delay.output(data)
+        launch.push_fields(self.operator, self.context, output := delay.output(data, signal))
+        branching.skip(self.operator, self.attempt, branching.not_chosen(self.operator, delay))
+        return output
 
-    def _skip(self, delay: Delay) -> NoReturn:
-        supervisor.delete_xcom(self.attempt, "return_value")
-        stopped = branching.stopped_by_cancel(self.operator, delay.map_index)
-        branching.skip(self.operator, self.ti, stopped, delay.map_index)
+    def _skip(self, delay: Delay) -> Result:
+        supervisor.take_back_result(self.attempt, launch.pushed_fields(self.operator))
+        branching.skip(
+            self.operator, self.attempt, branching.stopped_by_cancel(self.operator, delay.map_index)
+        )
         reason = f": {delay.error_message!r}" if delay.error_message else ""
-        raise AirflowSkipException(f"Delay {delay.id} was cancelled{reason}.")
+        per_item = branching.mapped_over_the_outputs(self.operator) if delay.map_index >= 0 else []
+        if not any(task.trigger_rule == "all_success" for task in per_item):
+            raise AirflowSkipException(f"Delay {delay.id} was cancelled{reason}.")
+        # One skipped item would make Airflow skip the tasks that are mapped over all the others.
+        self.log.info("Delay %d was cancelled%s. Its task succeeds with no output.", delay.id, reason)
+        succeed_as_if_skipped(self.operator)
+        return None
 
     @contextmanager
     def _closing_on_failure(self) -> Iterator[None]:
         try:
-            with retrying_only_outages():
+            with launch.retrying_only_outages():
                 yield
         except AirflowSkipException:
             raise
         except Exception as error:
-            is_final = isinstance(error, FinalDelayError) or self.attempt.try_number > self.attempt.max_tries
-            if self.delay and is_final:
-                # Another error's text could quote the data.
-                reason = (
-                    str(error)
-                    if isinstance(error, DelayError)
-                    else f"Its task raised {type(error).__name__}."
-                )
-                owner = {self.delay.id: self.attempt.ti_id}
-                # If this fails too, the monitor closes the row.
-                with suppress(LedgerError):
-                    firing.settle(open_ledger(), owner, Status.ERROR, utcnow(), self.attempt.actor, reason)
-                for key in ("return_value", XCOM_SKIPMIXIN_KEY):
-                    supervisor.delete_xcom(self.attempt, key)
+            if isinstance(error, launch.FinalDelayError) or self.attempt.try_number > self.attempt.max_tries:
+                self._close(error)
             raise
+
+    def _close(self, error: Exception) -> None:
+        # Another error's text could quote the data.
+        reason = str(error) if isinstance(error, DelayError) else f"Its task raised {type(error).__name__}."
+        # If this fails too, the keeper or the monitor closes the row.
+        with suppress(DelayError):
+            if delay := self.delay or pauses.catch_up(open_ledger(), self.attempt):
+                owner, now = {delay.id: self.attempt.ti_id}, open_ledger().now()
+                pauses.settle(
+                    open_ledger(), owner, now, self.attempt.actor, (Status.ERROR, reason), has_failed=True
+                )
+        if self.delay:
+            supervisor.take_back_result(self.attempt, launch.pushed_fields(self.operator))

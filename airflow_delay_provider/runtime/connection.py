@@ -10,19 +10,15 @@ from typing import Any
 
 from airflow.sdk import Connection
 from airflow.sdk.configuration import conf
-from airflow.sdk.execution_time import task_runner
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import InvalidConnection, LedgerNotShared, LedgerUnavailable
-from airflow_delay_provider.ledger.database import Ledger, Observer
-from airflow_delay_provider.ledger.schema import REVISION
-from airflow_delay_provider.ledger.versions import revision_of
+from airflow_delay_provider.ledger.database import SILENCE_SECONDS, Ledger, Observer
+from airflow_delay_provider.ledger.schema import REVISION, revision_of
+from airflow_delay_provider.runtime import supervisor
 from airflow_delay_provider.runtime.metrics import report_changes
 
-SHARE_THE_LEDGER = (
-    "Set [delay] conn_id to one MySQL or Postgres Connection on every component, "
-    "and run `airflow delays migrate`."
-)
+SHARE_THE_LEDGER = "Set [delay] conn_id to one MySQL or Postgres Connection on every component."
 
 
 def open_ledger() -> Ledger:
@@ -59,8 +55,8 @@ def _open(conn_id: str, _pid: int) -> Ledger:
     )
 
 
-def find_connection(conn_id: str) -> Any:
-    if getattr(task_runner, "SUPERVISOR_COMMS", None):
+def _find_connection(conn_id: str) -> Any:
+    if supervisor.is_present():
         return Connection.get(conn_id)
     # Outside a task or a trigger, the SDK does not look in the metadata database.
     from airflow.models.connection import Connection as StoredConnection
@@ -70,7 +66,7 @@ def find_connection(conn_id: str) -> Any:
 
 def _lookup(conn_id: str) -> Any:
     try:
-        return find_connection(conn_id)
+        return _find_connection(conn_id)
     except Exception as error:
         # Airflow also says "not found" when a secrets backend is down, so this is worth a retry.
         raise LedgerUnavailable(
@@ -101,7 +97,7 @@ def _sqlite_connector(path: Path) -> Callable[[], sqlite3.Connection]:
             raise LedgerUnavailable(
                 f"{path} cannot be created: {error.strerror}. Check its folder."
             ) from None
-        return sqlite3.connect(path, timeout=30, check_same_thread=False)
+        return sqlite3.connect(path, timeout=SILENCE_SECONDS)
 
     return connect
 

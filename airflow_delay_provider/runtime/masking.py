@@ -1,4 +1,4 @@
-"""Hiding secrets in the data that people are shown."""
+"""Hiding secrets in what people are shown."""
 
 import sys
 from typing import Any
@@ -6,6 +6,6 @@ from typing import Any
 from airflow._shared.secrets_masker import redact
 
 
-def masked(data: dict[str, Any]) -> Any:
+def masked(value: Any) -> Any:
     # By default the masker stops five levels down.
-    return redact(data, max_depth=sys.maxsize)
+    return redact(value, max_depth=sys.maxsize)

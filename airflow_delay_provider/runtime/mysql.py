@@ -5,6 +5,8 @@ from typing import Any
 from airflow.providers.mysql.hooks.mysql import MySqlHook
 from MySQLdb import connect as connect_to_server
 
+from airflow_delay_provider.ledger.database import SILENCE_SECONDS
+
 DIALECT = "mysql+mysqldb"
 
 
@@ -12,5 +14,7 @@ def connect(connection: Any) -> Any:
     # The hook's own get_conn() takes no timeouts, so a silent server would hang it for good.
     config = MySqlHook(connection=connection)._get_conn_config_mysql_client(connection)
     config.pop("cursorclass", None)
-    config.update(charset="utf8mb4", connect_timeout=5, read_timeout=90, write_timeout=90)
+    config.update(
+        charset="utf8mb4", connect_timeout=5, read_timeout=SILENCE_SECONDS, write_timeout=SILENCE_SECONDS
+    )
     return connect_to_server(**config)

@@ -19,4 +19,8 @@ def connect(connection: Any) -> Any:
     }
     tuned = Connection(conn_type="postgres", extra=json.dumps(extra), **fields)
     # Not the hook's SQLAlchemy engine, which drops sslmode.
-    return postgres.PostgresHook(connection=tuned).get_conn()
+    opened = postgres.PostgresHook(connection=tuned).get_conn()
+    if hasattr(opened, "prepare_threshold"):
+        # PgBouncer gives each transaction another session, which lacks the prepared statements of the last.
+        opened.prepare_threshold = None
+    return opened

@@ -3,40 +3,44 @@
 These messages are not a documented API, so they all stand here, and are tested on every supported version.
 """
 
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from airflow.sdk.exceptions import AirflowRuntimeError, ErrorType
+from airflow.sdk.bases.skipmixin import XCOM_SKIPMIXIN_KEY, XCOM_SKIPMIXIN_SKIPPED
+from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time.xcom import XCom
 
-from airflow_delay_provider.errors import MissingDispatcher, MissingTargetDag, RunRefused
 from airflow_delay_provider.ledger.database import batched
 from airflow_delay_provider.ledger.model import Attempt, Delay
-from airflow_delay_provider.settings import DISPATCHER_DAG_ID
 
 GONE = "gone"
 # Run ids travel in a URL, and can have 250 characters each.
 _RUNS_PER_REQUEST = 40
 
 
+def is_present() -> bool:
+    """Tell whether this is a task or a trigger, which may not read Airflow's database."""
+    return bool(getattr(task_runner, "SUPERVISOR_COMMS", None))
+
+
 def _send(message: Any) -> Any:
     return task_runner.SUPERVISOR_COMMS.send(message)
 
 
-def _http_status(error: AirflowRuntimeError) -> int | None:
-    return (error.error.detail or {}).get("status_code")
-
-
 def task_states(delays: Collection[Delay]) -> dict[int, str | None]:
-    """Return the state of each delay's task instance, or ``GONE``. The delays are of one task of one DAG."""
-    first = next(iter(delays))
-    runs: dict[str, dict[str, str | None]] = {}
-    for run_ids in batched({delay.run_id for delay in delays}, _RUNS_PER_REQUEST):
-        request = comms.GetTaskStates(dag_id=first.dag_id, task_ids=[first.task_id], run_ids=run_ids)
-        runs.update(_send(request).task_states)
+    """Return the state of each delay's task instance, or ``GONE``."""
+    runs_of = defaultdict(set)
+    for delay in delays:
+        runs_of[delay.dag_id, delay.task_id].add(delay.run_id)
+    found: dict[tuple[str, str, str], dict[str, str | None]] = {}
+    for (dag_id, task_id), runs in runs_of.items():
+        for run_ids in batched(runs, _RUNS_PER_REQUEST):
+            answer = _send(comms.GetTaskStates(dag_id=dag_id, task_ids=[task_id], run_ids=run_ids))
+            found |= {(dag_id, task_id, run_id): states for run_id, states in answer.task_states.items()}
     return {
-        delay.id: runs.get(delay.run_id, {}).get(
+        delay.id: found.get((delay.dag_id, delay.task_id, delay.run_id), {}).get(
             delay.task_id if delay.map_index < 0 else f"{delay.task_id}_{delay.map_index}", GONE
         )
         for delay in delays
@@ -54,61 +58,34 @@ def skip_tasks(tasks: list[tuple[str, int]]) -> None:
     _send(comms.SkipDownstreamTasks(tasks=list(tasks)))
 
 
-def delete_xcom(attempt: Attempt, key: str) -> None:
-    XCom.delete(
-        key=key,
-        dag_id=attempt.dag_id,
-        task_id=attempt.task_id,
-        run_id=attempt.run_id,
-        map_index=attempt.map_index,
-    )
+def _own(attempt: Attempt) -> dict[str, Any]:
+    return {name: getattr(attempt, name) for name in ("dag_id", "task_id", "run_id", "map_index")}
 
 
-def _dag_exists(dag_id: str) -> bool:
+def announce_skips(attempt: Attempt, task_ids: Collection[str]) -> None:
+    """Have the scheduler skip tasks once this one has ended, as after a branch."""
+    # Past any XCom backend, because the scheduler reads its own table.
+    XCom._set_xcom_in_db(XCOM_SKIPMIXIN_KEY, {XCOM_SKIPMIXIN_SKIPPED: sorted(task_ids)}, **_own(attempt))
+
+
+def announced_skips(ti: Any, task_id: str) -> list[str]:
+    """Return what an upstream task in the same mapped group has announced for this item."""
+    announced = ti.xcom_pull(task_ids=task_id, key=XCOM_SKIPMIXIN_KEY, map_indexes=ti.map_index)
+    return list((announced or {}).get(XCOM_SKIPMIXIN_SKIPPED, ()))
+
+
+def take_back_result(attempt: Attempt, fields: Collection[str] = ()) -> None:
+    """Delete the output and the skips that were pushed ahead of the deadline."""
+    for key in ("return_value", *fields):
+        XCom.delete(key=key, **_own(attempt))
+    _send(comms.DeleteXCom(key=XCOM_SKIPMIXIN_KEY, **_own(attempt)))
+
+
+def dag_exists(dag_id: str) -> bool:
     try:
         _send(comms.GetDag(dag_id=dag_id))
     except AirflowRuntimeError as error:
-        if _http_status(error) != 404:
+        if (error.error.detail or {}).get("status_code") != 404:
             raise
         return False
     return True
-
-
-def _missing_target(dag_id: str) -> MissingTargetDag:
-    return MissingTargetDag(
-        f"the DAG {dag_id!r} does not exist, or its file fails to import. Check the id and the file."
-    )
-
-
-def require_dispatch(target: str) -> None:
-    """Refuse a delayed run that nothing could start."""
-    if not _dag_exists(target):
-        raise _missing_target(target)
-    if not _dag_exists(DISPATCHER_DAG_ID):
-        raise MissingDispatcher(
-            f"the DAG {DISPATCHER_DAG_ID!r}, which starts delayed runs, does not exist. "
-            "Add a DAG file that calls airflow_delay_provider.dispatcher_dag()."
-        )
-
-
-def count_runs(dag_id: str, **where: Any) -> int:
-    return int(_send(comms.GetDRCount(dag_id=dag_id, **where)).count)
-
-
-def start_run(dag_id: str, run_id: str, conf: dict[str, Any], note: str) -> None:
-    """Start a run, unless it exists. After any error but our own it is unknown whether it was started."""
-    try:
-        _send(comms.TriggerDagRun(dag_id=dag_id, run_id=run_id, conf=conf, note=note))
-    except AirflowRuntimeError as error:
-        if error.error.error == ErrorType.DAGRUN_ALREADY_EXISTS:
-            return
-        status, answer = _http_status(error), str(error.error.detail)
-        if status == 404 or (status == 400 and "'import_errors'" in answer):
-            raise _missing_target(dag_id) from None
-        if status in (400, 422):
-            # Airflow's own words are left out: they quote the data.
-            raise RunRefused(
-                f"Airflow refused a run of {dag_id!r} (HTTP {status}). Check that the data fits the DAG's "
-                "params and that the DAG allows operator-triggered runs, then resume the delay."
-            ) from None
-        raise

@@ -1,93 +1,95 @@
 """From an operator's rendered arguments to its row."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import logging
+from collections.abc import Callable
 from dataclasses import replace
-from datetime import datetime, timedelta
-
-from airflow.sdk import Context
-from airflow.sdk.exceptions import AirflowFailException
+from datetime import datetime, tzinfo
+from typing import Any, NamedTuple
 
 from airflow_delay_provider import settings
-from airflow_delay_provider.errors import DelayError, LedgerUnavailable
-from airflow_delay_provider.ledger import arming, queries, steering
-from airflow_delay_provider.ledger.model import Attempt, Delay, Request, iso, utcnow
-from airflow_delay_provider.operators.base import BaseDelayOperator, read_key, time_rules
-from airflow_delay_provider.runtime import supervisor
-from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.runtime.context import attempt_of
-from airflow_delay_provider.timing.amounts import describe
-from airflow_delay_provider.timing.deadline import Deadline, plan
-from airflow_delay_provider.values import encode_data, parse_client_id
+from airflow_delay_provider.ledger import arming, notices, queries, steering
+from airflow_delay_provider.ledger.database import Ledger
+from airflow_delay_provider.ledger.model import Attempt, Delay, Request
+from airflow_delay_provider.ledger.tries import Try
+from airflow_delay_provider.service import targets
+from airflow_delay_provider.timing.deadline import Deadline, TimeRules, plan
+from airflow_delay_provider.values import check_stored, encode_data, parse_client_id
+
+log = logging.getLogger("airflow.task")
 
 
-class FinalDelayError(DelayError, AirflowFailException):
-    """A coded error in the form that Airflow does not retry."""
+class Terms(NamedTuple):
+    """What an operator asks for."""
 
-    def __init__(self, error: DelayError) -> None:
-        super().__init__(error.detail)
-        self.code = error.code
-
-
-@contextmanager
-def retrying_only_outages() -> Iterator[None]:
-    try:
-        yield
-    except LedgerUnavailable:
-        raise
-    except DelayError as error:
-        raise FinalDelayError(error) from None
+    rules: TimeRules
+    zone: tzinfo
+    data: Any
+    client_id: object
+    key: str | None
+    next_module: str = ""
+    on_signal: str | None = None
+    target_dag_id: str | None = None
 
 
-def describe_deadline(delay: Delay) -> str:
-    left = (delay.scheduled_at - utcnow()).total_seconds()
-    span = f"in {describe(timedelta(seconds=round(left)))}" if left >= 1 else "right away"
-    return f"at {iso(delay.scheduled_at)}, {span}"
+class Armed(NamedTuple):
+    delay: Delay
+    data: str
+    now: datetime
 
 
-def _plan(operator: BaseDelayOperator, attempt: Attempt, now: datetime) -> Deadline:
-    rules = time_rules(vars(operator))
-    is_retry = attempt.try_number > max(1, attempt.max_tries - (operator.retries or 0) + 1)
-    if is_retry and rules.until is not None:
-        # The first try found it ahead, or there would be no retry.
+def _plan(terms: Terms, attempt: Attempt, now: datetime, follows_a_try: bool) -> Deadline:
+    rules, seed = terms.rules, f"{attempt.workflow_id}/{attempt.node_id}"
+    if follows_a_try and rules.until is not None:
+        # An outage may have kept the first try from a deadline that was ahead then. One that had passed
+        # before the run began was a mistake for every try.
+        plan(rules, now=min(now, attempt.triggered_at or now), zone=terms.zone, seed=seed)
         rules = replace(rules, if_past="continue")
-    seed = f"{attempt.workflow_id}/{attempt.node_id}"
-    return plan(rules, now=now, zone=operator.dag.timezone, seed=seed)
+    return plan(rules, now=now, zone=terms.zone, seed=seed)
+
+
+def _write(
+    ledger: Ledger, attempt: Attempt, terms: Terms, now: datetime, follows_a_try: bool
+) -> tuple[Delay, str | None]:
+    deadline = _plan(terms, attempt, now, follows_a_try)
+    request = Request(
+        created_at=now,
+        scheduled_at=deadline.at,
+        delay_amount=deadline.amount,
+        delay_unit=deadline.unit,
+        continuation_data=encode_data(terms.data),
+        client_id=parse_client_id(settings.client_id() if terms.client_id is None else terms.client_id),
+        key=terms.key,
+        next_module=terms.next_module,
+        on_signal=terms.on_signal,
+        time_window=deadline.window,
+        target_dag_id=terms.target_dag_id,
+    )
+    if terms.target_dag_id:
+        targets.require_startable(ledger, terms.target_dag_id)
+    why = "; ".join(deadline.notes) or None
+    delay = arming.arm(ledger, attempt, request, why)
+    if delay.created_at != now:
+        return delay, None
+    if why:
+        log.info("About the deadline: %s.", why)
+    return delay, request.continuation_data
+
+
+def stored_data(ledger: Ledger, delay: Delay) -> str:
+    data = queries.data_of(ledger, [delay.id])[delay.id]
+    check_stored(data)
+    return data
 
 
 def arm(
-    operator: BaseDelayOperator, context: Context, *, next_module: str = "", target_dag_id: str | None = None
-) -> tuple[Delay, str]:
-    """Return the task's delay and its stored data: what an earlier try armed, or else a new one."""
-    attempt, now = attempt_of(context), utcnow()
-    delay = arming.adopt(open_ledger(), attempt, now) if attempt.try_number > 1 else None
-    data = None
+    ledger: Ledger, attempt: Attempt, terms: Callable[[], Terms], *, is_retry: bool, debounce: bool
+) -> Armed:
+    """Return the task's delay: what an earlier try armed, or else a new one, which alone reads ``terms``."""
+    now, data = ledger.now(), None
+    delay, kind = arming.adopt(ledger, attempt) if attempt.try_number > 1 else (None, None)
     if delay is None:
-        deadline = _plan(operator, attempt, now)
-        request = Request(
-            delay_node_id=attempt.node_id,
-            created_at=now,
-            scheduled_at=deadline.at,
-            delay_amount=deadline.amount,
-            delay_unit=deadline.unit,
-            continuation_data=encode_data(operator.data),
-            client_id=parse_client_id(
-                settings.client_id() if operator.client_id is None else operator.client_id
-            ),
-            key=read_key(operator.key, operator.debounce),
-            next_module=next_module,
-            time_window=deadline.window,
-            target_dag_id=target_dag_id,
-        )
-        if target_dag_id:
-            supervisor.require_dispatch(target_dag_id)
-        why = "; ".join(deadline.notes) or None
-        delay = arming.arm(open_ledger(), attempt, request, why)
-        if delay.created_at == now:
-            data = request.continuation_data
-            if why:
-                operator.log.info("The deadline moved: %s.", why)
-    if operator.debounce and delay.key and delay.is_waiting:
-        cancelled = {row.id: row for row in steering.debounce(open_ledger(), delay, utcnow())}
-        delay = cancelled.get(delay.id, delay)
-    return delay, data or queries.data_of(open_ledger(), [delay.id])[delay.id]
+        delay, data = _write(ledger, attempt, terms(), now, is_retry or kind is Try.UNSURE)
+    (delay,) = notices.collect(ledger, [delay], now)
+    if debounce and delay.key and delay.is_waiting:
+        delay = next((row for row in steering.debounce(ledger, delay, now) if row.id == delay.id), delay)
+    return Armed(delay, data or stored_data(ledger, delay), now)

@@ -1,27 +1,23 @@
-"""What ``airflow delays check`` looks at."""
+"""Whether all that delays rely on is well: what ``check``, ``GET /health`` and the page show."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import datetime
 from typing import Literal, NamedTuple
 
 import sqlalchemy as sa
-from airflow.configuration import conf
-from airflow.jobs.job import Job, JobState
-from airflow.models.dag import DagModel
-from airflow.models.trigger import Trigger
-from airflow.utils.session import create_session
+from airflow.sdk.configuration import conf
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import DelayError
-from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.database import check_tables
-from airflow_delay_provider.ledger.model import Status, iso, utcnow
+from airflow_delay_provider.ledger import holds, locks, queries
+from airflow_delay_provider.ledger.database import Ledger, check_tables
+from airflow_delay_provider.ledger.filters import EVERYTHING, IS_PAUSE, Filter, Scope
+from airflow_delay_provider.ledger.model import Status, iso
 from airflow_delay_provider.ledger.schema import REVISION, delays
-from airflow_delay_provider.ledger.versions import revision_of
-from airflow_delay_provider.monitor.airflow_api import AirflowApi, NotCleared
+from airflow_delay_provider.runtime import database, scheduler
 from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.service.lateness import overdue_before
-
-_IS_DELAYED_RUN = delays.c.target_dag_id.is_not(None)
+from airflow_delay_provider.service.inputs import overdue_before
 
 
 class Finding(NamedTuple):
@@ -31,91 +27,106 @@ class Finding(NamedTuple):
     detail: str
 
 
-def _count(*conditions: sa.ColumnElement[bool]) -> int:
-    return int(open_ledger().read(sa.select(sa.func.count()).where(*conditions))[0][0])
-
-
 def _ledger() -> Finding:
-    with open_ledger().connect() as connection:
+    ledger = open_ledger()
+    with ledger.connect() as connection:
         check_tables(connection)
-        revision, kind = revision_of(connection), connection.dialect.name
-    if revision != REVISION:
+    locks.try_writing(ledger)
+    return Finding("ok", f"Reachable and writable ({ledger.kind}), at revision {REVISION}.")
+
+
+def _keeper(ledger: Ledger, now: datetime) -> Finding:
+    lease = locks.look(ledger, locks.KEEPER)
+    if lease and lease.ends_at and lease.ends_at > now:
+        return Finding("ok", f"Active in the API server {lease.holder}.")
+    since = (
+        f"None has been active since {iso(lease.ends_at)}" if lease and lease.ends_at else "None has ever run"
+    )
+    return Finding(
+        "fault",
+        f"{since}, so delayed runs are late and waiting runs slow the scheduler. "
+        "Start an API server that has this provider and this ledger, and read its log.",
+    )
+
+
+def _hints() -> Finding:
+    if not settings.scheduler_hints():
+        return Finding("ok", "Off, by [delay] scheduler_hints.")
+    if unexpected := scheduler.what_is_unexpected():
         return Finding(
-            "fault", f"It is at revision {revision!r}, not {REVISION!r}. Run `airflow delays migrate`."
+            "warning",
+            f"Off, because Airflow's tables are not as expected ({unexpected}). Waiting runs count toward "
+            "max_active_runs and slow the scheduler. Upgrade the provider.",
         )
-    return Finding("ok", f"Reachable ({kind}), at revision {revision}.")
+    return Finding("ok", "On.")
 
 
 def _triggerer() -> Finding:
-    with create_session() as session:
-        jobs = session.scalars(sa.select(Job).filter_by(job_type="TriggererJob", state=JobState.RUNNING))
-        alive = sum(job.is_alive() for job in jobs)
-        triggers = session.scalar(sa.select(sa.func.count(Trigger.id))) or 0
+    alive, triggers = database.triggerer_load()
     if not alive:
-        return Finding("fault", "None is alive, so delays end late. Start `airflow triggerer`.")
+        return Finding("fault", "None is alive, so delays end a few seconds late. Start `airflow triggerer`.")
     slots = alive * conf.getint("triggerer", "capacity")
     load = f"{alive} alive, with {triggers:,} triggers for {slots:,} slots."
     if triggers >= slots:
-        return Finding("fault", f"{load} Raise [triggerer] capacity, or start another triggerer.")
+        return Finding(
+            "warning",
+            f"{load} The keeper ends the delays that get none, but other deferred tasks wait for one. "
+            "Raise [triggerer] capacity, or start another triggerer.",
+        )
     return Finding("ok", load)
 
 
-def _dag(dag_id: str, factory: str) -> Finding:
-    with create_session() as session:
-        dag = session.get(DagModel, dag_id)
-        if dag is None or dag.is_stale:
-            fix = f"Add a DAG file that calls airflow_delay_provider.{factory}(), or mend its import error."
-            return Finding("fault", f"The DAG {dag_id} is missing. {fix}")
-        if dag.is_paused:
-            return Finding("fault", f"The DAG {dag_id} is paused. Run `airflow dags unpause {dag_id}`.")
+def _monitor() -> Finding:
+    dag_id = settings.MONITOR_DAG_ID
+    dag = database.dags([dag_id]).get(dag_id)
+    if dag is None or dag.is_stale:
+        fix = "Add a DAG file that calls airflow_delay_provider.monitor_dag(), or mend its import error."
+        return Finding("fault", f"The DAG {dag_id} is missing. {fix}")
+    if dag.is_paused:
+        return Finding("fault", f"The DAG {dag_id} is paused. Run `airflow dags unpause {dag_id}`.")
     return Finding("ok", f"The DAG {dag_id} is installed and unpaused.")
 
 
-def _monitor() -> Finding:
-    return _dag(settings.MONITOR_DAG_ID, "monitor_dag")
-
-
-def _backfill() -> Finding:
-    try:
-        AirflowApi().client().close()
-    except NotCleared as error:
-        # The watchdog still ends a stuck delay, and workers may reach a host that this machine cannot.
-        return Finding("warning", f"The monitor cannot backfill: {error}")
-    return Finding("ok", f"The Connection {settings.api_conn_id()!r} logs in.")
-
-
-def _dispatcher() -> Finding:
-    finding = _dag(settings.DISPATCHER_DAG_ID, "dispatcher_dag")
-    if finding.status == "ok":
-        return finding
-    if pending := _count(queries.IS_WAITING, _IS_DELAYED_RUN):
-        return Finding("fault", f"Delayed runs pending: {pending:,}. {finding.detail}")
-    return Finding("ok", "Not running, and no delayed run needs it.")
-
-
-def _overdue() -> Finding:
-    overdue = queries.Filter(status=Status.WAITING, due_before=overdue_before())
-    for oldest in queries.search(open_ledger(), overdue, limit=1):
+def _overdue(ledger: Ledger, now: datetime, scope: Scope) -> Finding:
+    late = Filter(
+        status=Status.WAITING,
+        due_before=overdue_before(now),
+        held=False,
+        holds=holds.active(ledger, now),
+        scope=scope,
+    )
+    # The keeper gives a reason to the rows that it holds back, and "delayed runs" reports the bad reasons.
+    if unexplained := queries.count(ledger, late, delays.c.error_message.is_(None)):
         return Finding(
             "fault",
-            f"{queries.count(open_ledger(), overdue):,} overdue, the oldest (delay {oldest.id}) since "
-            f"{iso(oldest.scheduled_at)}. See `airflow delays list --status overdue`, and check that the "
-            "scheduler runs and that their DAGs are unpaused.",
+            f"{unexplained:,} overdue with no reason. See `airflow delays list --status overdue`, "
+            "and check that the API server and the triggerer run.",
         )
+    if held_back := queries.count(ledger, late):
+        return Finding("ok", f"{held_back:,} wait for a DAG that is paused, busy or failing, and say why.")
     return Finding("ok", "Nothing is overdue.")
 
 
-def _delayed_runs() -> Finding:
-    if failing := _count(
-        queries.IS_WAITING, delays.c.scheduled_at <= utcnow(), delays.c.failing_since.is_not(None)
-    ):
+def _delayed_runs(ledger: Ledger, now: datetime, scope: Scope) -> Finding:
+    due = Filter(status=Status.WAITING, due_before=now, scope=scope)
+    if failing := queries.count(ledger, due, delays.c.failing_since.is_not(None)):
         fix = "Find them with `airflow delays list --status overdue`; `airflow delays show ID` says why."
         return Finding("fault", f"{failing:,} failing to start. {fix}")
-    if failed := _count(delays.c.status == Status.ERROR.value, _IS_DELAYED_RUN):
-        # Not a fault, which would last until the rows are purged.
+    if failed := queries.count(ledger, replace(due, status=Status.ERROR, due_before=None), ~IS_PAUSE):
+        # Not a fault, which would last until somebody cancels or purges the rows.
         fix = "Find them with `airflow delays list --status error`; `airflow delays resume ID` tries again."
         return Finding("warning", f"{failed:,} given up on. {fix}")
     return Finding("ok", "None is failing.")
+
+
+def _tasks(ledger: Ledger, scope: Scope) -> Finding:
+    failed = Filter(status=Status.ERROR, scope=scope)
+    if in_vain := queries.count(ledger, failed, delays.c.executed_at.is_not(None)):
+        fix = "Find them with `airflow delays list --status error`, and clear or mark their tasks."
+        return Finding(
+            "warning", f"{in_vain:,} fired, but nothing followed, because their tasks failed. {fix}"
+        )
+    return Finding("ok", "No task has failed after its delay fired.")
 
 
 def _attempt(check: Callable[[], Finding]) -> Finding:
@@ -128,11 +139,16 @@ def _attempt(check: Callable[[], Finding]) -> Finding:
         return Finding("fault", f"{cause} Run `airflow db check` and `airflow db migrate`.")
 
 
-def findings() -> Iterator[tuple[str, Finding]]:
-    ledger = _attempt(_ledger)
-    yield "ledger", ledger
-    checks = {"triggerer": _triggerer, "monitor": _monitor, "backfill": _backfill}
-    if ledger.status == "ok":
-        checks |= {"dispatcher": _dispatcher, "overdue": _overdue, "delayed runs": _delayed_runs}
-    for name, check in checks.items():
-        yield name, _attempt(check)
+def findings(scope: Scope = EVERYTHING) -> dict[str, Finding]:
+    """Run every check. Counts cover the delays in ``scope``."""
+    found = {"ledger": _attempt(_ledger)}
+    checks: dict[str, Callable[[], Finding]] = {"triggerer": _triggerer, "monitor": _monitor, "hints": _hints}
+    if found["ledger"].status == "ok":
+        ledger = open_ledger()
+        checks |= {
+            "keeper": lambda: _keeper(ledger, ledger.now()),
+            "overdue": lambda: _overdue(ledger, ledger.now(), scope),
+            "delayed runs": lambda: _delayed_runs(ledger, ledger.now(), scope),
+            "tasks": lambda: _tasks(ledger, scope),
+        }
+    return found | {name: _attempt(check) for name, check in checks.items()}

@@ -11,8 +11,7 @@ from airflow_delay_provider import settings
 from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.firing import Claim
-from airflow_delay_provider.runtime import supervisor
-from airflow_delay_provider.service.endings import ENDINGS, close_ended
+from airflow_delay_provider.service import firing
 from airflow_delay_provider.triggers.polling import LedgerThread
 from airflow_delay_provider.triggers.watcher import Verdict, watcher_of
 
@@ -24,7 +23,7 @@ class DelayTrigger(BaseTrigger):
     """Execute the row at its deadline, or send the task back to a worker when the row has changed.
 
     :param ends_task: Whether the task can succeed without a worker.
-    :param has_window: Whether firing late needs a look at the row's window.
+    :param has_window: Not read. Triggers that wait across an upgrade have it stored.
     """
 
     def __init__(
@@ -46,7 +45,7 @@ class DelayTrigger(BaseTrigger):
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         claim = Claim(self.delay_id, self.ti_id, datetime.fromisoformat(self.scheduled_at))
-        verdict = await watcher_of(asyncio.get_running_loop()).wait(claim, self.has_window)
+        verdict = await watcher_of(asyncio.get_running_loop()).wait(claim)
         yield (
             TaskSuccessEvent() if verdict == Verdict.FIRED and self.ends_task else TriggerEvent(verdict.value)
         )
@@ -57,10 +56,8 @@ class DelayTrigger(BaseTrigger):
     def _close_if_task_ended(self, ledger: Ledger) -> None:
         # Airflow also calls on_kill() after a clear, and when a trigger moves to another triggerer.
         delay = queries.get(ledger, self.delay_id)
-        if delay.ti_id == self.ti_id:
-            state = supervisor.task_states([delay])[delay.id]
-            if state in ENDINGS:
-                close_ended(ledger, [delay], state, "triggerer")
+        if delay.ti_id == self.ti_id and delay.is_waiting:
+            firing.close_ended(ledger, [delay], firing.task_states([delay]), ledger.now(), "triggerer")
 
 
 class LedgerTrigger(BaseTrigger):

@@ -10,13 +10,15 @@ from functools import lru_cache
 from itertools import islice
 
 from airflow_delay_provider import settings
-from airflow_delay_provider.ledger import firing
+from airflow_delay_provider.ledger import pauses
 from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger
 from airflow_delay_provider.ledger.firing import Claim
 from airflow_delay_provider.ledger.model import Delay, Status, utcnow
+from airflow_delay_provider.service import firing
 from airflow_delay_provider.triggers.polling import POLL_SECONDS, LedgerThread
 
 _POLL = timedelta(seconds=POLL_SECONDS)
+_RESYNC = timedelta(seconds=30)
 
 
 class Verdict(StrEnum):
@@ -28,7 +30,6 @@ class Verdict(StrEnum):
 @dataclass(eq=False, slots=True)
 class _Wait:
     claim: Claim
-    has_window: bool
     verdict: asyncio.Future[Verdict]
     fire_at: datetime
 
@@ -40,11 +41,7 @@ def _judge(claim: Claim, row: Delay | None) -> Verdict | None:
         return Verdict.CHANGED
     if row.is_waiting:
         return None
-    return Verdict.FIRED if row.status == Status.EXECUTED else Verdict.CHANGED
-
-
-def _fire(ledger: Ledger, claims: list[Claim]) -> dict[int, Delay]:
-    return firing.fire(ledger, claims, utcnow())
+    return Verdict.FIRED if row.status == Status.EXECUTED and not row.signalled_at else Verdict.CHANGED
 
 
 class Watcher:
@@ -54,13 +51,16 @@ class Watcher:
         self._unchecked: set[int] = set()
         self._answered = asyncio.Event()
         self._outage_waiters = 0
+        # How far the ledger's clock is ahead of this machine's. It only says when to try: the ledger decides.
+        self._skew = timedelta()
+        self._synced_at: datetime | None = None
         self._next_poll = self._next_fire = utcnow()
         self._wake = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
-    async def wait(self, claim: Claim, has_window: bool) -> Verdict:
+    async def wait(self, claim: Claim) -> Verdict:
         """Wait until the row is executed, or is no longer as claimed."""
-        wait = _Wait(claim, has_window, asyncio.get_running_loop().create_future(), claim.scheduled_at)
+        wait = _Wait(claim, asyncio.get_running_loop().create_future(), claim.scheduled_at)
         self._waits.setdefault(claim.id, set()).add(wait)
         self._unchecked.add(claim.id)
         if wait.fire_at < self._next_fire:
@@ -89,17 +89,33 @@ class Watcher:
             # A fresh context, or the watcher's lines would go to the first task's log.
             self._task = asyncio.create_task(self._run(), name="delay-watcher", context=contextvars.Context())
 
+    def _now(self) -> datetime:
+        return utcnow() + self._skew
+
+    def _sync(self, ledger: Ledger) -> datetime:
+        now = ledger.now()
+        self._skew, self._synced_at = now - utcnow(), now
+        return now
+
+    def _fire(self, ledger: Ledger, claims: list[Claim]) -> dict[int, Delay]:
+        return firing.fire(ledger, claims, self._sync(ledger))
+
+    def _look(self, ledger: Ledger, first_looks: list[int]) -> dict[int, Delay]:
+        if self._synced_at is None or abs(self._now() - self._synced_at) > _RESYNC:
+            self._sync(ledger)
+        return pauses.steered(ledger, first_looks)
+
     async def _run(self) -> None:
         while self._waits or self._outage_waiters:
-            if self._next_fire <= utcnow():
+            if self._next_fire <= self._now():
                 await self._fire_due()
             # The second test catches a clock that was set back.
-            if not timedelta() < self._next_poll - utcnow() <= _POLL:
+            if not timedelta() < self._next_poll - self._now() <= _POLL:
                 await self._poll()
             self._wake.clear()
             with suppress(TimeoutError):
                 async with asyncio.timeout(
-                    (min(self._next_poll, self._next_fire) - utcnow()).total_seconds()
+                    min(self._next_poll - self._now(), self._next_fire - self._now(), _POLL).total_seconds()
                 ):
                     await self._wake.wait()
 
@@ -107,32 +123,28 @@ class Watcher:
         return [wait for waits in self._waits.values() for wait in waits if not wait.verdict.done()]
 
     async def _fire_due(self) -> None:
-        now, grace = utcnow(), settings.grace()
+        now = self._now()
         due = sorted(
             (wait for wait in self._open_waits() if wait.fire_at <= now), key=lambda wait: wait.fire_at
         )
-        batch = []
-        for wait in due[:BATCH_SIZE]:
-            if wait.has_window and now - wait.claim.scheduled_at > grace:
-                # A worker decides whether the window is still open.
-                wait.verdict.set_result(Verdict.CHANGED)
-            else:
-                batch.append(wait)
-        rows = await self._thread.attempt(_fire, [wait.claim for wait in batch]) if batch else None
+        batch = due[:BATCH_SIZE]
+        rows = await self._thread.attempt(self._fire, [wait.claim for wait in batch]) if batch else None
         if rows is not None:
             for wait in batch:
-                # A row that a backfill holds is tried again.
-                wait.fire_at = utcnow() + _POLL
-                self._settle(wait, rows.get(wait.claim.id))
+                row = rows.get(wait.claim.id)
+                self._settle(wait, row)
+                # A row that was locked is soon tried again. The keeper fires a held one when its hold ends.
+                pause = settings.grace() if row and row.hold_id else _POLL / 4
+                wait.fire_at = max(wait.claim.scheduled_at, self._now() + pause)
         self._next_fire = min((wait.fire_at for wait in self._open_waits()), default=now + timedelta(days=1))
 
     async def _poll(self) -> None:
-        self._next_poll = utcnow() + _POLL
+        self._next_poll = self._now() + _POLL
         first_looks = {
             delay_id: set(self._waits[delay_id]) for delay_id in islice(self._unchecked, BATCH_SIZE)
         }
         self._unchecked -= first_looks.keys()
-        rows = await self._thread.attempt(firing.changes, list(first_looks))
+        rows = await self._thread.attempt(self._look, list(first_looks))
         if rows is None:
             self._unchecked |= first_looks.keys() & self._waits.keys()
             return
@@ -145,11 +157,13 @@ class Watcher:
             for wait in self._waits[delay_id]:
                 self._settle(wait, rows[delay_id])
 
-    @staticmethod
-    def _settle(wait: _Wait, row: Delay | None) -> None:
+    def _settle(self, wait: _Wait, row: Delay | None) -> None:
         verdict = _judge(wait.claim, row)
         if verdict and not wait.verdict.done():
             wait.verdict.set_result(verdict)
+        elif row and not row.hold_id and wait.fire_at > row.scheduled_at + _POLL and row.resumed_at:
+            # It was resumed while it was held, which left its deadline as it was.
+            wait.fire_at = self._next_fire = row.scheduled_at
 
 
 @lru_cache(maxsize=1)

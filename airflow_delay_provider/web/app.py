@@ -6,6 +6,7 @@ from typing import Any
 from airflow.api_fastapi.core_api.security import get_user
 from fastapi import Depends, FastAPI, HTTPException
 from fastapi.responses import FileResponse
+from starlette.types import Lifespan
 
 from airflow_delay_provider import __version__
 from airflow_delay_provider.web import api
@@ -16,8 +17,9 @@ from airflow_delay_provider.web.problems import explain_failures
 _FILES = {path.name: path for path in (Path(__file__).parent / "static").iterdir()}
 
 
-def create_app() -> FastAPI:
+def create_app(lifespan: Lifespan[FastAPI]) -> FastAPI:
     app = FastAPI(
+        lifespan=lifespan,
         title="Airflow delays",
         version=__version__,
         servers=[{"url": airflow_path("/delays")}],

@@ -18,7 +18,7 @@ MISTAKES = [
     ({**MINUTE, "until": "2040-01-01"}, "INVALID_DELAY_AMOUNT"),
     ({"delay_amount": "{{ params.n }}", "delay_unit": "weeks"}, "INVALID_DELAY_UNIT"),
     ({"until": "03/04/2031"}, "INVALID_EXECUTION_TIME"),
-    ({**MINUTE, "data": {"a": {1}}}, "INVALID_DATA"),
+    ({**MINUTE, "data": {"a": b"x"}}, "INVALID_DATA"),
     ({**MINUTE, "client_id": "acme"}, "INVALID_ARGUMENT"),
     ({**MINUTE, "key": "k" * 256}, "INVALID_ARGUMENT"),
     ({**MINUTE, "window": Window(timezone="Europe/Madird")}, "INVALID_WINDOW"),
@@ -109,7 +109,7 @@ with time_machine.travel(os.environ["TODAY"]):
         a = DelayOperator(task_id="a", delay_amount=1, delay_unit="days", window=window, data={"a": 1})
         b = DelayOperator.partial(task_id="b", window=window).expand(duration=["PT1H"])
         a >> b >> DelayedRunOperator(task_id="c", trigger_dag_id="x", until="2035-01-01")
-    print([DagSerialization.to_json(each) for each in (dag, monitor_dag(), dispatcher_dag())])
+    print([DagSerialization.to_json(each) for each in (dag, monitor_dag()))])
 """
     first, second = (run_python(code, TODAY=day, PYTHONHASHSEED="0") for day in ("2030-06-01", "2039-06-01"))
     assert first == second
@@ -119,7 +119,7 @@ def test_a_dag_file_loads_neither_the_ledger_nor_its_libraries():
     code = """
 import sys, airflow.sdk
 before = set(sys.modules)
-from airflow_delay_provider import DelayedRunOperator, DelayOperator, Window, dispatcher_dag, monitor_dag
+from airflow_delay_provider import DelayedRunOperator, DelayOperator, Window, monitor_dag
 heavy = ("ledger", "alembic", "holidays", "fastapi")
 print([module for module in set(sys.modules) - before if any(word in module for word in heavy)])
 """

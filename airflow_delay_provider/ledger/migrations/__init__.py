@@ -1,6 +1,7 @@
 """Creating and upgrading the tables, with Alembic and a version table of our own."""
 
 import io
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,15 +10,16 @@ from typing import Any
 import sqlalchemy as sa
 from alembic import command
 from alembic.config import Config
-from alembic.script import ScriptDirectory
 
-from airflow_delay_provider.errors import InvalidTableStructure, LedgerUnavailable
-from airflow_delay_provider.ledger.database import Ledger, atomic, check_tables
-from airflow_delay_provider.ledger.schema import REVISION, VERSION_TABLE, metadata
-from airflow_delay_provider.ledger.versions import revision_of
+from airflow_delay_provider.errors import LedgerUnavailable
+from airflow_delay_provider.ledger.database import Ledger, atomic, check_tables, refuse_foreign_table
+from airflow_delay_provider.ledger.schema import REVISION, VERSION_TABLE, metadata, revision_of
 
 _POSTGRES_LOCK = 0x64656C617973  # "delays"
-_MYSQL_LOCK = "CONCAT('workflow_delays.', MD5(DATABASE()))"
+# Locks are the server's, and their names have at most 64 characters. A shared name only makes one wait.
+_MYSQL_LOCK = "LEFT(CONCAT('workflow_delays.', DATABASE()), 64)"
+# Alembic keeps the running migration in a global.
+_in_this_process = threading.Lock()
 
 
 def _config(**target: Any) -> Config:
@@ -26,22 +28,19 @@ def _config(**target: Any) -> Config:
     return config
 
 
-def _scripts() -> ScriptDirectory:
-    return ScriptDirectory.from_config(_config())
-
-
 @contextmanager
 def _alone(connection: sa.Connection) -> Iterator[None]:
     """Keep a second migration waiting until this one is done."""
     if connection.dialect.name != "mysql":
         with atomic(connection):
             if connection.dialect.name == "postgresql":
+                connection.exec_driver_sql("SET LOCAL lock_timeout = '20s'")
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_POSTGRES_LOCK})")
             yield
         return
     # MySQL commits at each DDL statement, so there a transaction would hold nothing.
-    if not connection.exec_driver_sql(f"SELECT GET_LOCK({_MYSQL_LOCK}, 60)").scalar():
-        raise LedgerUnavailable("another migration has run for over a minute. Try again when it is done.")
+    if not connection.exec_driver_sql(f"SELECT GET_LOCK({_MYSQL_LOCK}, 20)").scalar():
+        raise LedgerUnavailable("another migration is running. Try again when it is done.")
     try:
         yield
     finally:
@@ -50,21 +49,15 @@ def _alone(connection: sa.Connection) -> Iterator[None]:
 
 def migrate(ledger: Ledger) -> bool:
     """Bring the tables up to date, and return whether anything had to be done."""
-    with ledger.connect(diagnose=False) as connection, _alone(connection):
-        revision = revision_of(connection)
-        if revision is None:
-            check_tables(connection, may_be_missing=True)
-        elif revision not in {script.revision for script in _scripts().walk_revisions()}:
-            raise InvalidTableStructure(
-                f"the ledger is at revision {revision!r}, which a newer release wrote. Upgrade the provider."
-            )
-        elif revision == REVISION:
-            # Someone may have dropped a table and left its version behind.
-            check_tables(connection, may_be_missing=True)
-            inspector = sa.inspect(connection)
-            missing = [table for table in metadata.sorted_tables if not inspector.has_table(table.name)]
-            metadata.create_all(connection, missing)
-            return bool(missing)
+    with _in_this_process, ledger.connect(migrating=True) as connection, _alone(connection):
+        revision, inspector = revision_of(connection), sa.inspect(connection)
+        is_whole = all(inspector.has_table(table.name) for table in metadata.sorted_tables)
+        if revision and (revision > REVISION or (revision == REVISION and is_whole)):
+            check_tables(connection)
+            return False
+        refuse_foreign_table(connection)
+        # Each step skips what is there, so starting from the first also brings back a dropped table.
+        command.stamp(_config(connection=connection), "base", purge=True)
         command.upgrade(_config(connection=connection), REVISION)
         return True
 

@@ -1,1 +1,0 @@
-"""The DAG that starts delayed runs."""

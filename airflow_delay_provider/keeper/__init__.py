@@ -1,0 +1,1 @@
+"""The keeper: all that needs Airflow's own database. It runs in the API server."""

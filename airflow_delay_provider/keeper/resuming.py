@@ -1,0 +1,77 @@
+"""Firing the pauses that the triggerer has not, and resuming their tasks in bulk."""
+
+import time
+from collections.abc import Sequence
+from datetime import datetime, timedelta
+
+from airflow_delay_provider import settings
+from airflow_delay_provider.ledger import holds, pauses, queries
+from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger, batched
+from airflow_delay_provider.ledger.model import Delay, Status, utcnow
+from airflow_delay_provider.runtime import scheduler, tasks
+from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.service import firing
+
+# How long the trigger has to fire a row, and to send the task of a changed row to a worker.
+LATE = timedelta(seconds=2)
+UNSEEN = timedelta(seconds=1)
+# A mark can last, as in a paused DAG. New marks are looked at in every round, and all of them now and then.
+_RECENT = timedelta(seconds=6)
+_SWEEP = timedelta(seconds=4)
+
+
+def _ends_without_a_worker(delay: Delay, wait: tasks.Deferral) -> bool:
+    """Tell whether the output that the task pushed before it deferred is still the right one."""
+    if delay.status != Status.EXECUTED or delay.signalled_at or not wait.kwargs.get("ends_task"):
+        return False
+    return datetime.fromisoformat(wait.kwargs["scheduled_at"]) == delay.scheduled_at
+
+
+def follow(ledger: Ledger, delays: Sequence[Delay], now: datetime) -> None:
+    """Bring a batch of rows that are late or marked into line with their tasks."""
+    states = firing.task_states(delays)
+    fired = {delay.id: delay for delay in firing.fire_late(ledger, delays, states, now - LATE, now)}
+    paused = [fired.get(delay.id, delay) for delay in delays if not delay.target_dag_id]
+    waits = tasks.deferrals([delay for delay in paused if states[delay.id] == "deferred"])
+    ending, resuming, waiting = [], [], set()
+    for delay in paused:
+        if (wait := waits.get(delay.ti_id)) is None:
+            continue
+        is_unseen = delay.id in fired or (delay.changed_at and now - delay.changed_at >= UNSEEN)
+        if _ends_without_a_worker(delay, wait):
+            ending.append(wait)
+        # A task whose worker cannot reach the ledger would only come straight back.
+        elif is_unseen and not wait.classpath.endswith(".LedgerTrigger"):
+            resuming.append(wait)
+        else:
+            waiting.add(delay.id)
+    tasks.succeed(ending)
+    tasks.send_to_worker(resuming)
+    firing.close_ended(ledger, delays, states, now, "keeper")
+    if settings.scheduler_hints():
+        scheduler.wake([delay for delay in paused if delay.id not in waiting], utcnow())
+
+
+class Resumer:
+    def __init__(self) -> None:
+        self._swept_at: datetime | None = None
+
+    def work(self) -> float:
+        ledger, began = open_ledger(), time.monotonic()
+        now = ledger.now()
+        has_more = holds.put_back(ledger, now)
+        deadline = pauses.next_deadline(ledger)
+        if deadline and deadline <= now - LATE and (late := pauses.due(ledger, now - LATE)):
+            follow(ledger, late, now)
+            has_more |= len(late) == BATCH_SIZE
+        marked = recent = pauses.changed(ledger, now - _RECENT)
+        if self._swept_at is None or abs(now - self._swept_at) >= _SWEEP:
+            self._swept_at, marked = now, list(dict.fromkeys(recent + pauses.changed(ledger)))
+        for ids in batched(marked):
+            follow(ledger, queries.get_many(ledger, ids), now)
+        if has_more:
+            return 0.05
+        spent = time.monotonic() - began
+        # Just after the next deadline, when its trigger has fired the row.
+        until_fired = (deadline - now).total_seconds() - spent + 0.05 if deadline else 1.0
+        return min(1.0, max(0.25, 2 * spent) if recent or until_fired <= 0 else until_fired)

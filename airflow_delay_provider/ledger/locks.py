@@ -1,0 +1,60 @@
+"""Named rows: the keeper's lease, and what makes the calls of one series take turns."""
+
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from airflow_delay_provider.ledger.database import Ledger, Transaction, transactional
+from airflow_delay_provider.ledger.schema import locks
+
+KEEPER = "keeper"
+
+
+class Lock(NamedTuple):
+    holder: str | None
+    ends_at: datetime | None
+
+
+def _select(name: str) -> sa.Select[str | None, datetime | None]:
+    return sa.select(locks.c.holder, locks.c.ends_at).where(locks.c.name == name)
+
+
+def look(source: Ledger | Transaction, name: str) -> Lock | None:
+    return next(map(Lock._make, source.read(_select(name))), None)
+
+
+def take(tx: Transaction, name: str) -> Lock:
+    """Lock the row until the transaction ends. It is made if need be."""
+    for found in tx.read(_select(name).with_for_update()):
+        return Lock._make(found)
+    tx.insert(locks, {"name": name})
+    return Lock(None, None)
+
+
+def write(tx: Transaction, name: str, lock: Lock) -> None:
+    tx.connection.execute(locks.update().where(locks.c.name == name).values(lock._asdict()))
+
+
+@transactional
+def _open(tx: Transaction, name: str) -> None:
+    take(tx, name)
+
+
+def lease(ledger: Ledger, name: str, holder: str, now: datetime, length: timedelta) -> bool:
+    """Take or renew a lease, unless another holder's is still running. A length of zero gives it up."""
+    if (found := look(ledger, name)) is None:
+        _open(ledger, name)
+    elif found.holder != holder and found.ends_at and found.ends_at > now:
+        return False
+    is_free = (locks.c.holder == holder) | locks.c.ends_at.is_(None) | (locks.c.ends_at <= now)
+    # One statement and no transaction, so that a holder which freezes keeps no lock.
+    with ledger.connect() as connection:
+        statement = locks.update().where(locks.c.name == name, is_free)
+        return bool(connection.execute(statement.values(holder=holder, ends_at=now + length)).rowcount)
+
+
+@transactional
+def try_writing(tx: Transaction) -> None:
+    """Raise if the ledger is read-only. It changes nothing."""
+    tx.connection.execute(locks.update().where(locks.c.id == 0).values(holder=None))

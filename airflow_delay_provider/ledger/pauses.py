@@ -1,0 +1,120 @@
+"""The life cycle of a pause: a delay that holds a deferred task.
+
+``changed_at`` marks a row whose task has something to follow. A worker clears it when it has seen a move
+or a cancel. An executed row keeps it until its task has ended, so that a task which fails is noticed.
+"""
+
+from collections.abc import Collection, Mapping
+from datetime import datetime
+from enum import StrEnum
+
+import sqlalchemy as sa
+
+from airflow_delay_provider.ledger import arming
+from airflow_delay_provider.ledger.database import (
+    BATCH_SIZE,
+    SELECT_DELAYS,
+    Ledger,
+    Transaction,
+    transactional,
+)
+from airflow_delay_provider.ledger.filters import IS_CHANGED, IS_PAUSE, IS_WAITING, unindexed
+from airflow_delay_provider.ledger.model import Attempt, Delay, Status
+from airflow_delay_provider.ledger.queries import Selection
+from airflow_delay_provider.ledger.schema import delays
+from airflow_delay_provider.ledger.tries import Try
+
+
+class Phase(StrEnum):
+    WAITING = "waiting"
+    # These two are due, and have their outcome. They fire in a moment, or when a hold lets them.
+    RESUMED = "resumed"
+    SIGNALLED = "signalled"
+    ENDED = "ended"
+
+
+ALLOWED = {
+    Phase.WAITING: ("resume", "reschedule", "cancel", "signal"),
+    Phase.RESUMED: ("resume", "reschedule", "cancel"),
+    Phase.SIGNALLED: ("resume", "cancel"),
+    Phase.ENDED: (),
+}
+
+
+def phase(row: Delay) -> Phase:
+    if not row.is_waiting:
+        return Phase.ENDED
+    return Phase.SIGNALLED if row.signalled_at else Phase.RESUMED if row.resumed_at else Phase.WAITING
+
+
+def due(ledger: Ledger, by: datetime) -> list[Delay]:
+    """Return the oldest pauses that are due ``by`` then, and that no hold has set aside."""
+    query = SELECT_DELAYS.where(IS_WAITING, delays.c.hold_id == 0, IS_PAUSE, delays.c.scheduled_at <= by)
+    return ledger.read_delays(query.order_by(delays.c.scheduled_at).limit(BATCH_SIZE))
+
+
+def next_deadline(ledger: Ledger) -> datetime | None:
+    query = sa.select(delays.c.scheduled_at).where(IS_WAITING, delays.c.hold_id == 0, IS_PAUSE)
+    # Postgres reads an index in order only if the order names its empty column too.
+    order = [delays.c.target_dag_id] if ledger.kind == "postgresql" else []
+    return next((at for (at,) in ledger.read(query.order_by(*order, delays.c.scheduled_at).limit(1))), None)
+
+
+def unsettled(ledger: Ledger) -> Selection:
+    """Select the delays that may still hold a task."""
+    return Selection.where(ledger, (IS_WAITING & IS_PAUSE) | IS_CHANGED)
+
+
+def changed(ledger: Ledger, since: datetime | None = None) -> list[int]:
+    """Return the ids of the marked rows, of delayed runs too."""
+    query = sa.select(delays.c.id).where(IS_CHANGED, *([delays.c.changed_at >= since] if since else []))
+    return [row.id for row in ledger.read(query.order_by(delays.c.changed_at).limit(20 * BATCH_SIZE))]
+
+
+def steered(ledger: Ledger, also: Collection[int] = ()) -> dict[int, Delay]:
+    """Return, in one query, the pauses with a move or cancel that is unseen, and those in ``also``."""
+    is_pause = unindexed(delays.c.target_dag_id).is_(None)
+    query = SELECT_DELAYS.where(IS_CHANGED, is_pause, unindexed(delays.c.status) != Status.EXECUTED.value)
+    rows = ledger.read_delays(query.union_all(SELECT_DELAYS.where(delays.c.id.in_(also))) if also else query)
+    return {row.id: row for row in rows}
+
+
+@transactional
+def catch_up(tx: Transaction, attempt: Attempt) -> Delay | None:
+    """Return the task's row, and note that the task has seen its changes."""
+    if (own := arming.lock_own(tx, attempt)) is None:
+        return None
+    row, kind = own
+    if kind is Try.OWNER and row.changed_at and row.status != Status.EXECUTED:
+        return tx.update([row], changed_at=None)[0]
+    return row
+
+
+@transactional
+def settle(
+    tx: Transaction,
+    owners: Mapping[int, str],
+    now: datetime,
+    actor: str,
+    ending: tuple[Status, str],
+    has_failed: bool,
+) -> list[Delay]:
+    """Note that tasks have ended or are gone, and return the rows that this closes.
+
+    :param owners: Maps row ids to the ids of the task instances that ended.
+    :param ending: The status and the reason for a row that still waits.
+    :param has_failed: Whether nothing follows the tasks, not even those whose rows were executed.
+    """
+    rows = [row for row in tx.lock(owners) if row.ti_id == owners[row.id]]
+    rows = tx.update(rows, changed_at=None, task_ended_at=now)
+    # A delayed run outlives its task.
+    pauses = [row for row in rows if not row.target_dag_id]
+    waiting = [row for row in pauses if row.is_waiting]
+    in_vain = [row for row in pauses if has_failed and row.status == Status.EXECUTED]
+    nothing_followed = f"Nothing followed this delay, although it fired. {ending[1]}"
+    closed = []
+    for group, (status, reason) in [(waiting, ending), (in_vain, (Status.ERROR, nothing_followed))]:
+        ended = tx.close(group, status, now, error_message=reason)
+        tx.record("failed" if status == Status.ERROR else "cancelled", ended, actor, now, reason, group)
+        closed += ended
+    return closed

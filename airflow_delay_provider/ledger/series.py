@@ -1,0 +1,234 @@
+"""Delayed runs that are known by their key across runs: those of ``schedule_runs``, REST and the CLI.
+
+A series is all the rows of one calling task, target, client and key. Each row keeps the time that was asked
+for, apart from its deadline, so asking for that time again undoes nothing that has happened to the row.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import sqlalchemy as sa
+
+from airflow_delay_provider.ledger import locks, steering
+from airflow_delay_provider.ledger.arming import new_columns
+from airflow_delay_provider.ledger.database import (
+    SELECT_DELAYS,
+    Ledger,
+    Transaction,
+    transactional,
+    without_data,
+)
+from airflow_delay_provider.ledger.filters import IS_WAITING, unindexed
+from airflow_delay_provider.ledger.model import Attempt, Delay, Request, Status, node_id
+from airflow_delay_provider.ledger.queries import Selection
+from airflow_delay_provider.ledger.schema import delays
+from airflow_delay_provider.ledger.tries import Try, classify
+
+_IS_IN_A_SERIES = delays.c.requested_at.is_not(None)
+
+
+class IfWaiting(StrEnum):
+    REPLACE = "replace"
+    KEEP = "keep"
+    ADD = "add"
+
+
+class Outcome(StrEnum):
+    ARMED = "armed"
+    REPLACED = "replaced"
+    # It was asked for before. A row that still waits takes the new data.
+    SAME = "same"
+    KEPT = "kept"
+    # The time has passed, and the row that would tell whether it has fired may have been purged.
+    PURGED = "purged"
+
+
+class Result(NamedTuple):
+    outcome: Outcome
+    delay: Delay | None
+
+
+def identity(entry: Request | Delay) -> tuple[str | None, int, str | None]:
+    return entry.target_dag_id, entry.client_id, entry.key
+
+
+def purge_mark(dag_id: str, task_id: str, client_id: int) -> str:
+    """Name the lock whose ``ends_at`` is the latest time that a purged row of this caller had asked for."""
+    return f"purged/{dag_id}/{task_id}/{client_id}"
+
+
+def decide(
+    rows: Sequence[Delay], at: datetime, if_waiting: IfWaiting, attempt: Attempt
+) -> tuple[Outcome, Delay | None]:
+    """Say what a request for ``at`` does, and to which of the series' rows, which are given oldest first."""
+    if not rows:
+        return Outcome.ARMED, None
+    last, adds = rows[-1], if_waiting is IfWaiting.ADD
+    fired = [r for r in rows if r.status == Status.EXECUTED and at in (r.requested_at, r.scheduled_at)]
+    same = [row for row in rows if row.requested_at == at and (adds or last.requested_at == at)]
+    if fired or same:
+        return Outcome.SAME, (fired or [row for row in same if row.is_waiting] or same)[-1]
+    if adds:
+        return Outcome.ARMED, None
+    if attempt.run_id and (last.workflow_id, last.map_index) == (attempt.workflow_id, attempt.map_index):
+        # A time such as "now" differs in each try of one task, and must not fire in each.
+        kind = classify(attempt, last)
+        if kind in (Try.RETRY, Try.SUPERSEDED) or (kind is not Try.CLEAR and not last.is_waiting):
+            return Outcome.KEPT, last
+    if not (waiting := [row for row in rows if row.is_waiting]):
+        return Outcome.ARMED, None
+    if if_waiting is IfWaiting.KEEP:
+        return Outcome.KEPT, waiting[-1]
+    return (Outcome.ARMED, None) if waiting[-1].lease_until else (Outcome.REPLACED, waiting[-1])
+
+
+def _surplus(rows: Sequence[Delay], kept: Delay | None, at: datetime, if_waiting: IfWaiting) -> list[Delay]:
+    """Return the waiting rows that the request makes one too many."""
+    takes_their_place = kept is None or kept.is_waiting
+    return [
+        row
+        for row in rows
+        if row.is_waiting
+        and row is not kept
+        # Release 0.1.0, which left triggered_at empty, wrote a row in every run of the caller.
+        and (
+            row.requested_at == at
+            or (takes_their_place and (if_waiting is IfWaiting.REPLACE or not row.triggered_at))
+        )
+    ]
+
+
+def _withdraw(tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str) -> int:
+    """Cancel rows and take them out of their series, so that asking again arms again."""
+    cancelled = steering.supersede(tx, rows, now, actor, reason)
+    tx.update(cancelled, requested_at=None)
+    return len(cancelled)
+
+
+def _lock(
+    tx: Transaction, attempt: Attempt, requests: Sequence[Request]
+) -> tuple[dict[Any, list[Delay]], dict[int, str]]:
+    """Return the rows of each request's series, and the data of those that wait."""
+    locks.take(tx, f"series/{attempt.dag_id}/{attempt.task_id}")
+    query = SELECT_DELAYS.add_columns(sa.case((IS_WAITING, delays.c.continuation_data))).where(
+        delays.c.key.in_({request.key for request in requests}),
+        delays.c.client_id.in_({request.client_id for request in requests}),
+        unindexed(delays.c.dag_id) == attempt.dag_id,
+        delays.c.task_id == attempt.task_id,
+        _IS_IN_A_SERIES,
+    )
+    series, data = defaultdict(list), {}
+    for *fields, text in sorted(map(tuple, tx.read(query.with_for_update()))):
+        row = Delay._make(fields)
+        series[identity(row)].append(row)
+        data[row.id] = text
+    return series, data
+
+
+def _insert(tx: Transaction, attempt: Attempt, requests: Sequence[Request]) -> list[Delay]:
+    if not requests:
+        return []
+    fresh = {}
+    for request in requests:
+        columns = new_columns(attempt, request) | {"requested_at": request.scheduled_at}
+        name = node_id(f"{attempt.node_id}/{request.target_dag_id}/{request.key}#{columns['token'][:12]}")
+        fresh[name] = columns | {"delay_node_id": name}
+    tx.connection.execute(delays.insert(), list(fresh.values()))
+    own = delays.c.workflow_id == attempt.workflow_id, delays.c.delay_node_id.in_(fresh)
+    ids = dict(tx.read(sa.select(delays.c.delay_node_id, delays.c.id).where(*own)))
+    return [Delay(id=ids[name], **without_data(columns)) for name, columns in fresh.items()]
+
+
+def _was_purged(
+    tx: Transaction, attempt: Attempt, request: Request, marks: dict[int, datetime | None]
+) -> bool:
+    if request.scheduled_at > request.created_at:
+        return False
+    if request.client_id not in marks:
+        mark = locks.look(tx, purge_mark(attempt.dag_id, attempt.task_id, request.client_id))
+        marks[request.client_id] = mark.ends_at if mark else None
+    latest = marks[request.client_id]
+    return latest is not None and request.scheduled_at <= latest
+
+
+@transactional
+def schedule(
+    tx: Transaction, attempt: Attempt, requests: Sequence[Request], if_waiting: IfWaiting, actor: str
+) -> list[Result]:
+    """Carry out a batch of requests, of which no two are of one series."""
+    series, data = _lock(tx, attempt, requests)
+    now, marks = requests[0].created_at, dict[int, datetime | None]()
+    groups: dict[Outcome, list[tuple[Any, Request]]] = defaultdict(list)
+    surplus: list[Delay] = []
+    for request in requests:
+        rows = series[identity(request)]
+        outcome, row = decide(rows, request.scheduled_at, if_waiting, attempt)
+        if outcome in (Outcome.ARMED, Outcome.REPLACED) and _was_purged(tx, attempt, request, marks):
+            outcome, row = Outcome.PURGED, None
+        else:
+            surplus += _surplus(rows, row, request.scheduled_at, if_waiting)
+        groups[outcome].append((row, request))
+    _withdraw(tx, surplus, now, actor, "A newer request has the same key.")
+
+    armed = _insert(tx, attempt, [request for _, request in groups[Outcome.ARMED]])
+    tx.record("armed", armed, actor, now)
+    before = [row for row, _ in groups[Outcome.REPLACED]]
+    shared = {**attempt.columns(), **steering.REQUEUED, "resumed_at": None, "created_at": now}
+    replaced = tx.update_each([(row, shared | _moved(request)) for row, request in groups[Outcome.REPLACED]])
+    tx.record("replaced", replaced, actor, now, before=before)
+    tx.outcomes.append(("armed", armed + replaced))
+
+    pending = [
+        (row, request) for row, request in groups[Outcome.SAME] if row.is_waiting and not row.lease_until
+    ]
+    news = [
+        (row, request.continuation_data)
+        for row, request in pending
+        if request.continuation_data != data[row.id]
+    ]
+    tx.update_each([(row, {"continuation_data": text}) for row, text in news])
+    kept = tx.update_each(
+        [(row, {"requested_at": request.scheduled_at}) for row, request in groups[Outcome.KEPT]]
+    )
+    same = [row for row, _ in groups[Outcome.SAME]]
+    _take_over(tx, attempt, kept + same)
+
+    found = {Outcome.ARMED: armed, Outcome.REPLACED: replaced, Outcome.KEPT: kept, Outcome.SAME: same}
+    results = [Result(outcome, row) for outcome, rows in found.items() for row in rows]
+    return results + [Result(Outcome.PURGED, None)] * len(groups[Outcome.PURGED])
+
+
+def _moved(request: Request) -> dict[str, Any]:
+    return {
+        "scheduled_at": request.scheduled_at,
+        "requested_at": request.scheduled_at,
+        "delay_amount": request.delay_amount,
+        "continuation_data": request.continuation_data,
+    }
+
+
+def _take_over(tx: Transaction, attempt: Attempt, rows: Sequence[Delay]) -> None:
+    """Own the rows that an earlier try of this run, or another instance of a mapped caller, wrote."""
+    is_retried = [
+        r for r in rows if r.workflow_id == attempt.workflow_id and classify(attempt, r) is Try.RETRY
+    ]
+    tx.update(is_retried, ti_id=attempt.ti_id, try_number=attempt.try_number)
+    tx.update([row for row in rows if row.map_index != attempt.map_index], map_index=attempt.map_index)
+
+
+def cancel_missing(ledger: Ledger, attempt: Attempt, named: Selection, now: datetime) -> int:
+    """Cancel the calling task's waiting rows that are not ``named``. Return how many."""
+    own = delays.c.dag_id == attempt.dag_id, delays.c.task_id == attempt.task_id
+    waiting = Selection.where(ledger, *own, IS_WAITING, _IS_IN_A_SERIES)
+    missing = Selection(ledger, (each for ids in waiting.id_batches() for each in ids if not named.has(each)))
+    return sum(_cancel_missing(ledger, attempt, ids, now) for ids in missing.id_batches())
+
+
+@transactional
+def _cancel_missing(tx: Transaction, attempt: Attempt, ids: Collection[int], now: datetime) -> int:
+    # Each instance of a mapped task names only its own share.
+    rows = [row for row in tx.lock(ids) if row.is_waiting and row.map_index == attempt.map_index]
+    return _withdraw(tx, rows, now, attempt.actor, "The task's latest call did not name it.")

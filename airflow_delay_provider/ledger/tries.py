@@ -1,0 +1,36 @@
+"""Is this try a retry, which keeps the row, or a clear, which arms it again?
+
+Airflow does not say. A clear raises the run's ``clear_number`` and usually the task's ``max_tries``, but so
+much else moves these, and the run's start, that some tries could be either.
+"""
+
+from enum import Enum, auto
+
+from airflow_delay_provider.ledger.model import Attempt, Delay
+
+
+class Try(Enum):
+    OWNER = auto()
+    RETRY = auto()
+    # Also the try of a run that was made again under the same id.
+    CLEAR = auto()
+    UNSURE = auto()
+    # A try that a later one has replaced, and that is still running somewhere.
+    SUPERSEDED = auto()
+
+
+def classify(attempt: Attempt, row: Delay) -> Try:
+    """Say how ``attempt`` relates to the try that owns ``row``."""
+    if attempt.ti_id == row.ti_id:
+        return Try.OWNER
+    if attempt.run_started_at and row.run_started_at and attempt.run_started_at < row.run_started_at:
+        return Try.SUPERSEDED
+    if attempt.run_after != row.run_after:
+        return Try.CLEAR
+    is_same_start = attempt.run_started_at == row.run_started_at
+    if is_same_start and attempt.try_number < row.try_number:
+        return Try.SUPERSEDED
+    # A retry has a higher number, keeps max_tries, and never follows the task's end.
+    if attempt.try_number <= row.try_number or attempt.max_tries != row.max_tries or row.task_ended_at:
+        return Try.CLEAR
+    return Try.RETRY if is_same_start and attempt.clear_number == row.clear_number else Try.UNSURE

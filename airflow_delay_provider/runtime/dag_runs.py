@@ -1,0 +1,88 @@
+"""Starting runs in Airflow's database, with the checks of Airflow's own Execution API."""
+
+import re
+import time
+from collections.abc import Collection
+from typing import Any
+
+import sqlalchemy as sa
+from airflow.models.dagrun import DagRun
+from airflow.utils.state import DagRunState
+from airflow.utils.types import DagRunTriggeredByType, DagRunType
+
+from airflow_delay_provider.errors import RunRefused
+from airflow_delay_provider.ledger.model import Delay, utcnow
+from airflow_delay_provider.runtime import database
+
+
+class TooLate(Exception):
+    """The run was not started, because its lease could have run out before the commit."""
+
+
+def find_target(dag_id: str) -> database.Dag | None:
+    """Return the DAG, unless it is gone or its file fails to import."""
+    dag = database.dags([dag_id]).get(dag_id)
+    return dag if dag and not dag.is_stale and not dag.has_import_errors else None
+
+
+def queued(dag_id: str) -> int:
+    query = sa.select(sa.func.count(DagRun.id)).where(DagRun.dag_id == dag_id, DagRun.state == "queued")
+    return int(database.read(query)[0][0])
+
+
+def started(delays: Collection[Delay]) -> list[Delay]:
+    """Return the delayed runs whose runs exist."""
+    query = sa.select(DagRun.run_id).where(
+        DagRun.dag_id.in_({delay.target_dag_id for delay in delays}),
+        DagRun.run_id.in_([delay.target_run_id for delay in delays]),
+    )
+    run_ids = {run_id for (run_id,) in database.read(query)}
+    return [delay for delay in delays if delay.target_run_id in run_ids]
+
+
+def check(target: database.Dag, conf: dict[str, Any]) -> None:
+    """Raise if Airflow would refuse a run with this ``conf``."""
+    if target.allowed_run_types is not None and DagRunType.OPERATOR_TRIGGERED not in target.allowed_run_types:
+        raise RunRefused(
+            f"the DAG {target.dag_id!r} allows no operator-triggered runs. See its allowed_run_types."
+        )
+    params = database.definition(target.version_id, target.version_hash).dag.params
+    try:
+        params.deep_merge(conf).validate()
+    except Exception as error:
+        # The rest of Airflow's message quotes the data.
+        named = re.search(r"for param (.+?): ", str(error))
+        what = f"its param {named[1]!r}" if named else "its params"
+        raise RunRefused(f"the data does not fit the DAG {target.dag_id!r}. Check {what}.") from None
+
+
+def start(target: database.Dag, run_id: str, conf: dict[str, Any], note: str, lease_ends: float) -> None:
+    """Start a run. After a database error it is unknown whether it was started.
+
+    :param lease_ends: A reading of ``time.monotonic``, by which the run either exists or never will.
+    """
+    check(target, conf)
+    dag = database.definition(target.version_id, target.version_hash).dag
+    with database.writing() as session:
+        try:
+            dag.create_dagrun(
+                run_id=run_id,
+                run_after=utcnow(),
+                conf=conf,
+                note=note,
+                state=DagRunState.QUEUED,
+                run_type=DagRunType.OPERATOR_TRIGGERED,
+                triggered_by=DagRunTriggeredByType.OPERATOR,
+                session=session,
+            )
+            session.flush()
+        except (sa.exc.OperationalError, sa.exc.InterfaceError, sa.exc.InternalError, sa.exc.IntegrityError):
+            raise
+        except Exception as error:
+            cause = type(error).__name__
+            raise RunRefused(
+                f"Airflow refused a run of {target.dag_id!r} ({cause}). Try one by hand."
+            ) from None
+        # Should this process freeze from here on, the server ends the transaction before the lease ends.
+        if time.monotonic() + database.IDLE_SECONDS > lease_ends:
+            raise TooLate

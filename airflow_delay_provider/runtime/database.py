@@ -1,0 +1,131 @@
+"""Airflow's own database, for the API server and the CLI: sessions, DAGs, the audit log and health."""
+
+import json
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
+from uuid import UUID
+
+import sqlalchemy as sa
+from airflow import settings as airflow_settings
+from airflow.configuration import conf
+from airflow.jobs.job import Job, JobState
+from airflow.models.dag import DagModel
+from airflow.models.dag_version import DagVersion
+from airflow.models.log import Log
+from airflow.models.serialized_dag import SerializedDagModel
+from airflow.models.trigger import Trigger
+from airflow.utils.session import create_session
+from sqlalchemy.orm import Session
+
+# The server ends a transaction of ours that is silent for this long, so a frozen keeper holds no lock.
+IDLE_SECONDS = 4
+_LIMITS = {
+    "postgresql": "SELECT set_config('lock_timeout', '2s', true), "
+    f"set_config('idle_in_transaction_session_timeout', '{IDLE_SECONDS}s', true)",
+    "mysql": f"SET innodb_lock_wait_timeout = 2, wait_timeout = {IDLE_SECONDS}",
+}
+_MYSQL_DEFAULTS = "SET innodb_lock_wait_timeout = DEFAULT, wait_timeout = DEFAULT"
+
+
+def read(query: sa.Executable) -> list[Any]:
+    with create_session(scoped=False) as session:
+        return list(session.execute(query))
+
+
+@contextmanager
+def writing() -> Iterator[Session]:
+    """Open a transaction that neither waits long for a lock nor keeps one for long."""
+    engine: Any = airflow_settings.engine
+    make_session: Any = airflow_settings.NonScopedSession
+    with engine.connect() as connection:
+        try:
+            with make_session(bind=connection) as session, session.begin():
+                if limits := _LIMITS.get(engine.dialect.name):
+                    session.execute(sa.text(limits))
+                yield session
+        finally:
+            if engine.dialect.name == "mysql":
+                # The connection goes back to Airflow's pool.
+                with suppress(sa.exc.SQLAlchemyError):
+                    connection.exec_driver_sql(_MYSQL_DEFAULTS)
+
+
+class Dag(NamedTuple):
+    """A row of the table ``dag``, with its latest version."""
+
+    dag_id: str
+    is_paused: bool
+    is_stale: bool
+    has_import_errors: bool
+    allowed_run_types: list[str] | None
+    max_active_runs: int
+    exceeds_max_non_backfill: bool
+    version_id: UUID
+    version_hash: str
+
+
+def dags(dag_ids: Collection[str]) -> dict[str, Dag]:
+    versions = sa.orm.aliased(DagVersion)
+    latest = sa.select(sa.func.max(versions.version_number)).where(versions.dag_id == DagModel.dag_id)
+    query = (
+        sa.select(*(getattr(DagModel, name) for name in Dag._fields[:-2]))
+        .add_columns(DagVersion.id, SerializedDagModel.dag_hash)
+        .join(DagVersion, DagVersion.dag_id == DagModel.dag_id)
+        .join(SerializedDagModel, SerializedDagModel.dag_version_id == DagVersion.id)
+        .where(DagModel.dag_id.in_(dag_ids), DagVersion.version_number == latest.scalar_subquery())
+    )
+    return {row.dag_id: Dag._make(row) for row in read(query)} if dag_ids else {}
+
+
+class Definition(NamedTuple):
+    """A DAG as the scheduler sees it, and the ``max_active_runs`` that each parse writes to its row."""
+
+    dag: Any
+    max_active_runs: int
+
+
+@lru_cache(maxsize=256)
+def definition(version_id: UUID, version_hash: str | None = None) -> Definition:
+    """Load a version of a DAG. Airflow rewrites a version that has no runs yet, which changes its hash."""
+    with create_session(scoped=False) as session:
+        stored: Any = session.scalars(
+            sa.select(SerializedDagModel).filter_by(dag_version_id=version_id)
+        ).one()
+        declared = stored.data["dag"].get("max_active_runs")
+        stored.load_op_links = False
+        return Definition(stored.dag, default_max_active_runs() if declared is None else declared)
+
+
+def default_max_active_runs() -> int:
+    return conf.getint("core", "max_active_runs_per_dag")
+
+
+def teams() -> dict[str, str | None]:
+    """Return every DAG with its team."""
+    every = {dag_id: None for (dag_id,) in read(sa.select(DagModel.dag_id))}
+    if not conf.getboolean("core", "multi_team", fallback=False):
+        return dict(every)
+    with create_session(scoped=False) as session:
+        return every | DagModel.get_dag_id_to_team_name_mapping(list(every), session=session)
+
+
+def triggerer_load() -> tuple[int, int]:
+    """Return how many triggerers are alive, and how many triggers there are."""
+    with create_session(scoped=False) as session:
+        jobs = session.scalars(sa.select(Job).filter_by(job_type="TriggererJob", state=JobState.RUNNING))
+        return sum(job.is_alive() for job in jobs), session.scalar(sa.select(sa.func.count(Trigger.id))) or 0
+
+
+def audit(event: str, user: str, extra: dict[str, Any], **task: Any) -> None:
+    """Add a line to Airflow's audit log. ``task`` may hold a ``dag_id``, ``run_id`` and ``task_id``."""
+    with writing() as session:
+        session.add(Log(event=event, owner=user, owner_display_name=user, extra=json.dumps(extra), **task))
+
+
+def teams_that_tasks_know() -> dict[str, str]:
+    """Return the DAGs that have a team. Before Airflow 3.3 no task is told its team, so none counts."""
+    from airflow.sdk.api.datamodels._generated import DagRun
+
+    return {dag_id: team for dag_id, team in teams().items() if team and "team_name" in DagRun.model_fields}

@@ -1,0 +1,140 @@
+"""The parts of an operator that Airflow does not publish. DAG files load this, so it imports little."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from airflow.sdk import BaseOperator, Context, XComArg
+from airflow.sdk.bases.operator import partial as partial
+from airflow.sdk.bases.skipmixin import SkipMixin as SkipMixin
+from airflow.sdk.definitions._internal.abstractoperator import AbstractOperator as AbstractOperator
+from airflow.sdk.definitions._internal.mixins import ResolveMixin as ResolveMixin
+from airflow.sdk.definitions.xcom_arg import PlainXComArg
+
+_RETURN_VALUE = "return_value"
+
+
+class Output(PlainXComArg):
+    """A delay's output. ``output["email"]`` is a field of it, for which no XCom has to be written."""
+
+    def __getitem__(self, item: str) -> XComArg:
+        super().__getitem__(item)
+        return _Field(self.operator, item, self.path)
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        return ()
+
+
+class _Field(Output):
+    def __init__(self, operator: Any, key: str, parents: tuple[str, ...]) -> None:
+        super().__init__(operator, key)
+        self._parents = parents
+
+    @property
+    def path(self) -> tuple[str, ...]:
+        return (*self._parents, self.key)
+
+    def __str__(self) -> str:
+        fields = "".join(f"[{name!r}]" for name in self.path)
+        whole = str(PlainXComArg(self.operator))
+        return super().__str__() if self.path == ("delay",) else whole.replace(" }}", f"{fields} }}}}")
+
+    def resolve(self, context: Mapping[str, Any]) -> Any:
+        def pick(value: Any) -> Any:
+            for name in self.path:
+                # A cancelled delay has no output, and one that reached its deadline has no signal.
+                value = None if value is None else value[name]
+            return value
+
+        whole = PlainXComArg(self.operator).resolve(context)
+        try:
+            # From outside a mapped group, there is an output for each item.
+            return pick(whole) if whole is None or isinstance(whole, Mapping) else list(map(pick, whole))
+        except KeyError:
+            if self._parents:
+                raise
+            # It may be an XCom of its own, such as `delay`.
+            return super().resolve(context)
+
+
+def keys_read_downstream(operator: Any) -> set[str]:
+    """Return the keys in ``operator.output[key]`` that other tasks take as arguments."""
+    arguments = [getattr(task, "partial_kwargs", task) for task in operator.downstream_list]
+    references = XComArg.iter_xcom_references(arguments)
+    return {key for source, key in references if source.task_id == operator.task_id} - {_RETURN_VALUE}
+
+
+class LenientRendering(BaseOperator):
+    """Keeps a failure to render ``lenient_fields`` for the moment when they turn out to be needed."""
+
+    lenient_fields: Iterable[str] = ()
+    rendering_error: Exception | None = None
+
+    @property
+    def is_mapped_instance(self) -> bool:
+        return bool(getattr(self, "_BaseOperator__from_mapped", False))
+
+    def _do_render_template_fields(
+        self,
+        parent: Any,
+        template_fields: Iterable[str],
+        context: Context,
+        jinja_env: Any,
+        seen_oids: set[int],
+    ) -> None:
+        lenient = [name for name in template_fields if parent is self and name in self.lenient_fields]
+        strict = [name for name in template_fields if name not in lenient]
+        super()._do_render_template_fields(parent, strict, context, jinja_env, seen_oids)
+        try:
+            for name in lenient:
+                # A mapped argument is a value, and no template.
+                if id(value := getattr(self, name)) not in seen_oids:
+                    setattr(self, name, self.render_field(name, value, context, jinja_env, seen_oids))
+        except Exception as error:
+            # With no fields to store, Airflow keeps those of the launch that armed the delay.
+            self.rendering_error, self.template_fields = error, ()
+        # Airflow builds a validator for each rendered field that it stores, and most of ours are unused.
+        self.template_fields = [name for name in self.template_fields if getattr(self, name) is not None]
+
+    def render_field(self, name: str, value: Any, context: Context, jinja_env: Any, seen: set[int]) -> Any:
+        if callable(value):
+            return value(context=context, jinja_env=jinja_env)
+        return self.render_template(value, context, jinja_env, seen)
+
+
+def needs_worker(operator: BaseOperator) -> bool:
+    """Tell whether success means more than a state, which is all that a trigger or the keeper can set."""
+    from airflow.sdk.listener import get_listener_manager
+
+    return bool(
+        operator.on_success_callback
+        or operator.outlets
+        or operator.multiple_outputs
+        or operator._post_execute_hook
+        or type(operator).post_execute is not BaseOperator.post_execute
+        or next(operator.iter_mapped_dependants(), None)
+        or get_listener_manager().hook.on_task_instance_success.get_hookimpls()
+    )
+
+
+def succeed_as_if_skipped(operator: BaseOperator) -> None:
+    """Let the running task end as a success that has the effects of a skip."""
+    operator.on_success_callback, operator.outlets = operator.on_skipped_callback, []
+    operator._post_execute_hook = None
+
+
+def skip_when_announced(task: Any, upstream_id: str) -> None:
+    """Make a task ask, as it starts, whether an upstream task in its mapped group has skipped it."""
+    earlier = task._pre_execute_hook
+
+    def ask(context: Context) -> None:
+        from airflow.sdk.exceptions import AirflowSkipException
+
+        from airflow_delay_provider.runtime.supervisor import announced_skips
+
+        if task.task_id in announced_skips(context["ti"], upstream_id):
+            raise AirflowSkipException(f"The delay {upstream_id} did not go on to this task.")
+        if earlier:
+            earlier(context)
+
+    task._pre_execute_hook = ask

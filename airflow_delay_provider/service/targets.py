@@ -1,0 +1,46 @@
+"""Refusing, when it is armed, a delayed run that nothing could start."""
+
+import re
+from typing import Any
+
+from airflow.sdk.configuration import conf
+
+from airflow_delay_provider.errors import MissingDispatcher, MissingTargetDag, RunRefused
+from airflow_delay_provider.ledger import locks
+from airflow_delay_provider.ledger.database import Ledger
+from airflow_delay_provider.ledger.model import RUN_ID_PREFIX
+from airflow_delay_provider.runtime import supervisor
+
+
+def missing(dag_id: str) -> MissingTargetDag:
+    return MissingTargetDag(
+        f"the DAG {dag_id!r} does not exist, or its file fails to import. Check the id and the file."
+    )
+
+
+def require_allowed_run_ids() -> None:
+    pattern = str(conf.get("scheduler", "allowed_run_id_pattern", fallback=".")).strip()
+    if not pattern or not re.match(pattern, RUN_ID_PREFIX + "0123456789abcdef" * 2):
+        raise RunRefused(
+            f"[scheduler] allowed_run_id_pattern is {pattern!r}, which refuses the ids of delayed runs. "
+            f"Add |^{RUN_ID_PREFIX}[0-9a-f]+$ to it."
+        )
+
+
+def require_startable(ledger: Ledger, dag_id: str, run_conf: dict[str, Any] | None = None) -> None:
+    """Outside a task, where Airflow's database is at hand, ``run_conf`` is checked against the params too."""
+    if supervisor.is_present():
+        if not supervisor.dag_exists(dag_id):
+            raise missing(dag_id)
+    else:
+        from airflow_delay_provider.runtime import dag_runs
+
+        if (target := dag_runs.find_target(dag_id)) is None:
+            raise missing(dag_id)
+        dag_runs.check(target, run_conf or {})
+    require_allowed_run_ids()
+    if locks.look(ledger, locks.KEEPER) is None:
+        raise MissingDispatcher(
+            "no keeper has ever run on this ledger, so nothing would start the run. The keeper runs in the "
+            "API server: install the provider there, give it the same [delay] conn_id, and restart it."
+        )
