@@ -5,7 +5,13 @@ from typing import Any
 from uuid import uuid4
 
 from airflow_delay_provider.errors import DelayConflict
-from airflow_delay_provider.ledger.database import Ledger, Transaction, transactional, without_data
+from airflow_delay_provider.ledger.database import (
+    SELECT_DELAYS,
+    Ledger,
+    Transaction,
+    transactional,
+    without_data,
+)
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request, Status
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays, history
@@ -29,7 +35,7 @@ def new_columns(attempt: Attempt, request: Request) -> dict[str, Any]:
 def lock_own(tx: Transaction, attempt: Attempt) -> tuple[Delay, Try] | None:
     """Lock the task instance's row. A try that has been superseded is refused."""
     own = delays.c.workflow_id == attempt.workflow_id, delays.c.delay_node_id == attempt.node_id
-    for row in tx.lock_where(*own):
+    for row in tx.lock_found(SELECT_DELAYS.where(*own)):
         if (kind := classify(attempt, row)) is Try.SUPERSEDED:
             raise DelayConflict(f"delay {row.id} belongs to a newer try of this task, which goes on with it.")
         return row, kind
@@ -37,10 +43,13 @@ def lock_own(tx: Transaction, attempt: Attempt) -> tuple[Delay, Try] | None:
 
 
 def _goes_on(row: Delay, kind: Try) -> bool:
-    """A cancel is undone only by a certain clear, and not by one that the task got before the cancel."""
-    if row.status == Status.CANCELLED and (kind is Try.UNSURE or row.changed_at):
-        return True
-    return kind in (Try.OWNER, Try.RETRY)
+    """Tell whether the try keeps the row as it is."""
+    is_cancelled = row.status == Status.CANCELLED
+    if kind is Try.UNSURE:
+        # Only a certain clear undoes a cancel, or starts a second run.
+        return is_cancelled or bool(row.target_dag_id and (row.executed_at or row.lease_until))
+    # A clear does not undo a cancel that came after it.
+    return kind is not Try.CLEAR or (is_cancelled and bool(row.changed_at))
 
 
 def _take_over(tx: Transaction, attempt: Attempt, row: Delay, kind: Try) -> Delay:

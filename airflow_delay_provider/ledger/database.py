@@ -103,7 +103,7 @@ def _prepare_mysql(connection: Any, _: object) -> None:
 
 
 def _drop_if_closed(connection: Any, *_: object) -> None:
-    """An idle Postgres connection has something to read only when its server has hung up."""
+    """An idle connection has something to read only when its server has hung up."""
     with selectors.DefaultSelector() as selector:
         selector.register(connection.fileno(), selectors.EVENT_READ)
         if selector.select(0):
@@ -112,7 +112,7 @@ def _drop_if_closed(connection: Any, *_: object) -> None:
 
 @contextmanager
 def _hanging_up_on_silence(connection: Any) -> Iterator[None]:
-    """Postgres's drivers have no read timeout, and a frozen server still answers TCP's keepalives."""
+    """A frozen server still answers TCP's keepalives. A driver's timeout would also cut a migration short."""
 
     def hang_up() -> None:
         with suppress(Exception), socket.socket(fileno=os.dup(connection.fileno())) as line:
@@ -146,19 +146,18 @@ class Ledger:
             creator=connect,
             isolation_level="AUTOCOMMIT",
             skip_autocommit_rollback=True,
-            pool_pre_ping=self.kind == "mysql",
             hide_parameters=True,
             # A SQLite connection that was kept would go on using a file that has been replaced.
             **({"poolclass": sa.NullPool} if self.kind == "sqlite" else pool),
         )
         if self.kind == "mysql":
             sa.event.listen(self.engine, "connect", _prepare_mysql)
-        elif self.kind == "postgresql":
+        if self.kind != "sqlite":
             sa.event.listen(self.engine, "checkout", _drop_if_closed)
 
     @contextmanager
     def connect(self, *, migrating: bool = False) -> Iterator[sa.Connection]:
-        is_timed = self.kind == "postgresql" and not migrating
+        is_timed = self.kind != "sqlite" and not migrating
         try:
             with (
                 self.engine.connect() as connection,
@@ -219,14 +218,14 @@ class Transaction:
     def read(self, query: sa.Executable) -> Sequence[Any]:
         return self.connection.execute(query).all()
 
-    def lock_where(self, *conditions: sa.ColumnElement[bool], skip_locked: bool = False) -> list[Delay]:
-        query = SELECT_DELAYS.where(*conditions).with_for_update(skip_locked=skip_locked)
-        return [Delay._make(row) for row in self.read(query)]
+    def lock_found(self, query: sa.Select[Any], *, skip_locked: bool = False) -> list[Delay]:
+        return [Delay._make(row) for row in self.read(query.with_for_update(skip_locked=skip_locked))]
 
     def lock(self, ids: Iterable[int], *, skip_locked: bool = False) -> list[Delay]:
         # In the order of their ids, so that two batches cannot deadlock.
-        batches = (delays.c.id.in_(batch) for batch in batched(sorted(ids)))
-        return [row for batch in batches for row in self.lock_where(batch, skip_locked=skip_locked)]
+        ordered = SELECT_DELAYS.order_by(delays.c.id)
+        queries = (ordered.where(delays.c.id.in_(batch)) for batch in batched(sorted(ids)))
+        return [row for query in queries for row in self.lock_found(query, skip_locked=skip_locked)]
 
     def insert(self, table: sa.Table, values: Mapping[str, Any]) -> int:
         """Add one row, and return its id."""

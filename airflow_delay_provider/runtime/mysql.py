@@ -5,16 +5,12 @@ from typing import Any
 from airflow.providers.mysql.hooks.mysql import MySqlHook
 from MySQLdb import connect as connect_to_server
 
-from airflow_delay_provider.ledger.database import SILENCE_SECONDS
-
 DIALECT = "mysql+mysqldb"
 
 
 def connect(connection: Any) -> Any:
-    # The hook's own get_conn() takes no timeouts, so a silent server would hang it for good.
+    # The hook's own get_conn() takes no timeout, so a silent server would hang it for good.
     config = MySqlHook(connection=connection)._get_conn_config_mysql_client(connection)
     config.pop("cursorclass", None)
-    config.update(
-        charset="utf8mb4", connect_timeout=5, read_timeout=SILENCE_SECONDS, write_timeout=SILENCE_SECONDS
-    )
+    config.update(charset="utf8mb4", connect_timeout=5)
     return connect_to_server(**config)
