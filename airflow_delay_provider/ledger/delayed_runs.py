@@ -95,7 +95,8 @@ def release(tx: Transaction, rows: Sequence[Delay], now: datetime, refusal: str 
     leased = _still_leased(tx, rows)
     for row in leased:
         if row.superseded:
-            cancelled = tx.close([row], Status.CANCELLED, now, error_message=row.superseded, superseded=None)
+            withdrawn = {"error_message": row.superseded, "superseded": None, "requested_at": None}
+            cancelled = tx.close([row], Status.CANCELLED, now, **withdrawn)
             tx.record("cancelled", cancelled, "keeper", now, row.superseded, before=[row])
     rest = [row for row in leased if not row.superseded]
     if refusal:

@@ -87,18 +87,11 @@ def decide(
 
 def _surplus(rows: Sequence[Delay], kept: Delay | None, at: datetime, if_waiting: IfWaiting) -> list[Delay]:
     """Return the waiting rows that the request makes one too many."""
-    takes_their_place = kept is None or kept.is_waiting
-    return [
-        row
-        for row in rows
-        if row.is_waiting
-        and row is not kept
-        # Release 0.1.0, which left triggered_at empty, wrote a row in every run of the caller.
-        and (
-            row.requested_at == at
-            or (takes_their_place and (if_waiting is IfWaiting.REPLACE or not row.triggered_at))
-        )
-    ]
+    others = [row for row in rows if row.is_waiting and row is not kept]
+    if if_waiting is IfWaiting.ADD or (kept and not kept.is_waiting):
+        return [row for row in others if row.requested_at == at]
+    # Release 0.1.0, which left triggered_at empty, wrote a row in every run of the caller.
+    return [row for row in others if if_waiting is IfWaiting.REPLACE or not row.triggered_at]
 
 
 def _withdraw(tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str) -> int:
@@ -128,13 +121,17 @@ def _lock(
     return series, data
 
 
+def _name(attempt: Attempt, entry: Request | Delay, token: str | None) -> str:
+    return node_id(f"{attempt.node_id}/{entry.target_dag_id}/{entry.key}#{str(token)[:12]}")
+
+
 def _insert(tx: Transaction, attempt: Attempt, requests: Sequence[Request]) -> list[Delay]:
     if not requests:
         return []
     fresh = {}
     for request in requests:
         columns = new_columns(attempt, request) | {"requested_at": request.scheduled_at}
-        name = node_id(f"{attempt.node_id}/{request.target_dag_id}/{request.key}#{columns['token'][:12]}")
+        name = _name(attempt, request, columns["token"])
         fresh[name] = columns | {"delay_node_id": name}
     tx.connection.execute(delays.insert(), list(fresh.values()))
     own = delays.c.workflow_id == attempt.workflow_id, delays.c.delay_node_id.in_(fresh)
@@ -177,7 +174,8 @@ def schedule(
     tx.record("armed", armed, actor, now)
     before = [row for row, _ in groups[Outcome.REPLACED]]
     shared = {**attempt.columns(), **steering.REQUEUED, "resumed_at": None, "created_at": now}
-    replaced = tx.update_each([(row, shared | _moved(request)) for row, request in groups[Outcome.REPLACED]])
+    moves = [(row, shared | _moved(attempt, row, request)) for row, request in groups[Outcome.REPLACED]]
+    replaced = tx.update_each(moves)
     tx.record("replaced", replaced, actor, now, before=before)
     tx.outcomes.append(("armed", armed + replaced))
 
@@ -190,19 +188,24 @@ def schedule(
         if request.continuation_data != data[row.id]
     ]
     tx.update_each([(row, {"continuation_data": text}) for row, text in news])
-    kept = tx.update_each(
-        [(row, {"requested_at": request.scheduled_at}) for row, request in groups[Outcome.KEPT]]
-    )
+    kept = [row for row, _ in groups[Outcome.KEPT]]
+    # A time that a retry passed over is still to be taken up. One that `keep` declined is not.
+    if if_waiting is IfWaiting.KEEP:
+        kept = tx.update_each(
+            [(row, {"requested_at": new.scheduled_at}) for row, new in groups[Outcome.KEPT]]
+        )
     same = [row for row, _ in groups[Outcome.SAME]]
     _take_over(tx, attempt, kept + same)
 
     found = {Outcome.ARMED: armed, Outcome.REPLACED: replaced, Outcome.KEPT: kept, Outcome.SAME: same}
     results = [Result(outcome, row) for outcome, rows in found.items() for row in rows]
-    return results + [Result(Outcome.PURGED, None)] * len(groups[Outcome.PURGED])
+    return results + [Result(Outcome.PURGED, None) for _ in groups[Outcome.PURGED]]
 
 
-def _moved(request: Request) -> dict[str, Any]:
+def _moved(attempt: Attempt, row: Delay, request: Request) -> dict[str, Any]:
     return {
+        # Release 0.1.0 put no token in the name, so the row could clash with one that this run has.
+        "delay_node_id": _name(attempt, row, row.token),
         "scheduled_at": request.scheduled_at,
         "requested_at": request.scheduled_at,
         "delay_amount": request.delay_amount,
