@@ -113,7 +113,7 @@ CREATE INDEX ix_workflow_delays_lease ON workflow_delays (lease_until) WHERE lea
 CREATE TABLE workflow_delays_notices (
     id BIGSERIAL NOT NULL,
     action VARCHAR(16) NOT NULL,
-    delay_key VARCHAR(255) NOT NULL,
+    delay_key VARCHAR(255) COLLATE "C" NOT NULL,
     dag_id VARCHAR(250),
     client_id BIGINT,
     scope TEXT,
@@ -129,7 +129,7 @@ CREATE INDEX ix_workflow_delays_notices_key ON workflow_delays_notices (delay_ke
 
 CREATE TABLE workflow_delays_holds (
     id BIGSERIAL NOT NULL,
-    key_prefix VARCHAR(255),
+    key_prefix VARCHAR(255) COLLATE "C",
     dag_id VARCHAR(250),
     client_id BIGINT,
     scope TEXT,

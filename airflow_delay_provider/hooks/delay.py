@@ -17,7 +17,7 @@ from airflow_delay_provider.runtime import context
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.service import actions, scheduling, views
 from airflow_delay_provider.service.actions import Caller, Order
-from airflow_delay_provider.service.inputs import Where, read_deadline, read_filter, read_id
+from airflow_delay_provider.service.inputs import Where, read_deadline, read_filter, read_id, read_whole
 from airflow_delay_provider.service.scheduling import DelayedRun
 from airflow_delay_provider.values import Moment, encode_data
 
@@ -56,7 +56,8 @@ class DelayHook(BaseHook):
         self, *, limit: int | None = None, offset: int = 0, **where: Unpack[Where]
     ) -> builtins.list[Delay]:
         """Return the delays that match, earliest deadline first: all of them, unless there is a ``limit``."""
-        return queries.search(open_ledger(), self._filter(where), limit=limit, offset=offset)
+        most, skipped = read_whole("limit", limit), read_whole("offset", offset) or 0
+        return queries.search(open_ledger(), self._filter(where), limit=most, offset=skipped)
 
     def get(self, delay_id: int | str) -> Delay:
         delay = queries.get(open_ledger(), read_id(delay_id))
@@ -104,15 +105,19 @@ class DelayHook(BaseHook):
         delay_amount: float | str | None = None,
         delay_unit: str | None = None,
         extend: bool = False,
+        request_id: str | None = None,
         reason: str | None = None,
         all: bool = False,
         dry_run: bool = False,
         **where: Unpack[Where],
     ) -> Sequence[Delay]:
-        """Move deadlines to ``until``, or to a length of time from now, or with ``extend`` by that length."""
+        """Move deadlines to ``until``, or to a length of time from now, or with ``extend`` by that length.
+
+        :param request_id: Any text. A repeat with the same one, as in a retry, moves no delay twice.
+        """
         length = {"duration": duration, "delay_amount": delay_amount, "delay_unit": delay_unit}
         to = read_deadline(open_ledger().now(), until=until, extend=extend, zone=None, **length)
-        return self._steer(Order("reschedule", reason, to), delay_id, where, all, dry_run)
+        return self._steer(Order("reschedule", reason, to, request_id), delay_id, where, all, dry_run)
 
     def signal(
         self,

@@ -16,6 +16,7 @@ from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays, holds
 
 _SELECT = sa.select(*(holds.c[name] for name in Hold._fields)).order_by(holds.c.id)
+_PUT_BACK_AT_ONCE = 4 * BATCH_SIZE
 
 
 def active(source: Ledger | Transaction, now: datetime) -> tuple[Hold, ...]:
@@ -82,7 +83,7 @@ def put_back(ledger: Ledger, now: datetime) -> bool:
         hold_id = found[0].hold_id
         if hold_id not in {hold.id for hold in active(ledger, now)}:
             oldest = sa.select(delays.c.id).where(IS_WAITING, delays.c.hold_id == hold_id)
-            rows = ledger.read(oldest.order_by(delays.c.scheduled_at).limit(4 * BATCH_SIZE))
+            rows = ledger.read(oldest.order_by(delays.c.scheduled_at).limit(_PUT_BACK_AT_ONCE))
             _put_back(ledger, [row.id for row in rows])
             were_any = True
     return were_any

@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from datetime import datetime
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -183,6 +182,14 @@ def counts(ledger: Ledger, where: Filter, overdue_before: datetime) -> Counts:
 def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> list[int]:
     """Count the waiting delays that are due from each edge up to, but not at, the next."""
     due = delays.c.scheduled_at
-    # Each bucket is a range of an index, which needs no date arithmetic of any one database.
-    buckets = (_number_of(where, IS_WAITING, due >= start, due < end) for start, end in pairwise(edges))
-    return list(ledger.read(sa.select(*(bucket.scalar_subquery() for bucket in buckets)))[0])
+
+    def bucket(first: int, end: int) -> sa.ColumnElement[int]:
+        # A binary search, which needs no date arithmetic of any one database.
+        if (middle := (first + end) // 2) == first:
+            return sa.literal_column(str(first))
+        return sa.case((due < edges[middle], bucket(first, middle)), else_=bucket(middle, end))
+
+    query = _number_of(where, IS_WAITING, due >= edges[0], due < edges[-1])
+    query = query.add_columns(bucket(0, len(edges) - 1).label("bucket")).group_by(sa.text("bucket"))
+    found = {position: number for number, position in ledger.read(query)}
+    return [found.get(position, 0) for position in range(len(edges) - 1)]

@@ -143,7 +143,7 @@ def _reach_and_sender() -> list[sa.Column[Any]]:
 notices = _table(
     "workflow_delays_notices",
     sa.Column("action", sa.String(16), nullable=False),
-    sa.Column("delay_key", sa.String(255), key="key", nullable=False),
+    sa.Column("delay_key", _KEY, key="key", nullable=False),
     *_reach_and_sender(),
     sa.Column("workflow_id", sa.String(501)),
     sa.Column("signal_data", _LONG_TEXT),
@@ -152,7 +152,7 @@ notices = _table(
 
 holds = _table(
     "workflow_delays_holds",
-    sa.Column("key_prefix", sa.String(255)),
+    sa.Column("key_prefix", _KEY),
     *_reach_and_sender(),
     sa.Column("ends_at", Instant, nullable=False),
     sa.Column("released_by", sa.Text),

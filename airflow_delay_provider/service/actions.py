@@ -24,7 +24,7 @@ from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays
 from airflow_delay_provider.runtime.supervisor import GONE
 from airflow_delay_provider.service import firing
-from airflow_delay_provider.service.inputs import read_text
+from airflow_delay_provider.service.inputs import read_request_id, read_text
 from airflow_delay_provider.values import parse_client_id, parse_dag_id, parse_reason
 
 log = logging.getLogger(__name__)
@@ -204,7 +204,8 @@ def steer(
     :param every: Allows a filter that names neither ids nor a key.
     :param progress: Told after each batch how many matches are done, and how many there are.
     """
-    now, order = ledger.now(), replace(order, reason=parse_reason(order.reason))
+    order = replace(order, reason=parse_reason(order.reason), request_id=read_request_id(order.request_id))
+    now = ledger.now()
     _check(order, where, every, now)
     notice = None if dry_run else _remember(ledger, order, where, caller)
     matches = Selection.where(ledger, *_candidates(order, where, notice))

@@ -1,5 +1,6 @@
 """Reading the moments, lengths of time and filters that people give to the hook, REST and the CLI."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 from datetime import datetime, timedelta, tzinfo
@@ -88,10 +89,25 @@ def read_id(value: object, of: str = "delay") -> int:
     return min(int(text), 2**63 - 1)
 
 
+def read_whole(name: str, value: object, least: int = 0) -> int | None:
+    if value is None:
+        return None
+    if not re.fullmatch(r"-?[0-9]{1,10}", text := str(value).strip()) or not least <= int(text) < 2**31:
+        raise InvalidArgument(f"{name} is {quote(value)}. Give a whole number from {least} to {2**31 - 1:,}.")
+    return int(text)
+
+
+def read_request_id(value: object) -> str | None:
+    text = read_text("request_id", value)
+    if text and len(text) > 64:
+        raise InvalidArgument(f"request_id has {len(text)} characters. Shorten it to 64.")
+    return text
+
+
 def read_text(name: str, value: object) -> str | None:
     """An empty text is refused, because a variable that was left empty must not widen a filter."""
     if value is not None and parse_key(value) is None:
-        raise InvalidArgument(f"{name} is empty. Give the {name} that the delay was armed with.")
+        raise InvalidArgument(f"{name} is empty. Give it a value, or leave it out.")
     return parse_key(value)
 
 
@@ -130,7 +146,7 @@ def read_filter(
         target_dag_id=target,
         run_id=read_text("run_id", given.get("run_id")),
         task_id=read_text("task_id", given.get("task_id")),
-        map_index=given.get("map_index"),
+        map_index=read_whole("map_index", given.get("map_index"), least=-1),
         key=read_text("key", given.get("key")),
         key_prefix=read_text("key_prefix", given.get("key_prefix")),
         client_id=None if (client := given.get("client_id")) is None else parse_client_id(client),

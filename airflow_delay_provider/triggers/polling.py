@@ -50,7 +50,7 @@ class LedgerThread:
             return None
         # A database that has turned read-only answers polls, and is not back for that.
         was_given_up = time.monotonic() - self._failed_at > 4 * _LONGEST_BACKOFF_SECONDS
-        if self._failures and (function is self._failed or was_given_up):
+        if self._failures and (function == self._failed or was_given_up):
             log.info("The ledger is back.")
             self._failures = 0
         return result

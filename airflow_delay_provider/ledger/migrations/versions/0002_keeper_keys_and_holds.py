@@ -11,6 +11,7 @@ down_revision = "0001"
 
 _INSTANT = sa.DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), "mysql")
 _LONG_TEXT = sa.Text().with_variant(mysql.MEDIUMTEXT(), "mysql")
+_KEY = sa.String(255).with_variant(sa.String(255, collation="C"), "postgresql")
 _CHECKS = {
     "closed": "(status = 'waiting') = (closed_at IS NULL)",
     "executed": "status <> 'executed' OR executed_at IS NOT NULL",
@@ -127,7 +128,7 @@ WHERE target_dag_id IS NOT NULL AND triggered_at IS NULL
     _create(
         "workflow_delays_notices",
         sa.Column("action", sa.String(16), nullable=False),
-        sa.Column("delay_key", sa.String(255), nullable=False),
+        sa.Column("delay_key", _KEY, nullable=False),
         *_reach_and_sender(),
         sa.Column("workflow_id", sa.String(501)),
         sa.Column("signal_data", _LONG_TEXT),
@@ -135,7 +136,7 @@ WHERE target_dag_id IS NOT NULL AND triggered_at IS NULL
     _index("workflow_delays_notices", "ix_workflow_delays_notices_key", "delay_key")
     _create(
         "workflow_delays_holds",
-        sa.Column("key_prefix", sa.String(255)),
+        sa.Column("key_prefix", _KEY),
         *_reach_and_sender(),
         sa.Column("ends_at", _INSTANT, nullable=False),
         sa.Column("released_by", sa.Text),
