@@ -1,4 +1,4 @@
-"""MariaDB, Postgres and Redis on loopback, each in a temporary folder."""
+"""MariaDB, Postgres, PgBouncer and Redis on loopback, each in a temporary folder."""
 
 import os
 import shutil
@@ -165,6 +165,40 @@ class Postgres(SqlServer):
         return import_module(self.driver).connect(
             host="127.0.0.1", port=self.port, user="delay", dbname=database or "postgres", autocommit=True
         )
+
+
+class PgBouncer(Postgres):
+    """A pool in transaction mode, in front of a running Postgres."""
+
+    programs = ("pgbouncer",)
+    install_hint = "PgBouncer (Debian: pgbouncer)"
+
+    def __init__(self, postgres: Postgres) -> None:
+        super().__init__()
+        self.postgres = postgres
+
+    def create_database(self, options: str = "") -> str:
+        return self.postgres.create_database(options)
+
+    def _initialize(self) -> None:
+        settings = {
+            "listen_addr": "127.0.0.1",
+            "listen_port": self.port,
+            "unix_socket_dir": "",
+            "auth_type": "trust",
+            "auth_file": "users",
+            "pool_mode": "transaction",
+            # Whatever leans on a session then fails every time, and not only in a busy pool.
+            "server_reset_query_always": 1,
+            "server_idle_timeout": 2,
+        }
+        lines = ["[databases]", f"* = host=127.0.0.1 port={self.postgres.port}", "[pgbouncer]"]
+        lines += [f"{name} = {value}" for name, value in settings.items()]
+        (self.folder / "pgbouncer.ini").write_text("\n".join([*lines, ""]))
+        (self.folder / "users").write_text(f'"delay" "{PASSWORD}"\n')
+
+    def _command(self) -> list[str]:
+        return ["pgbouncer", "pgbouncer.ini"]
 
 
 class Redis(Server):

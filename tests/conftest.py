@@ -15,7 +15,7 @@ os.environ.update(AIRFLOW_HOME=_home.name, AIRFLOW__CORE__LOAD_EXAMPLES="False")
 
 from airflow_delay_provider.ledger.migrations import migrate  # noqa: E402
 from airflow_delay_provider.runtime import connection  # noqa: E402
-from devtools.servers import MariaDB, Postgres, Redis  # noqa: E402
+from devtools.servers import MariaDB, PgBouncer, Postgres, Redis  # noqa: E402
 from tests.support import require  # noqa: E402
 
 
@@ -28,9 +28,9 @@ def pytest_collection_modifyitems(items):
             item.add_marker("server")
 
 
-def _serve(kind):
+def _serve(kind, *arguments):
     require(kind.is_installed(), kind.install_hint)
-    with kind() as server:
+    with kind(*arguments) as server:
         yield server
 
 
@@ -42,6 +42,11 @@ def mariadb():
 @pytest.fixture(scope="session")
 def postgres():
     yield from _serve(Postgres)
+
+
+@pytest.fixture(scope="session")
+def pgbouncer(postgres):
+    yield from _serve(PgBouncer, postgres)
 
 
 @pytest.fixture(scope="session")
@@ -69,7 +74,7 @@ class Database:
                 self.server.execute(statement, self.connection["schema"])
 
 
-@pytest.fixture(params=["sqlite", "mariadb", "postgres"])
+@pytest.fixture(params=["sqlite", "mariadb", "postgres", "pgbouncer"])
 def database(request, tmp_path):
     return Database(request.param, request, tmp_path)
 

@@ -1,16 +1,28 @@
 """Builders that the tiers share."""
 
 import os
+import random
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
 from uuid6 import uuid7
 
-from airflow_delay_provider.ledger import arming, delayed_runs, firing, locks, pauses
+from airflow_delay_provider.ledger import arming, delayed_runs, firing, locks, pauses, queries, series
 from airflow_delay_provider.ledger.model import Attempt, Request, Status, utcnow
+from airflow_delay_provider.service import arming as service
+from airflow_delay_provider.timing.deadline import TimeRules
 
 RUN_AFTER = datetime(2026, 1, 1, tzinfo=UTC)
 GRACE = timedelta(seconds=30)
+HOUR = timedelta(hours=1)
+DAY = timedelta(days=1)
+OFFICE_HOURS = '{"days":"mon,tue,wed,thu,fri","hours":"09:00-17:00","timezone":"UTC","holidays":[],"jitter":0.0,"draw":0}'
+
+# For a test whose subject is the same on every database.
+on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 def require(is_installed, what):
@@ -44,6 +56,28 @@ def arm(ledger, by=None, seconds=3600, **changes):
     return arming.arm(ledger, by, request_for(seconds, **changes))
 
 
+def arm_as_task(ledger, by, **terms):
+    """Arm an hour's delay with the key ``k`` as an operator does, which also looks for cancels and signals."""
+    usual = service.Terms(TimeRules(duration="1h"), UTC, None, 0, "k")
+    return service.arm(ledger, by, lambda: usual._replace(**terms), is_retry=False, debounce=False).delay
+
+
+def arm_many(ledger, count, prefix="k", **changes):
+    """Write delayed runs of ``target`` in bulk."""
+    for first in range(0, count, 500):
+        keys = (f"{prefix}{number}" for number in range(first, min(first + 500, count)))
+        requests = [request_for(key=key, **{"target_dag_id": "target", **changes}) for key in keys]
+        series.schedule(ledger, attempt(), requests, series.IfWaiting.REPLACE, "a test")
+
+
+def actions_of(ledger, row):
+    return [event.action for event in queries.history_of(ledger, row.id)]
+
+
+def ids(rows):
+    return [row.id for row in rows]
+
+
 def fire(ledger, row, now=None):
     """Fire a pause as its trigger would, and return the row as it then is."""
     return firing.fire(ledger, [firing.Claim.of(row)], now or utcnow(), GRACE)[row.id]
@@ -66,3 +100,34 @@ def start(ledger, *rows):
 def keep_keepers_off(ledger, length=timedelta(days=1)):
     """Take the keeper's lease before an API server starts. A length of zero gives it back."""
     assert locks.lease(ledger, locks.KEEPER, "a test", ledger.now(), length)
+
+
+def peak_memory(work):
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+class Race:
+    """Starts two calls so that they collide: whichever wins gets less of a head start the next time."""
+
+    def __init__(self):
+        self._dice, self._lead = random.Random(1), 0.0
+        self.winners = set()
+
+    def run(self, first, second):
+        def after(pause, call):
+            time.sleep(max(pause, 0))
+            return call()
+
+        lead = self._lead + self._dice.uniform(-0.002, 0.002)
+        with ThreadPoolExecutor(1) as pool:
+            other = pool.submit(after, lead, second)
+            return after(-lead, first), other.result()
+
+    def note(self, *, first_won):
+        self.winners.add("first" if first_won else "second")
+        self._lead += -0.001 if first_won else 0.001

@@ -1,158 +1,136 @@
-"""Bulk arming and leases."""
+"""The queues and leases of delayed runs."""
 
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC, timedelta
+from datetime import UTC, datetime, timedelta
 
 import pytest
-from airflow.sdk.exceptions import AirflowRuntimeError
-from airflow.sdk.execution_time.comms import ErrorResponse
 
-from airflow_delay_provider import DelayedRun, DelayError, DelayHook
-from airflow_delay_provider.dispatcher.starting import Starter
-from airflow_delay_provider.ledger import leases, queries
+from airflow_delay_provider import DelayError, DelayHook
+from airflow_delay_provider.ledger import delayed_runs, firing
 from airflow_delay_provider.ledger.model import utcnow
-from airflow_delay_provider.runtime import supervisor
-from airflow_delay_provider.service import runs
-from tests.support import arm, attempt, clear_of, retry_of
+from airflow_delay_provider.service import actions
+from tests.support import DAY, GRACE, HOUR, OFFICE_HOURS, arm, arm_many, attempt, clear_of, ids, lease, start
 
 hook = DelayHook("admin")
 
 
-@pytest.fixture
-def schedule(ledger, monkeypatch):
-    # There is no Airflow in this tier to ask for the target. The live tests do ask.
-    monkeypatch.setattr(supervisor, "require_dispatch", lambda _: None)
-    return lambda by, items: runs.schedule_runs(ledger, by, items, UTC)
+def due_row(ledger, seconds=-1, target="target", **changes):
+    return arm(ledger, seconds=seconds, target_dag_id=target, **changes)
 
 
-def run(key, hours=1, dag_id="target", data=None):
-    return DelayedRun(dag_id=dag_id, key=key, at=utcnow() + timedelta(hours=hours), data=data)
+def due(ledger, target="target"):
+    return delayed_runs.due(ledger, target, utcnow(), 10)
 
 
-def due_row(ledger, seconds=-1, target="target"):
-    return arm(ledger, seconds=seconds, target_dag_id=target)
+def fail_at(ledger, now):
+    delayed_runs.explain(ledger, "target", now, "It is missing.", is_fault=True)
 
 
-def test_a_repeated_key_replaces_the_earlier_one_of_the_same_target(schedule):
-    by = attempt()
-    schedule(by, [run("a", data=1), run("b", data=1), run("a", data=2), run("a", dag_id="other", data=3)])
-    schedule(by, [run("b", data=4)])
-    found = {(row.target_dag_id, row.key): hook.data(row.id)["value"] for row in hook.list()}
-    assert found == {("target", "a"): 2, ("target", "b"): 4, ("other", "a"): 3}
+def test_each_target_has_a_queue_of_its_due_rows_oldest_first(ledger):
+    assert delayed_runs.outlook(ledger, utcnow()) == (False, None)
+    coming, _ = due_row(ledger, 60), due_row(ledger, 90, "later")
+    assert delayed_runs.outlook(ledger, utcnow()) == (False, coming.scheduled_at)
+    newer, older, other = due_row(ledger, -1), due_row(ledger, -9), due_row(ledger, -20, "Zed")
+    arm(ledger, seconds=-30)
+    assert delayed_runs.outlook(ledger, utcnow()) == (True, coming.scheduled_at)
+    heads = sorted(delayed_runs.due_targets(ledger, utcnow()))
+    assert heads == [(other.scheduled_at, "Zed"), (older.scheduled_at, "target")]
+    assert [due(ledger, target) for target in ("target", "Zed", "later")] == [[older, newer], [other], []]
 
 
-def test_long_keys_that_differ_only_at_the_end_are_different(schedule):
-    assert schedule(attempt(task_id="t" * 250), [run("k" * 254 + end, dag_id="d" * 250) for end in "ab"]) == 2
-
-
-def test_a_retry_adds_what_is_missing_and_fires_nothing_again(ledger, schedule):
-    by = attempt()
-    schedule(by, [run("fired", -1), run("cancelled"), run("waiting")])
-    leases.complete(ledger, leases.due(ledger, utcnow(), 10), utcnow())
-    hook.cancel(key="cancelled")
-    before = {row.key: (row.status, row.scheduled_at, row.token) for row in hook.list()}
-    assert schedule(retry_of(by), [run(key, 5) for key in [*before, "fired", "new"]]) == 1
-    assert {row.key: (row.status, row.scheduled_at, row.token) for row in hook.list()[:3]} == before
-
-
-def test_a_clear_arms_again_under_a_new_run_id(ledger, schedule):
-    by = attempt()
-    schedule(by, [run("a", -1)])
-    (old,) = leases.take(ledger, hook.list(), utcnow())
-    schedule(clear_of(by), [run("a")])
-    assert leases.complete(ledger, [old], utcnow()) == []
-    assert hook.get(old.id).target_run_id != old.target_run_id
-
-
-def test_large_data_is_split_into_batches_that_the_server_takes(schedule):
-    assert schedule(attempt(), (run(f"k{number}", data="'" * 1_000_000) for number in range(20))) == 20
-
-
-@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
-def test_memory_does_not_grow_with_the_number_of_runs(schedule):
-    def peak(count):
-        tracemalloc.start()
-        schedule(attempt(run_id=str(count)), (run(f"k{number}") for number in range(count)))
-        _, most = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return most
-
-    assert peak(1500) * 1.5 > peak(7500)
-
-
-def test_a_bad_run_is_named_by_its_position(schedule):
-    with pytest.raises(DelayError, match=r"^INVALID_ARGUMENT: run number 2: key is empty"):
-        schedule(attempt(), [run("a"), run(" ")])
-
-
-def test_due_rows_come_oldest_first_without_held_targets_or_paused_tasks(ledger):
-    newer, older = due_row(ledger, -1), due_row(ledger, -9)
-    due_row(ledger, -20, "held"), due_row(ledger, 60), arm(ledger, seconds=-30)
-    assert leases.due(ledger, utcnow(), 10, ["held"]) == [older, newer]
-
-
-def test_of_racing_dispatchers_one_gets_each_lease(ledger):
+def test_of_racing_keepers_one_gets_each_lease(ledger):
     rows = [due_row(ledger) for _ in range(20)]
     with ThreadPoolExecutor(4) as pool:
-        taken = pool.map(lambda _: leases.take(ledger, rows, utcnow()), range(4))
-    assert sorted(row.id for batch in taken for row in batch) == [row.id for row in rows]
+        taken = pool.map(lambda _: lease(ledger, *rows), range(4))
+    assert sorted(row.id for batch in taken for row in batch) == ids(rows)
 
 
-def test_a_leased_row_refuses_actions_even_after_its_lease_has_expired(ledger):
-    long_ago = utcnow() - 2 * leases.LEASE
-    (row,) = leases.take(ledger, [due_row(ledger, -3600)], long_ago)
+def test_a_lease_takes_the_oldest_rows_that_there_is_room_for(ledger):
+    rows = [due_row(ledger, seconds) for seconds in (-1, -3, -2)]
+    leased, moved_on = firing.lease(ledger, rows, utcnow(), GRACE, 2)
+    assert (ids(leased), moved_on, due(ledger)) == (ids(rows[1:]), 2, rows[:1])
+
+
+def test_a_leased_row_refuses_actions_until_a_keeper_has_settled_it(ledger, monkeypatch):
+    monkeypatch.setattr(actions, "_PATIENCE_SECONDS", 0.1)
+    long_ago = utcnow() - 2 * delayed_runs.LEASE
+    (row,) = lease(ledger, due_row(ledger, -3600), now=long_ago)
     with pytest.raises(DelayError, match=r"^DELAY_CONFLICT: .*being started"):
         hook.cancel(row.id)
-    assert leases.due(ledger, long_ago, 10) == []
-    (again,) = leases.take(ledger, leases.due(ledger, utcnow(), 10), utcnow())
+    assert (due(ledger), delayed_runs.abandoned(ledger, long_ago)) == ([], [])
+    delayed_runs.release(ledger, delayed_runs.abandoned(ledger, utcnow()), utcnow())
+    (again,) = lease(ledger, *due(ledger))
     assert again.target_run_id == row.target_run_id
-    leases.release(ledger, [row])
+    delayed_runs.release(ledger, [row], utcnow())
     assert hook.get(row.id).lease_until == again.lease_until
 
 
 def test_a_row_that_was_cancelled_since_it_was_read_is_not_leased(ledger):
     row = due_row(ledger)
     hook.cancel(row.id)
-    assert leases.take(ledger, [row], utcnow()) == []
+    assert lease(ledger, row) == []
+
+
+def test_a_clear_arms_again_under_a_new_run_id(ledger):
+    by = attempt()
+    (old,) = lease(ledger, due_row(ledger, by=by))
+    due_row(ledger, by=clear_of(by))
+    assert delayed_runs.complete(ledger, [old], utcnow()) == []
+    assert hook.get(old.id).target_run_id != old.target_run_id
+
+
+def test_the_history_names_the_run_of_each_firing(ledger):
+    by = attempt()
+    fired = [start(ledger, due_row(ledger, by=each))[0] for each in (by, clear_of(by))]
+    assert [(event.action, event.target_run_id) for event in hook.history(fired[0].id)] == [
+        ("armed", None),
+        ("executed", fired[0].target_run_id),
+        ("replaced", None),
+        ("executed", fired[1].target_run_id),
+    ]
 
 
 def test_a_missing_target_is_tried_for_a_day_and_resume_tries_again(ledger):
     row, other, first = due_row(ledger, -10 * 86400), due_row(ledger, target="other"), utcnow()
     for waited, status in [(0, "waiting"), (86399, "waiting"), (86400, "error")]:
-        leases.note_missing_target(ledger, "target", first + timedelta(seconds=waited), "It is missing.")
+        fail_at(ledger, first + timedelta(seconds=waited))
         assert (hook.get(row.id).status, hook.get(row.id).error_message) == (status, "It is missing.")
-    assert queries.get(ledger, other.id) == other
+    assert hook.get(other.id) == other
     (resumed,) = hook.resume(row.id)
-    assert resumed in leases.due(ledger, utcnow(), 10)
+    assert due(ledger) == [resumed]
     assert (resumed.failing_since, resumed.token) == (None, row.token)
 
 
-def test_a_request_with_no_clear_answer_is_tried_less_and_less_often_for_a_day(ledger):
-    row, now, pauses = due_row(ledger), utcnow(), []
-    while row.is_waiting:
-        (row,) = leases.take(ledger, leases.due(ledger, now, 1), now)
-        leases.note_unknown_outcome(ledger, row, now, "No answer.")
-        row = hook.get(row.id)
-        if row.lease_until:
-            pauses.append((row.lease_until - now).total_seconds())
-            now = row.lease_until
-    assert pauses[:7] == [30, 30, 60, 120, 240, 480, 600]
-    assert (row.status, timedelta(seconds=sum(pauses)).days) == ("error", 1)
+def test_the_rows_of_a_paused_target_say_why_they_wait_and_never_fail(ledger):
+    arm_many(ledger, 501, scheduled_at=utcnow())
+    fail_at(ledger, utcnow())
+    later, where, has_more = utcnow() + 9 * DAY, None, True
+    while has_more:
+        where, has_more = delayed_runs.explain(ledger, "target", later, "Paused.", False, where)
+    found = {(row.status, row.error_message, row.failing_since) for row in hook.list()}
+    assert found == {("waiting", "Paused.", None)}
 
 
-def test_rows_that_get_no_clear_answer_starve_neither_their_own_target_nor_another(ledger, mocker):
-    bad = {due_row(ledger, -9).target_run_id for _ in range(60)}
-    good, other = due_row(ledger, -2), due_row(ledger, -1, "other")
+def test_the_days_patience_starts_again_after_a_postponement(ledger):
+    friday, monday = datetime(2031, 3, 7, 16, tzinfo=UTC), datetime(2031, 3, 10, 9, tzinfo=UTC)
+    row = due_row(ledger, scheduled_at=friday, time_window=OFFICE_HOURS)
+    fail_at(ledger, friday)
+    assert lease(ledger, row, now=friday + 2 * HOUR) == []
+    fail_at(ledger, monday)
+    row = hook.get(row.id)
+    assert (row.status, row.scheduled_at, row.failing_since) == ("waiting", monday, monday)
 
-    def answer(dag_id, run_id, conf, note):
-        if run_id in bad:
-            raise AirflowRuntimeError(ErrorResponse(detail={"status_code": 500}))
 
-    requests = mocker.patch.object(supervisor, "start_run", side_effect=answer)
-    mocker.patch.object(supervisor, "count_runs", return_value=0)
-    starter = Starter(ledger, max_queued_runs=100)
-    while starter.start_due():
-        pass
-    assert [row.id for row in hook.list(status="executed")] == [good.id, other.id]
-    assert [call.args[0] for call in requests.mock_calls[:3]] == ["target", "other", "target"]
+def test_a_delayed_run_that_failed_can_be_cancelled_by_id_key_or_filter(ledger):
+    rows = [due_row(ledger, key=key) for key in "abc"]
+    delayed_runs.release(ledger, lease(ledger, *rows), utcnow(), refusal="No.")
+    assert ids(hook.list(status="error")) == ids(rows)
+    answers = [hook.cancel(rows[0].id), hook.cancel(key="b"), hook.cancel(dag_id="target", all=True)]
+    assert [ids(answer) for answer in answers] == [[row.id] for row in rows]
+    assert ids(hook.list(status="cancelled")) == ids(rows)
+
+
+def test_resuming_an_overdue_run_keeps_its_place_in_the_queue(ledger):
+    older, newer = due_row(ledger, -90), due_row(ledger, -60)
+    assert hook.resume(older.id)[0].scheduled_at == older.scheduled_at
+    assert ids(due(ledger)) == ids([older, newer])

@@ -5,9 +5,11 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from airflow_delay_provider import DelayError, DelayHook
-from airflow_delay_provider.ledger import database, firing, leases
+from airflow_delay_provider.ledger import database, firing
+from airflow_delay_provider.ledger.filters import Filter, Scope
 from airflow_delay_provider.ledger.model import utcnow
-from tests.support import arm, attempt
+from airflow_delay_provider.service import actions
+from tests.support import DAY, GRACE, HOUR, OFFICE_HOURS, arm, attempt, fire, ids, lease, on_sqlite
 
 hook = DelayHook("admin")
 
@@ -54,30 +56,25 @@ def test_an_action_by_key_says_which_delays_changed(ledger):
     arm(ledger, key="k2")
     assert [row.id for row in hook.resume(key=" k ", client_id="7")] == [b.id]
     assert [row.id for row in hook.cancel(key="k", dag_id="other")] == [c.id]
-    limited = DelayHook("limited", may_steer=lambda row: row.dag_id != "secret")
-    assert [row.id for row in limited.cancel(key="k")] == [a.id, b.id]
+    limited = actions.Caller("limited", Scope(dags=frozenset({"dag"})))
+    outcome = actions.steer(ledger, actions.Order("cancel"), Filter(key="k"), limited)
+    assert (set(ids(outcome.changed)), outcome.missed_ids) == ({a.id, b.id}, {d.id: "forbidden"})
     assert hook.cancel(key="%") == []
     assert [row.id for row in hook.list(status=" Waiting", key="k")] == [d.id]
 
 
-def test_an_action_by_key_changes_the_rest_and_says_that_it_missed_a_leased_delay(ledger):
+def test_an_action_by_key_changes_the_rest_and_says_that_it_missed_a_leased_delay(ledger, monkeypatch):
+    monkeypatch.setattr(actions, "_PATIENCE_SECONDS", 0.1)
     leased, free = (arm(ledger, seconds=-1, key="k", target_dag_id="target") for _ in range(2))
-    leases.take(ledger, [leased], utcnow())
+    lease(ledger, leased)
     with pytest.raises(DelayError, match=rf"^DELAY_CONFLICT: delay {leased.id} is being .*\[{free.id}\]"):
         hook.cancel(key="k")
     assert [hook.get(row.id).status for row in (leased, free)] == ["waiting", "cancelled"]
 
 
-def test_a_persons_choice_overrides_the_window(ledger):
-    rows = [arm(ledger, time_window="{}") for _ in range(2)]
-    hook.resume(rows[0].id)
-    hook.reschedule(rows[1].id, delay_amount=1, delay_unit="hours")
-    assert [hook.get(row.id).time_window for row in rows] == [None, None]
-
-
 def test_a_mistaken_action_names_its_cause_and_changes_nothing(ledger):
     row, ended = arm(ledger, key="k", seconds=-7200), arm(ledger, seconds=-1)
-    firing.fire(ledger, [firing.Claim.of(ended)], utcnow())
+    fire(ledger, ended)
     hour = {"delay_amount": 1, "delay_unit": "hours"}
     mistakes = [
         ("INVALID_ARGUMENT", lambda: hook.cancel()),
@@ -87,6 +84,19 @@ def test_a_mistaken_action_names_its_cause_and_changes_nothing(ledger):
         ("INVALID_ARGUMENT", lambda: hook.cancel(row.id, key="k")),
         ("INVALID_ARGUMENT", lambda: hook.cancel("k")),
         ("INVALID_ARGUMENT", lambda: hook.cancel(row.id, reason="x" * 1001)),
+        ("INVALID_ARGUMENT", lambda: hook.cancel(all=True)),
+        ("INVALID_ARGUMENT", lambda: hook.cancel(all=True, key=None, status="waiting")),
+        ("INVALID_ARGUMENT", lambda: hook.cancel(all=True, status="all")),
+        ("INVALID_ARGUMENT", lambda: hook.cancel(all=True, key_prefix="")),
+        ("INVALID_ARGUMENT", lambda: hook.cancel(all="no", dag_id="dag")),
+        ("INVALID_ARGUMENT", lambda: hook.cancel(all=True, dag_id="dag", client=5)),
+        ("INVALID_ARGUMENT", lambda: hook.list(map_index="first")),
+        ("INVALID_ARGUMENT", lambda: hook.list(map_index=2**63)),
+        ("INVALID_ARGUMENT", lambda: hook.list(limit=-1)),
+        ("INVALID_ARGUMENT", lambda: hook.list(offset="next")),
+        ("INVALID_ARGUMENT", lambda: hook.reschedule(row.id, duration="3h", request_id="r" * 65)),
+        ("INVALID_ARGUMENT", lambda: hook.signal(key=None)),
+        ("INVALID_DATA", lambda: hook.signal(key="k", data={"n": 2**64})),
         ("DELAY_NOT_FOUND", lambda: hook.cancel(10**30)),
         ("DELAY_CONFLICT", lambda: hook.resume(ended.id)),
         ("DELAY_CONFLICT", lambda: hook.reschedule(ended.id, **hour)),
@@ -103,12 +113,13 @@ def test_a_mistaken_action_names_its_cause_and_changes_nothing(ledger):
     assert hook.get(row.id) == row
 
 
+@on_sqlite
 def test_metrics_count_each_arming_and_ending_once(ledger, mocker):
     stats = mocker.patch("airflow_delay_provider.runtime.metrics.Stats")
     rows = [arm(ledger, seconds=-5) for _ in range(3)]
     hook.cancel(rows[0].id)
     for _ in range(2):
-        firing.fire(ledger, [firing.Claim.of(row) for row in rows], utcnow())
+        firing.fire(ledger, [firing.Claim.of(row) for row in rows], utcnow(), GRACE)
     assert [call.args for call in stats.incr.mock_calls] == [
         *[("delay.armed", 1)] * 3,
         ("delay.ended.cancelled", 1),
@@ -117,3 +128,59 @@ def test_metrics_count_each_arming_and_ending_once(ledger, mocker):
     assert [call.args for call in stats.timing.mock_calls] == [
         ("delay.lateness", hook.get(row.id).lateness) for row in rows[1:]
     ]
+
+
+def test_an_extension_keeps_the_window_and_a_stated_time_overrides_it(ledger):
+    friday = datetime(2031, 3, 7, 16, tzinfo=UTC)
+    rows = [arm(ledger, scheduled_at=friday, time_window=OFFICE_HOURS, key=key) for key in "abcd"]
+    hook.reschedule(key="a", duration="30m", extend=True)
+    hook.reschedule(key="b", duration="2h", extend=True)
+    hook.reschedule(key="c", until=friday + DAY)
+    (resumed,) = hook.resume(key="d")
+    assert [(now.scheduled_at, now.time_window) for now in map(hook.get, ids(rows))] == [
+        (friday + HOUR / 2, OFFICE_HOURS),
+        (datetime(2031, 3, 10, 9, tzinfo=UTC), OFFICE_HOURS),
+        (friday + DAY, None),
+        (resumed.scheduled_at, None),
+    ]
+
+
+def test_a_repeat_of_a_request_extends_once(ledger):
+    first, second = arm(ledger, client_id=5), arm(ledger, client_id=5)
+    hour = {"duration": "1h", "extend": True}
+    hook.reschedule(first.id, **hour, request_id="a")
+    for _ in range(2):
+        assert len(hook.reschedule(client_id=5, all=True, **hour, request_id="a")) == 2
+    hook.reschedule(second.id, **hour, request_id="b")
+    assert [hook.get(row.id).scheduled_at - row.scheduled_at for row in (first, second)] == [HOUR, 2 * HOUR]
+
+
+def test_a_delay_whose_task_was_just_marked_takes_no_action(ledger, task_states):
+    row = arm(ledger)
+    task_states[row.id] = "success"
+    with pytest.raises(DelayError, match=r"^DELAY_CONFLICT: "):
+        hook.cancel(row.id)
+    assert hook.get(row.id).error_message == "Its task was marked as succeeded."
+
+
+def test_a_task_reaches_only_the_delays_of_its_team(ledger, in_task, monkeypatch):
+    monkeypatch.setenv("AIRFLOW__CORE__MULTI_TEAM", "True")
+
+    def arm_for(team, run_id):
+        return arm(ledger, attempt(dag_id=f"of_{team}", run_id=run_id, team=team), seconds=-1, key="k")
+
+    ours, theirs, shared = (arm_for(team, "first") for team in ("a", "b", None))
+    with in_task(team="b"):
+        their_hold = hook.hold(key_prefix="k", duration="1h")
+    with in_task(team=None):
+        assert ids(hook.list()) == [shared.id]
+    with in_task(team="a"):
+        assert (ids(hook.list()), hook.holds()) == ([ours.id], [])
+        for reach in (hook.get, hook.data, hook.history, hook.cancel, hook.resume):
+            with pytest.raises(DelayError, match=r"^DELAY_NOT_FOUND: "):
+                reach(theirs.id)
+        with pytest.raises(DelayError, match=r"^HOLD_NOT_FOUND: "):
+            hook.release(their_hold.id)
+        assert ids(hook.cancel(key="k")) == [ours.id]
+    later = [fire(ledger, arm_for(team, "second")).status for team in ("a", "b", None)]
+    assert later == ["cancelled", "waiting", "executed"]

@@ -8,16 +8,17 @@ import pytest
 import sqlalchemy as sa
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
+from alembic.script import ScriptDirectory
 
 from airflow_delay_provider import DelayError, DelayHook
 from airflow_delay_provider.ledger import migrations
-from airflow_delay_provider.ledger.schema import REVISION, VERSION_TABLE, metadata
+from airflow_delay_provider.ledger.schema import RETIRED_COLUMNS, REVISION, VERSION_TABLE, metadata
 from airflow_delay_provider.runtime import connection
 from devtools.processes import free_port
 from tests.support import arm
 
 SQL = Path(__file__).parents[2] / "sql"
-DIALECTS = {"sqlite": "sqlite", "mariadb": "mysql", "postgres": "postgresql"}
+DIALECTS = {"sqlite": "sqlite", "mariadb": "mysql", "postgres": "postgresql", "pgbouncer": "postgresql"}
 FOREIGN_TABLE = """
 CREATE TABLE workflow_delays (
     id INT PRIMARY KEY, workflow_id VARCHAR(255), client_id INT, next_module VARCHAR(255),
@@ -33,14 +34,21 @@ def table_names(ledger):
         return set(sa.inspect(live).get_table_names())
 
 
+def is_in_use(_, name, *__):
+    return name not in RETIRED_COLUMNS
+
+
 def test_the_migrations_give_the_schema(ledger):
+    scripts = ScriptDirectory(Path(migrations.__file__).parent)
     with ledger.connect() as live:
-        context = MigrationContext.configure(live, opts={"version_table": VERSION_TABLE})
+        context = MigrationContext.configure(
+            live, opts={"version_table": VERSION_TABLE, "include_object": is_in_use}
+        )
         assert compare_metadata(context, metadata) == []
-        assert context.get_current_revision() == REVISION == migrations._scripts().get_current_head()
+        assert context.get_current_revision() == REVISION == scripts.get_current_head()
 
 
-@pytest.mark.parametrize("dialect", DIALECTS.values())
+@pytest.mark.parametrize("dialect", sorted(set(DIALECTS.values())))
 def test_the_sql_files_are_current(dialect):
     assert (SQL / f"{dialect}.sql").read_text() == migrations.ddl(dialect), "Run `make sql`."
 
@@ -149,3 +157,18 @@ def test_the_default_file_is_refused_under_a_remote_executor(monkeypatch, tmp_pa
     with pytest.raises(DelayError, match=r"^LEDGER_NOT_SHARED: .*conn_id"):
         connection.open_ledger()
     assert not (tmp_path / "delays.db").exists()
+
+
+def test_mysql_needs_no_function_that_its_newer_releases_lack(mariadb, use_connection):
+    ledger, statements = use_connection(mariadb.airflow_connection(mariadb.create_database())), []
+
+    def note(*call):
+        statements.append(call[2].upper())
+
+    sa.event.listen(sa.Engine, "before_cursor_execute", note)
+    try:
+        migrations.migrate(ledger)
+    finally:
+        sa.event.remove(sa.Engine, "before_cursor_execute", note)
+    assert any("GET_LOCK" in statement for statement in statements)
+    assert not [statement for statement in statements if "MD5(" in statement or "SHA1(" in statement]

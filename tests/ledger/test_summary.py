@@ -1,19 +1,19 @@
 """Counts, the chart's buckets and pages of delays, on each database."""
 
-from datetime import UTC, datetime, timedelta
-from itertools import pairwise
-from zoneinfo import ZoneInfo
+from datetime import UTC, datetime
 
 import pytest
 
-from airflow_delay_provider.ledger import firing, queries, steering, summary
-from airflow_delay_provider.ledger.model import Status, utcnow
-from airflow_delay_provider.ledger.queries import Filter
-from airflow_delay_provider.web.chart import Span, edges
-from tests.support import arm, attempt
+from airflow_delay_provider.ledger import queries, steering
+from airflow_delay_provider.ledger.filters import Filter, Scope
+from airflow_delay_provider.ledger.model import utcnow
+from tests.support import HOUR, arm, attempt, end_task, fire
 
 NOON = datetime(2026, 6, 1, 12, tzinfo=UTC)
-HOUR = timedelta(hours=1)
+
+
+def seeing(*dags, **fields):
+    return Filter(scope=Scope(dags=frozenset(dags)), **fields)
 
 
 @pytest.fixture
@@ -29,32 +29,33 @@ def rows(ledger):
         )
         for n in range(12)
     ]
-    firing.fire(ledger, [firing.Claim.of(row) for row in armed[:3]], NOON + 9 * HOUR)
+    for row in armed[:3]:
+        fire(ledger, row, NOON + 9 * HOUR)
     steering.cancel(ledger, [row.id for row in armed[3:5]], utcnow(), "test", None)
-    firing.settle(ledger, {armed[5].id: armed[5].ti_id}, Status.ERROR, utcnow(), "test", "Gone.")
+    end_task(ledger, armed[5])
     return queries.search(ledger, Filter(), order_by="id")
 
 
 def test_counts_cover_what_the_filter_covers(ledger, rows):
     table = [
-        (Filter(), (6, 1, 3, 2, 1)),
-        (Filter(dag_id="a"), (3, 1, 2, 1, 0)),
-        (Filter(visible_dags={"b"}), (3, 0, 1, 1, 1)),
-        (Filter(visible_dags=set()), (0, 0, 0, 0, 0)),
-        (Filter(dag_id="a", visible_dags={"b"}), (0, 0, 0, 0, 0)),
-        (Filter(key="key2", client_id=2), (2, 1, 1, 0, 1)),
+        (Filter(), (6, 1, 0, 3, 2, 1)),
+        (Filter(dag_id="a"), (3, 1, 0, 2, 1, 0)),
+        (seeing("b"), (3, 0, 0, 1, 1, 1)),
+        (seeing(), (0, 0, 0, 0, 0, 0)),
+        (seeing("b", dag_id="a"), (0, 0, 0, 0, 0, 0)),
+        (Filter(key="key2", client_id=2), (2, 1, 0, 1, 0, 1)),
     ]
-    assert [(where, summary.counts(ledger, where, NOON + HOUR)) for where, _ in table] == table
+    assert [(where, queries.counts(ledger, where, NOON + HOUR)) for where, _ in table] == table
 
 
 def test_a_bucket_holds_the_waiting_delays_from_its_start_to_just_before_its_end(ledger, rows):
     hours = [NOON + n * HOUR for n in range(-1, 4)]
-    assert summary.falling_due(ledger, Filter(), hours) == [0, 1, 1, 2]
-    assert summary.falling_due(ledger, Filter(visible_dags={"a"}), hours) == [0, 1, 0, 2]
+    assert queries.falling_due(ledger, Filter(), hours) == [0, 1, 1, 2]
+    assert queries.falling_due(ledger, seeing("a"), hours) == [0, 1, 0, 2]
 
 
 def test_pages_in_any_order_add_up_to_the_whole_list(ledger, rows):
-    for where in (Filter(), Filter(status="waiting"), Filter(visible_dags={"b"}), Filter(key="key0")):
+    for where in (Filter(), Filter(status="waiting"), seeing("b"), Filter(key="key0")):
         for column in queries.SORT_COLUMNS:
             whole = queries.search(ledger, where, order_by=column)
             values = [getattr(row, column) for row in whole]
@@ -67,23 +68,9 @@ def test_pages_in_any_order_add_up_to_the_whole_list(ledger, rows):
                 assert [row for page in pages for row in page] == expected
 
 
-@pytest.mark.parametrize(
-    ("span", "zone", "first", "least"),
-    [
-        (Span.HOUR, "UTC", "14:06", HOUR),
-        (Span.DAY, "Asia/Kolkata", "19:00", 24 * HOUR),
-        (Span.WEEK, "America/New_York", "06:00", 7 * 24 * HOUR),
-        (Span.MONTH, "America/New_York", "00:00", 30 * 24 * HOUR),
-    ],
-)
-def test_buckets_begin_on_a_round_local_time_and_cover_the_span(span, zone, first, least):
-    now = datetime(2027, 3, 13, 14, 7, 30, tzinfo=UTC)
-    found = edges(span, now, ZoneInfo(zone))
-    assert f"{found[0].astimezone(ZoneInfo(zone)):%H:%M}" == first
-    assert found[0] <= now < found[1]
-    assert found[-1] >= now + least
-
-
-def test_the_day_on_which_the_clocks_go_forward_is_a_bucket_of_23_hours():
-    found = edges(Span.MONTH, datetime(2027, 3, 13, 14, tzinfo=UTC), ZoneInfo("America/New_York"))
-    assert [(end - start) / HOUR for start, end in pairwise(found[:4])] == [24, 23, 24]
+def test_a_user_with_thousands_of_dags_gets_every_read(ledger, rows):
+    many = frozenset({"a", *(f"dag_{number}" for number in range(3000))})
+    where, hours = Filter(scope=Scope(many, many)), [NOON + n * HOUR for n in range(-1, 60)]
+    assert queries.counts(ledger, where, NOON + HOUR) == (3, 1, 0, 2, 1, 0)
+    assert queries.falling_due(ledger, where, hours) == [0, 1, 0, 2] + [0] * 56
+    assert queries.search(ledger, where, limit=50) == queries.search(ledger, Filter(dag_id="a"))

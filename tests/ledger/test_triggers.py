@@ -1,10 +1,12 @@
 """The triggers and their watcher, on an event loop of the test's own."""
 
 import asyncio
-from datetime import timedelta
+import time
+from datetime import UTC, timedelta
 
 import pytest
 import sqlalchemy as sa
+import time_machine
 from airflow.sdk.module_loading import import_string
 from airflow.triggers.base import TaskSuccessEvent
 
@@ -12,14 +14,17 @@ from airflow_delay_provider import DelayHook
 from airflow_delay_provider.errors import LedgerUnavailable
 from airflow_delay_provider.ledger import firing
 from airflow_delay_provider.ledger.migrations import migrate
+from airflow_delay_provider.service import arming
+from airflow_delay_provider.timing.deadline import TimeRules
 from airflow_delay_provider.triggers.delay import DelayTrigger
-from tests.support import arm, attempt, clear_of
+from devtools.processes import wait_until
+from tests.support import arm, attempt, clear_of, on_sqlite
 
 hook = DelayHook("admin")
 
 
-def event_of(row, ends_task=True, has_window=False):
-    trigger = DelayTrigger(row.id, row.ti_id, row.scheduled_at.isoformat(), ends_task, has_window)
+def event_of(row, ends_task=True):
+    trigger = DelayTrigger(row.id, row.ti_id, row.scheduled_at.isoformat(), ends_task, has_window=False)
     return asyncio.ensure_future(asyncio.wait_for(anext(trigger.run()), 60))
 
 
@@ -48,14 +53,46 @@ def test_a_changed_row_goes_back_to_a_worker_unfired(ledger):
     assert hook.list(status="executed") == []
 
 
-def test_a_late_delay_with_a_window_is_left_to_a_worker(ledger):
-    assert payloads(arm(ledger, seconds=-60), arm(ledger, seconds=-1), has_window=True) == [
-        "changed",
-        TaskSuccessEvent,
+def test_a_signal_and_an_unreadable_window_go_back_to_a_worker(ledger):
+    rows = [
+        arm(ledger, seconds=-99, **more)
+        for more in ({"key": "k", "on_signal": "go"}, {"time_window": "{"}, {})
     ]
+    hook.signal(key="k")
+    assert payloads(*rows) == ["changed", "changed", TaskSuccessEvent]
+    assert [hook.get(row.id).status for row in rows] == ["executed", "error", "executed"]
 
 
-@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+@on_sqlite
+def test_a_held_delay_stays_with_its_trigger_until_it_is_resumed(ledger):
+    row = arm(ledger, seconds=-1)
+    hook.hold(dag_id="dag", duration="1h")
+    polls = []
+    sa.event.listen(
+        ledger.engine, "before_cursor_execute", lambda *call: polls.append("changed_at BETWEEN" in call[2])
+    )
+
+    def resume():
+        wait_until(lambda: any(polls), "the trigger's first look", every=0.05)
+        assert hook.get(row.id).is_waiting
+        hook.resume(row.id)
+
+    assert payloads(row, meanwhile=resume) == [TaskSuccessEvent]
+
+
+@pytest.mark.parametrize("database", ["mariadb", "postgres", "pgbouncer"], indirect=True)
+@pytest.mark.parametrize("seconds_fast", [30, -30])
+def test_the_ledger_servers_clock_decides_when_arming_and_firing(ledger, seconds_fast):
+    terms = arming.Terms(TimeRules(duration="1s"), UTC, None, 0, None)
+    began = ledger.now()
+    with time_machine.travel(time.time() + seconds_fast):
+        row = arming.arm(ledger, attempt(), lambda: terms, is_retry=False, debounce=False).delay
+        assert began <= row.scheduled_at - timedelta(seconds=1) <= ledger.now()
+        assert payloads(row) == [TaskSuccessEvent]
+    assert row.scheduled_at <= hook.get(row.id).executed_at <= ledger.now() < began + timedelta(seconds=30)
+
+
+@on_sqlite
 def test_a_poll_is_one_query_however_many_wait(ledger):
     rows, statements = [arm(ledger) for _ in range(100)], []
     sa.event.listen(ledger.engine, "before_cursor_execute", lambda *call: statements.append(call[2]))
@@ -79,7 +116,7 @@ def test_an_outage_is_logged_once_and_only_makes_delays_late(mariadb, use_connec
     assert (log.warning.call_count, log.info.call_count) == (1, 1)
 
 
-@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+@on_sqlite
 def test_a_ledger_that_only_refuses_writes_is_logged_once_too(ledger, mocker):
     log = mocker.patch("airflow_delay_provider.triggers.polling.log")
     refusals = [LedgerUnavailable("read-only.")] * 2
@@ -102,7 +139,6 @@ def test_a_ledger_that_only_refuses_writes_is_logged_once_too(ledger, mocker):
             },
         ),
         ("airflow_delay_provider.triggers.delay.LedgerTrigger", {}),
-        ("airflow_delay_provider.triggers.dispatch.DispatchTrigger", {"nap_seconds": 60.0, "held": ["a"]}),
     ],
 )
 def test_a_stored_trigger_opens_whole(stored):

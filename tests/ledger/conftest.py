@@ -1,0 +1,56 @@
+"""What stands in for Airflow, of which this tier has none. The live tests ask the real one."""
+
+from collections import defaultdict
+from contextlib import contextmanager
+from datetime import UTC
+from types import SimpleNamespace
+
+import pytest
+from airflow.sdk.execution_time.context import set_current_context
+from uuid6 import uuid7
+
+from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.service import firing, scheduling, targets
+from tests.support import attempt
+
+
+@pytest.fixture(autouse=True)
+def task_states(monkeypatch):
+    """The state of each delay's task, by the delay's id."""
+    states = defaultdict(lambda: "deferred")
+    monkeypatch.setattr(firing, "task_states", lambda delays: {row.id: states[row.id] for row in delays})
+    return states
+
+
+@pytest.fixture
+def any_target(monkeypatch):
+    monkeypatch.setattr(targets, "require_startable", lambda *_: None)
+
+
+@pytest.fixture
+def schedule(ledger, any_target):
+    """Call ``schedule_runs``. Without ``by``, in a run of its own that is triggered now."""
+
+    def call(runs, by=None, **options):
+        by = by or attempt(run_id=f"night_{uuid7()}", run_after=utcnow())
+        return scheduling.schedule_runs(ledger, by, runs, UTC, **options)
+
+    return call
+
+
+@pytest.fixture
+def in_task():
+    """Enter the context of a task, as its worker does."""
+
+    @contextmanager
+    def enter(dag_id="dag", run_id="run", team=None):
+        names = {"dag_id": dag_id, "run_id": run_id, "task_id": "steer", "map_index": -1}
+        ti = SimpleNamespace(**names, id=uuid7(), try_number=1, max_tries=0)
+        times = {"run_after": utcnow(), "start_date": utcnow()}
+        run = SimpleNamespace(**times, clear_number=0, run_type="manual", team_name=team)
+        with set_current_context(
+            {"ti": ti, "dag_run": run, "dag": SimpleNamespace(timetable=None, timezone=UTC)}
+        ):
+            yield
+
+    return enter

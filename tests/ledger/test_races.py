@@ -1,0 +1,81 @@
+"""Nothing that races an arming or a deadline is acknowledged and then ignored."""
+
+from functools import partial
+
+import pytest
+
+from airflow_delay_provider import DelayHook
+from airflow_delay_provider.errors import DelayConflict
+from tests.support import Race, arm, arm_as_task, attempt, fire
+
+# Too slow for `make quick`, on SQLite too.
+pytestmark = pytest.mark.server
+
+ROUNDS = 200
+hook = DelayHook("admin")
+
+
+@pytest.fixture
+def race():
+    race = Race()
+    yield race
+    assert race.winners == {"first", "second"}
+
+
+def has_effect(action, row):
+    return row.status == "cancelled" if action == "cancel" else row.signalled_at is not None
+
+
+@pytest.mark.parametrize("action", ["cancel", "signal"])
+def test_a_cancel_or_signal_that_races_the_arming_is_never_lost(ledger, race, action):
+    for key in map(str, range(ROUNDS)):
+        arming = partial(arm_as_task, ledger, attempt(run_id=key), key=key, on_signal="go")
+        row, answer = race.run(arming, partial(getattr(hook, action), key=key))
+        race.note(first_won=not has_effect(action, row))
+        assert answer.remembered
+        assert has_effect(action, hook.get(row.id))
+        assert len(hook.history(row.id)) == 2
+
+
+@pytest.mark.parametrize("action", ["cancel", "signal"])
+def test_a_cancel_or_signal_that_races_the_deadline_has_one_winner(ledger, race, action):
+    for key in map(str, range(ROUNDS)):
+        row = arm(ledger, seconds=-1, key=key, on_signal="go")
+        seen, answer = race.run(partial(fire, ledger, row), partial(getattr(hook, action), key=key))
+        race.note(first_won=not answer)
+        stored = fire(ledger, row)
+        assert not stored.is_waiting
+        assert has_effect(action, stored) == bool(answer)
+        assert seen.is_waiting or has_effect(action, seen) == bool(answer)
+
+
+@pytest.mark.parametrize("action", ["cancel", "extend"])
+def test_an_action_by_id_that_races_the_deadline_has_one_winner(ledger, race, action):
+    def act(row):
+        try:
+            return (
+                hook.cancel(row.id)
+                if action == "cancel"
+                else hook.reschedule(row.id, duration="1h", extend=True)
+            )
+        except DelayConflict:
+            return None
+
+    for _ in range(ROUNDS):
+        row = arm(ledger, seconds=-1)
+        seen, answer = race.run(partial(fire, ledger, row), partial(act, row))
+        race.note(first_won=not answer)
+        assert (seen.status == "executed") != bool(answer)
+        assert hook.get(row.id).status == (answer[0].status if answer else "executed")
+
+
+def test_nothing_fires_once_a_hold_has_been_acknowledged(ledger, race):
+    def hold(row):
+        return hook.hold(client_id=row.client_id, duration="1h"), hook.get(row.id)
+
+    for client_id in range(ROUNDS):
+        row = arm(ledger, seconds=-1, client_id=client_id)
+        seen, (placed, when_placed) = race.run(partial(fire, ledger, row), partial(hold, row))
+        race.note(first_won=not when_placed.is_waiting)
+        assert seen.status == fire(ledger, row).status == when_placed.status
+        hook.release(placed.id)
