@@ -1,5 +1,6 @@
 """Builders that the tiers share."""
 
+import json
 import os
 import random
 import time
@@ -19,7 +20,9 @@ RUN_AFTER = datetime(2026, 1, 1, tzinfo=UTC)
 GRACE = timedelta(seconds=30)
 HOUR = timedelta(hours=1)
 DAY = timedelta(days=1)
-OFFICE_HOURS = '{"days":"mon,tue,wed,thu,fri","hours":"09:00-17:00","timezone":"UTC","holidays":[],"jitter":0.0,"draw":0}'
+OFFICE_HOURS = json.dumps(
+    {"days": "mon-fri", "hours": "09:00-17:00", "timezone": "UTC", "holidays": [], "jitter": 0.0, "draw": 0}
+)
 
 # For a test whose subject is the same on every database.
 on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
@@ -57,7 +60,7 @@ def arm(ledger, by=None, seconds=3600, **changes):
 
 
 def arm_as_task(ledger, by, **terms):
-    """Arm an hour's delay with the key ``k`` as an operator does, which also looks for cancels and signals."""
+    """Arm an hour's delay with the key ``k`` as an operator does, which looks for cancels and signals."""
     usual = service.Terms(TimeRules(duration="1h"), UTC, None, 0, "k")
     return service.arm(ledger, by, lambda: usual._replace(**terms), is_retry=False, debounce=False).delay
 
