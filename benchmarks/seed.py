@@ -1,22 +1,58 @@
-"""Filling a MariaDB ledger quickly, from the server's own table of numbers."""
+"""Filling a ledger quickly, from the database's own series of numbers."""
 
-from collections.abc import Mapping
+import sqlite3
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
+
+import sqlalchemy as sa
 
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.migrations import migrate
-from devtools.servers import MariaDB
+from airflow_delay_provider.ledger.schema import delays
+from devtools.servers import MariaDB, Postgres, SqlServer
 
-DAGS = 20
+DATABASES = ("SQLite", "Postgres", "MariaDB")
+DAGS = 2_500
 CLIENTS = 50
+USUAL = {"waiting": 30, "executed": 64, "cancelled": 5, "error": 1}
+
+_NUMBERS = {
+    "sqlite": "(WITH RECURSIVE s(n) AS (SELECT {0} UNION ALL SELECT n + 1 FROM s WHERE n < {1}) SELECT n FROM s)",
+    "postgresql": "(SELECT generate_series({0}, {1})::bigint AS n)",
+    "mysql": "(SELECT seq AS n FROM seq_{0}_to_{1})",
+}
+_FROM_NOW = {
+    "sqlite": "strftime('%Y-%m-%d %H:%M:%f000', 'now', ({}) || ' seconds')",
+    "postgresql": "now() + ({}) * interval '1 second'",
+    "mysql": "UTC_TIMESTAMP(6) + INTERVAL ({}) SECOND",
+}
+_ANALYZE = {"postgresql": "VACUUM ANALYZE", "mysql": "ANALYZE TABLE workflow_delays"}
 
 
-def new_ledger(server: MariaDB) -> tuple[str, Ledger]:
+def new_ledger(server: SqlServer) -> tuple[str, Ledger]:
     """Return the name of a new, migrated database, and its ledger."""
     database = server.create_database()
     ledger = Ledger(server.dialect, lambda: server.connect(database))
     migrate(ledger)
     return database, ledger
+
+
+@contextmanager
+def empty_ledger(kind: str) -> Iterator[tuple[Ledger, dict[str, Any]]]:
+    """Give a ledger in one of ``DATABASES``, and the fields of a Connection to it."""
+    if kind == "SQLite":
+        with tempfile.TemporaryDirectory() as folder:
+            ledger = Ledger("sqlite", lambda: sqlite3.connect(f"{folder}/ledger.db", timeout=30))
+            migrate(ledger)
+            yield ledger, {"conn_type": "sqlite", "host": f"{folder}/ledger.db"}
+    else:
+        with Postgres() if kind == "Postgres" else MariaDB() as server:
+            database, ledger = new_ledger(server)
+            yield ledger, server.airflow_connection(database)
+            ledger.engine.dispose()
 
 
 def seed(
@@ -27,54 +63,73 @@ def seed(
     target_dag_id: str | None = None,
     first_due: timedelta = timedelta(days=1),
     spread: timedelta = timedelta(days=30),
+    with_history: bool = False,
 ) -> None:
-    """Write rows, without history, with the keys ``customer/1`` and up. Call it once for a ledger.
+    """Add rows whose keys go on from the last, as ``customer/1`` and up. Pauses are of ``DAGS`` DAGs.
 
     :param percent: The share of each status, adding up to 100. Default: all are waiting.
-    :param target_dag_id: Makes the rows delayed runs of this DAG.
+    :param target_dag_id: Makes the rows delayed runs of this DAG, which the DAG ``nightly`` has scheduled.
     :param first_due: Waiting rows fall due from this far ahead, over ``spread``. The others lie as far back.
     """
-    statuses = [status for status, share in (percent or {"waiting": 100}).items() for _ in range(share)]
-    if len(statuses) != 100:
+    shares, cases = 0, []
+    for status, share in (percent or {"waiting": 100}).items():
+        cases.append(f"WHEN MOD(n, 100) < {(shares := shares + share)} THEN '{status}'")
+    if shares != 100:
         raise ValueError(f"The shares {percent} do not add up to 100.")
+
+    def joined(*parts: str) -> str:
+        return f"CONCAT({', '.join(parts)})" if ledger.kind == "mysql" else f"({' || '.join(parts)})"
+
+    last = ledger.read(sa.select(sa.func.max(delays.c.id)))[0][0] or 0
+    # A prime divisor, so that a DAG or a client has rows of every status.
+    dag = "'nightly'" if target_dag_id else joined("'seeded_'", f"MOD(MOD(n, 100003), {DAGS})")
+    distance = f"{first_due.total_seconds()} + (n - {last}) * {spread.total_seconds() / rows:.9f}"
     numbered = f"""
-        SELECT seq, CONCAT('seeded_', (seq DIV 100) MOD {DAGS}) AS dag,
-            CONCAT('run_', LPAD(seq, 9, 0)) AS run,
-            ELT(1 + seq MOD 100, {", ".join(["%s"] * 100)}) AS state,
-            {int(first_due.total_seconds())} + seq * {spread.total_seconds()} / {rows} AS distance
-        FROM seq_1_to_{rows}"""
-    due = "UTC_TIMESTAMP(6) + INTERVAL IF(state = 'waiting', distance, -distance) SECOND"
-    created = f"LEAST({due}, UTC_TIMESTAMP(6)) - INTERVAL 1 DAY"
+        SELECT n, {dag} AS dag, CASE {" ".join(cases)} END AS state, {distance} AS distance
+        FROM {_NUMBERS[ledger.kind].format(last + 1, last + rows)} AS numbers"""
+    due = _FROM_NOW[ledger.kind].format("CASE WHEN state = 'waiting' THEN distance ELSE -distance END")
+    created = _FROM_NOW[ledger.kind].format("-86400 - ABS(distance)")
     columns = {
-        "workflow_id": "CONCAT(dag, '/', run)",
+        "workflow_id": joined("dag", "'/run_'", "(1000000000 + n)"),
         "delay_node_id": "'wait'",
-        "client_id": f"(seq DIV 7) MOD {CLIENTS}",
+        "client_id": f"MOD(MOD(n, 1009), {CLIENTS})",
         "next_module": "''",
-        "continuation_data": "JSON_OBJECT('customer', seq, 'template', 'follow-up')",
+        "continuation_data": joined("""'{"template":"follow-up","customer": '""", "n", "'}'"),
         "status": "state",
         "created_at": created,
         "scheduled_at": due,
-        "executed_at": f"IF(state = 'executed', {due}, NULL)",
-        "closed_at": f"IF(state = 'waiting', NULL, {due})",
+        "executed_at": f"CASE WHEN state = 'executed' THEN {due} END",
+        "closed_at": f"CASE WHEN state <> 'waiting' THEN {due} END",
         "dag_id": "dag",
-        "run_id": "run",
+        "run_id": joined("'run_'", "(1000000000 + n)"),
         "task_id": "'wait'",
         "map_index": "-1",
-        "delay_key": "CONCAT('customer/', seq)",
+        "delay_key": joined("'customer/'", "n"),
         "delay_amount": "1",
         "delay_unit": "'days'",
         "ti_id": "'00000000-0000-7000-8000-000000000000'",
         "try_number": "1",
         "max_tries": "3",
         "run_after": created,
-        "target_dag_id": "%s",
-        "token": "MD5(seq)" if target_dag_id else "NULL",
+        "triggered_at": created,
     }
-    with ledger.connect() as connection:
-        # A million rows can take longer than a Connection's read timeout: pass a ledger from `new_ledger`.
-        connection.exec_driver_sql(
-            f"INSERT INTO workflow_delays ({', '.join(columns)}) "
-            f"SELECT {', '.join(columns.values())} FROM ({numbered}) AS numbered",
-            (target_dag_id, *statuses),
+    if target_dag_id:
+        token = joined(f"'{'0' * 22}'", "(1000000000 + n)")
+        columns |= {"target_dag_id": f"'{target_dag_id}'", "token": token, "requested_at": due}
+    else:
+        columns["on_signal"] = "'proceed'"
+    statements = [
+        f"INSERT INTO workflow_delays ({', '.join(columns)}) "
+        f"SELECT {', '.join(columns.values())} FROM ({numbered}) AS numbered"
+    ]
+    if with_history:
+        statements.append(
+            "INSERT INTO workflow_delays_history (delay_id, action, actor, happened_at, new_scheduled_at) "
+            f"SELECT id, 'armed', workflow_id, created_at, scheduled_at FROM workflow_delays WHERE id > {last}"
         )
-        connection.exec_driver_sql("ANALYZE TABLE workflow_delays")
+    # As a migration, which has no limit of time. Servers keep statistics by themselves, and SQLite does not.
+    with ledger.connect(migrating=True) as connection:
+        if ledger.kind == "sqlite":
+            connection.exec_driver_sql("PRAGMA cache_size = -500000")
+        for statement in filter(None, [*statements, _ANALYZE.get(ledger.kind)]):
+            connection.execute(sa.text(statement))
