@@ -15,7 +15,6 @@ x-airflow: &airflow
     AIRFLOW__DATABASE__SQL_ALCHEMY_CONN: mysql+mysqldb://airflow:${MYSQL_PASSWORD:?run make .env}@mysql:3306/airflow
     AIRFLOW__DELAY__CONN_ID: delay_ledger
     AIRFLOW_CONN_DELAY_LEDGER: mysql://airflow:${MYSQL_PASSWORD:?run make .env}@mysql:3306/airflow
-    AIRFLOW_CONN_DELAY_AIRFLOW_API: http://delay_monitor:${MONITOR_PASSWORD:?run make .env}@api-server:8080
   volumes:
     - ./dags:/opt/airflow/dags:ro
     - logs:/opt/airflow/logs
@@ -56,7 +55,6 @@ services:
     environment:
       <<: *environment
       ADMIN_PASSWORD: ${ADMIN_PASSWORD:?run make .env}
-      MONITOR_PASSWORD: ${MONITOR_PASSWORD:?run make .env}
     depends_on:
       mysql:
         condition: service_healthy
@@ -65,13 +63,8 @@ services:
       - -euc
       - |
         airflow db migrate
-        airflow delays migrate
         airflow users create --username admin --password="$$ADMIN_PASSWORD" --role Admin \
           --firstname Airflow --lastname Admin --email admin@example.com
-        airflow roles create DelayMonitor
-        airflow roles add-perms DelayMonitor --action can_edit --resource DAGs "DAG Runs" "Task Instances"
-        airflow users create --username delay_monitor --password="$$MONITOR_PASSWORD" --role DelayMonitor \
-          --firstname Delay --lastname Monitor --email delay_monitor@example.com
 
   api-server:
     <<: *component

@@ -1,4 +1,4 @@
-"""Settles delays that nobody saw end, and backfills the overdue. Every installation needs it."""
+"""Closes the delays of tasks that have ended, and fires overdue ones. Every installation needs it."""
 
 from airflow_delay_provider import monitor_dag
 

@@ -8,8 +8,6 @@ with DAG(
     "example_batches",
     doc_md=__doc__,
     params={"delay_amount": Param(30, type="number"), "delay_unit": "seconds"},
-    # A waiting run counts toward this limit, which is 16 by default.
-    max_active_runs=100,
     tags=["example"],
 ):
 

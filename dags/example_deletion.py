@@ -1,6 +1,6 @@
 """Delete an account 30 days after it is closed, with no run held open meanwhile. It only prints.
 
-It needs `delay_dispatcher.py`. Cancel the key `account/<number>` to keep the account.
+Cancel the key `account/<number>` to keep the account.
 """
 
 from airflow.sdk import DAG, Param, task
@@ -15,7 +15,6 @@ with DAG(
         "delay_amount": Param(30, type="number"),
         "delay_unit": "days",
     },
-    max_active_runs=16,
     tags=["example"],
 ):
     DelayedRunOperator(
@@ -29,7 +28,7 @@ with DAG(
         debounce=True,
     )
 
-with DAG("example_delete_account", doc_md=__doc__, max_active_runs=16, tags=["example"]):
+with DAG("example_delete_account", doc_md=__doc__, tags=["example"]):
 
     @task
     def delete(dag_run):

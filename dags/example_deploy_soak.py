@@ -11,8 +11,6 @@ with DAG(
     "example_deploy_soak",
     doc_md=__doc__,
     params={"release": "2.4.0", "delay_amount": Param(1, type="number"), "delay_unit": "hours"},
-    # One release at a time: the next run stays queued while this one soaks.
-    max_active_runs=1,
     tags=["example"],
 ):
 

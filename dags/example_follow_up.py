@@ -17,7 +17,6 @@ with DAG(
         "delay_amount": Param(1, type="number"),
         "delay_unit": "days",
     },
-    max_active_runs=100,
     tags=["example"],
 ):
     wait = DelayOperator(
@@ -30,7 +29,7 @@ with DAG(
     wait >> EmailOperator(
         task_id="send_follow_up",
         conn_id="example_smtp",
-        to="{{ ti.xcom_pull(task_ids='wait')['to'] }}",
+        to=wait.output["to"],
         subject="Ticket {{ params.ticket }}: did that help?",
         html_content="<p>Reply to this mail if you still need us.</p>",
     )
@@ -39,7 +38,6 @@ with DAG(
     "example_reply",
     doc_md=__doc__,
     params={"ticket": Param(1042, type="integer")},
-    max_active_runs=16,
     tags=["example"],
 ):
 

@@ -9,7 +9,6 @@ with DAG(
     "example_http_retry",
     doc_md=__doc__,
     params={"endpoint": "orders", "delay_amount": Param(5, type="number"), "delay_unit": "minutes"},
-    max_active_runs=100,
     tags=["example"],
 ):
     request = {

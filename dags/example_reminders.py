@@ -1,34 +1,36 @@
-"""Remind each of many customers in 3 days, each in a run of its own. It only prints.
+"""Remind each customer a week before their renewal, each in a run of its own. It only prints.
 
-It needs `delay_dispatcher.py`.
+Run it every night. However often it runs, each customer has one reminder, which follows their renewal date.
 """
 
-from datetime import timedelta
+from datetime import date, timedelta
 
 from airflow.sdk import DAG, Param, task
 
 from airflow_delay_provider import DelayedRun, DelayHook
 
-with DAG(
-    "example_schedule_reminders",
-    doc_md=__doc__,
-    params={"customers": Param(3, type="integer", minimum=1), "days": Param(3, type="number", minimum=0)},
-    max_active_runs=1,
-    tags=["example"],
-):
-    # A retry writes only the rows that are missing.
+# In your DAG these come from a database. A cursor, or any other generator, keeps memory constant.
+RENEWALS = Param({"1": "2051-03-04", "2": "2051-05-06", "3": "2051-07-08"}, type="object")
+
+with DAG("example_schedule_reminders", doc_md=__doc__, params={"renewals": RENEWALS}, tags=["example"]):
+
     @task(retries=3)
-    def schedule(params, dag_run):
-        at = dag_run.run_after + timedelta(days=params["days"])
-        # A generator, such as a database cursor, keeps memory constant.
-        return DelayHook().schedule_runs(
-            DelayedRun(dag_id="example_remind", key=f"customer/{number}", at=at, data={"customer": number})
-            for number in range(1, params["customers"] + 1)
+    def schedule(params):
+        reminders = (
+            DelayedRun(
+                dag_id="example_remind",
+                key=f"renewal/{customer}",
+                at=date.fromisoformat(renews_on) - timedelta(days=7),
+                data={"customer": customer},
+            )
+            for customer, renews_on in params["renewals"].items()
         )
+        # A customer who has left is no longer named, and gets no reminder.
+        return DelayHook().schedule_runs(reminders, cancel_missing=True)
 
     schedule()
 
-with DAG("example_remind", doc_md=__doc__, max_active_runs=16, tags=["example"]):
+with DAG("example_remind", doc_md=__doc__, tags=["example"]):
 
     @task
     def remind(dag_run):

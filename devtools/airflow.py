@@ -133,6 +133,13 @@ class Airflow:
         credentials = {"username": username, "password": password or self.password}
         return str(self.api.post("/auth/token", json=credentials).raise_for_status().json()["access_token"])
 
+    def steer(self, path: str, **body: Any) -> Any:
+        """Post to the provider's REST API as the admin."""
+        response = self.api.post(f"/delays/api/v1{path}", json=body)
+        if response.is_error:
+            raise RuntimeError(f"POST {path} gave {response.status_code}: {response.text}")
+        return response.json()
+
     def call(self, method: str, path: str, body: object = None, **params: Any) -> Any:
         """Call Airflow's REST API as the admin."""
         # On SQLite, Airflow's audit log can deadlock with a worker's request, and then nothing is written.

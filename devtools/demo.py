@@ -20,6 +20,8 @@ DELAY_SECONDS = 10
 PLAYTHINGS = (
     ("example_batches", {"delay_amount": 10, "delay_unit": "minutes"}),
     ("example_deploy_soak", {}),
+    ("example_sequence", {}),
+    ("example_approval", {}),
     ("example_batches", {"delay_amount": 6, "delay_unit": "hours"}),
     ("example_schedule_reminders", {}),
     ("example_close_account", {}),
@@ -71,11 +73,11 @@ def narrate(run: Run) -> str:
 
 
 def await_quiet(airflow: Airflow) -> None:
-    """Let the monitor and the dispatcher start. On SQLite their requests would stall ours for seconds."""
+    """Let the monitor's first run end. On SQLite its requests would stall ours for seconds."""
 
     def have_settled() -> bool:
         tasks = airflow.call("GET", "/dags/~/dagRuns/~/taskInstances")["task_instances"]
-        return sum(task["state"] in (*FINISHED, "deferred") for task in tasks) >= 2
+        return any(task["state"] in FINISHED for task in tasks)
 
     with suppress(TimeoutError):
         wait_until(have_settled, "the first tasks", timeout=30)
@@ -92,7 +94,7 @@ def run_example(airflow: Airflow) -> bool:
 
 
 def stay_up(airflow: Airflow) -> None:
-    for dag_id in ("delay_dispatcher", "example_remind", "example_delete_account"):
+    for dag_id in ("example_remind", "example_delete_account"):
         airflow.await_dag(dag_id)
     for dag_id, conf in PLAYTHINGS:
         airflow.trigger(dag_id, conf)
@@ -100,7 +102,7 @@ def stay_up(airflow: Airflow) -> None:
     names = [name for name in airflow.env if name.startswith("AIRFLOW") or name == "PATH"]
     exports.write_text("".join(f"export {name}={shlex.quote(airflow.env[name])}\n" for name in names))
     print(
-        f"\nA few delays are starting. Extend, resume or cancel them under Delays in Airflow's navigation.\n"
+        f"\nA few delays are starting. Steer them under Delays in Airflow's navigation.\n"
         f"  Airflow   {airflow.url}\n"
         f"  Login     admin\n"
         f"  Password  {airflow.password}\n"

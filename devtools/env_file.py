@@ -10,7 +10,6 @@ def new_secrets() -> dict[str, str]:
     # Hexadecimal, so that each can stand in a URL, in JSON and in a command as it is.
     return {
         "ADMIN_PASSWORD": secrets.token_hex(12),
-        "MONITOR_PASSWORD": secrets.token_hex(24),
         "MYSQL_PASSWORD": secrets.token_hex(24),
         "API_SECRET_KEY": secrets.token_hex(32),
         "JWT_SECRET": secrets.token_hex(64),

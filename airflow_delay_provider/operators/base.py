@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from datetime import timedelta
+from types import FunctionType
 from typing import Any
 
 from airflow.sdk import Context, XComArg
@@ -23,7 +24,8 @@ def is_literal(value: object) -> bool:
         return all(map(is_literal, value.values()))
     if isinstance(value, list | tuple | set):
         return all(map(is_literal, value))
-    return not isinstance(value, ResolveMixin)
+    # Airflow calls a function that is given for a templated argument.
+    return not isinstance(value, ResolveMixin | FunctionType)
 
 
 def time_rules(arguments: Mapping[str, Any]) -> TimeRules:

@@ -56,7 +56,9 @@ def install(fresh_metadata, tmp_path_factory):
     """
 
     @contextmanager
-    def installation(*dag_files, ledger=None, settings=None, quick=True, python=sys.executable):
+    def installation(
+        *dag_files, ledger=None, settings=None, quick=True, python=sys.executable, migrated=True
+    ):
         home = tmp_path_factory.mktemp("airflow")
         dags = home / "dags"
         dags.mkdir()
@@ -70,7 +72,7 @@ def install(fresh_metadata, tmp_path_factory):
             **(settings or {}),
         }
         with Installation(home, dags, settings, python=python) as airflow:
-            airflow.attach_ledger(ledger)
+            airflow.attach_ledger(ledger, migrated)
             yield airflow
 
     return installation

@@ -1,22 +1,28 @@
 """A running Airflow together with its ledger and what its tasks recorded."""
 
 import json
-from datetime import datetime
+from contextlib import contextmanager, suppress
+from datetime import datetime, timedelta
 from importlib import import_module
 from pathlib import Path
 
+import sqlalchemy as sa
 from airflow.sdk import Connection
 
-from airflow_delay_provider.ledger import queries
+from airflow_delay_provider.errors import MissingTable
+from airflow_delay_provider.ledger import locks, queries, steering
 from airflow_delay_provider.ledger.database import Ledger
+from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.migrations import migrate
+from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.schema import locks as lock_table
 from airflow_delay_provider.runtime.connection import own_sqlite_ledger
 from devtools.airflow import COMPONENTS, Airflow
 from devtools.processes import wait_until
 
 
 class Installation(Airflow):
-    def attach_ledger(self, connection):
+    def attach_ledger(self, connection, migrated=True):
         if connection is None:
             self.ledger = own_sqlite_ledger(self.home / "delays.db", lambda *_: None)
             return
@@ -25,7 +31,59 @@ class Installation(Airflow):
         self.ledger = Ledger(
             driver.DIALECT, lambda: driver.connect(Connection(conn_id="ledger", **connection))
         )
-        migrate(self.ledger)
+        if migrated:
+            migrate(self.ledger)
+
+    def sql(self, statement, **values):
+        """Run a statement on Airflow's own database."""
+        engine = sa.create_engine(self.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"], poolclass=sa.NullPool)
+        with engine.begin() as connection:
+            result = connection.execute(sa.text(statement), values)
+            return list(result) if result.returns_rows else []
+
+    def act(self, action, *runs):
+        """Resume or cancel the delay of each run, in the ledger."""
+        ids = [self.row(run).id for run in runs]
+        assert len(getattr(steering, action)(self.ledger, ids, utcnow(), "admin", None)) == len(runs)
+
+    def move(self, row, to):
+        (moved,) = steering.reschedule(self.ledger, [row.id], to, utcnow(), "admin", None)
+        return moved
+
+    def keeper(self):
+        """Wait for a keeper to hold the lease, and return its name."""
+
+        def holder():
+            with suppress(MissingTable):
+                lease = locks.look(self.ledger, locks.KEEPER)
+                is_held = lease and lease.ends_at and lease.ends_at > utcnow()
+                return is_held and lease.holder
+
+        return wait_until(holder, "a keeper")
+
+    @contextmanager
+    def without_keeper(self):
+        """Take the lease from the running keeper."""
+
+        def lease_until(moment):
+            with self.ledger.connect() as connection:
+                keeper = lock_table.update().where(lock_table.c.name == locks.KEEPER)
+                connection.execute(keeper.values(holder="a test", ends_at=moment))
+
+        def times_stood_by():
+            return self.children["api-server"].log.read_text().count("is standing by")
+
+        self.keeper()
+        before = times_stood_by()
+        lease_until(utcnow() + timedelta(days=1))
+        try:
+            wait_until(lambda: times_stood_by() > before, "the keeper to stand by")
+            yield
+        finally:
+            lease_until(utcnow())
+
+    def await_time(self, moment, seconds=0.0):
+        wait_until(lambda: utcnow() >= moment + timedelta(seconds=seconds), f"{moment}", every=0.02)
 
     def revive(self):
         """Start whichever of the four components is not running."""
@@ -36,9 +94,7 @@ class Installation(Airflow):
         return sorted((self.home / f"logs/dag_id={run.dag_id}/run_id={run.run_id}").rglob("*.trigger.*.log"))
 
     def rows(self, run):
-        return queries.search(
-            self.ledger, queries.Filter(dag_id=run.dag_id, run_id=run.run_id), order_by="id"
-        )
+        return queries.search(self.ledger, Filter(dag_id=run.dag_id, run_id=run.run_id), order_by="id")
 
     def row(self, run):
         (row,) = self.rows(run)

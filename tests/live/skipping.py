@@ -53,7 +53,37 @@ def test_runs_scheduled_in_bulk_are_recorded(dags):
     with skip_delays() as delays:
         assert dags["example_schedule_reminders"].test().state == "success"
     recorded = sorted((delay.trigger_dag_id, delay.output["customer"]) for delay in delays)
-    assert recorded == [("example_remind", number) for number in (1, 2, 3)]
+    assert recorded == [("example_remind", number) for number in "123"]
+
+
+def test_a_named_delay_is_cancelled(dags):
+    with skip_delays(cancel=["wait2"]) as delays:
+        run = dags["example_sequence"].test()
+    assert [states(run)[f"mail{number}"] for number in (1, 2, 3)] == ["success", "success", "skipped"]
+    assert [delay.status for delay in delays] == ["executed", "cancelled"]
+
+
+@pytest.mark.parametrize(("signal", "taken"), [({"wait": {"approved": True}}, "proceed"), ({}, "escalate")])
+def test_a_named_delay_gets_a_signal(dags, signal, taken):
+    with skip_delays(signal=signal) as delays:
+        run = dags["example_approval"].test()
+    assert [task for task in ("proceed", "escalate") if states(run)[task] == "success"] == [taken]
+    assert delays[0].output["signal"] == signal.get("wait")
+
+
+def test_the_hook_in_a_task_acts_as_in_production(dags):
+    with skip_delays() as delays:
+        run = dags["self_steering"].test()
+    assert [(delay.task_id, delay.status) for delay in delays] == [
+        ("wait", "executed"),
+        ("later", "cancelled"),
+    ]
+    assert (states(run)["answered"], delays[0].output["signal"]) == ("success", {"early": True})
+
+
+def test_a_name_that_armed_no_delay_is_a_mistake(dags):
+    with pytest.raises(DelayError, match="'wiat' armed no delay"), skip_delays(cancel=["wiat"]):
+        dags["example_batches"].test()
 
 
 def test_after_the_block_the_configured_ledger_is_back():

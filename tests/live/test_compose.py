@@ -85,14 +85,3 @@ def test_the_init_step_settings_and_health_checks_give_a_working_airflow(mariadb
 
         airflow.cli("delays", "resume", "1", "--yes")
         assert run.await_end() == "success"
-
-        # The monitor's user can clear a task, as a backfill does, and is no admin.
-        as_monitor = {
-            "Authorization": f"Bearer {airflow.token('delay_monitor', secrets['MONITOR_PASSWORD'])}"
-        }
-        assert airflow.api.get("/api/v2/connections", headers=as_monitor).status_code == 403
-        clear = {"dag_run_id": run.run_id, "task_ids": ["wait"], "only_failed": False, "dry_run": False}
-        cleared = airflow.api.post(
-            f"/api/v2/dags/{run.dag_id}/clearTaskInstances", json=clear, headers=as_monitor
-        )
-        assert cleared.raise_for_status().json()["total_entries"] == 1

@@ -30,7 +30,10 @@ def test_the_demo_runs_leaves_delays_to_play_with_and_stops_whole(tmp_path):
 
         def has_playthings():
             listed = subprocess.check_output(["sh", "-c", shown["Terminal"]], text=True)
-            return all(key in listed for key in ("release/", "example_batches", "customer/", "account/"))
+            return all(
+                key in listed
+                for key in ("release/", "example_batches", "customer/", "renewal/", "request/", "account/")
+            )
 
         wait_until(has_playthings, "the delays", every=2)
         family = demo.family()

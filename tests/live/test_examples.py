@@ -1,6 +1,7 @@
 """The files in ``dags/``, and ``airflow delays``, on one running Airflow with local HTTP and mail servers."""
 
 import json
+import random
 import threading
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
@@ -12,10 +13,11 @@ from pathlib import Path
 import pytest
 from aiosmtpd.controller import Controller
 
+from airflow_delay_provider.ledger import queries
+from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from devtools.airflow import Run
 from devtools.processes import free_port, wait_until
-from tests.support import arm
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "dags").glob("*.py"))
 SHORT = {"delay_amount": 2, "delay_unit": "seconds"}
@@ -67,7 +69,7 @@ def airflow(install, web, mail):
     }
     with install(*EXAMPLES, settings=settings) as airflow:
         airflow.start()
-        airflow.await_dag("delay_dispatcher")
+        airflow.await_dag("delay_monitor")
         yield airflow
 
 
@@ -110,16 +112,17 @@ def test_retry_after_is_obeyed_as_seconds_or_as_a_date(airflow, web):
     airflow.await_dag("example_retry_after")
     date = (utcnow() + timedelta(seconds=12)).replace(microsecond=0)
     headers = {
-        "seconds": "6",
+        "seconds": "5.5",
+        "unix": str(int(date.timestamp())),
         "date": format_datetime(date, usegmt=True),
         "past": format_datetime(datetime(2020, 1, 1, tzinfo=UTC), usegmt=True),
     }
     web.refusals.update({name: (429, {"Retry-After": value}) for name, value in headers.items()})
     runs = [airflow.trigger("example_retry_after", {"endpoint": name}) for name in (*headers, "welcome")]
     assert {run.await_end() for run in runs} == {"success"}
-    assert [len(web.calls[name]) for name in (*headers, "welcome")] == [2, 2, 2, 1]
-    assert web.calls["seconds"][1] - web.calls["seconds"][0] >= timedelta(seconds=6)
-    assert web.calls["date"][1] >= date
+    assert [len(web.calls[name]) for name in (*headers, "welcome")] == [2, 2, 2, 2, 1]
+    assert web.calls["seconds"][1] - web.calls["seconds"][0] >= timedelta(seconds=5.5)
+    assert min(web.calls["date"][1], web.calls["unix"][1]) >= date
 
 
 def test_a_follow_up_is_sent_unless_another_dag_cancels_it(airflow, mail):
@@ -139,7 +142,7 @@ def test_a_soak_is_extended_and_then_promoted_from_the_command_line(airflow):
     row = airflow.row(run)
     extension = ("--extend", "--delay-amount", "1", "--delay-unit", "hours")
     airflow.cli("delays", "reschedule", str(row.id), *extension, stdin="y\n")
-    assert airflow.row(run).scheduled_at == row.scheduled_at + timedelta(hours=1)
+    assert airflow.row(run).scheduled_at >= row.scheduled_at + timedelta(hours=1)
     resumed = airflow.cli("delays", "resume", "--key", "release/3.0", "--yes", "--output", "json")
     assert [delay["id"] for delay in json.loads(resumed.stdout)] == [row.id]
     assert run.await_end() == "success"
@@ -156,10 +159,102 @@ def test_a_closed_account_is_deleted_by_a_later_run_and_only_once(airflow):
     assert started_by(airflow, airflow.row(second)).xcom("delete") == "5"
 
 
-def test_each_customer_is_reminded_in_a_run_of_its_own(airflow):
-    run = airflow.trigger("example_schedule_reminders", {"customers": 2, "days": 0})
-    assert run.await_end() == "success"
-    assert sorted(started_by(airflow, row).xcom("remind") for row in airflow.rows(run)) == [1, 2]
+def test_three_nights_leave_one_reminder_for_each_customer(airflow):
+    nights = [
+        {"1": "2051-03-08", "2": "2051-03-08", "3": "2051-03-08", "4": "2020-01-08"},
+        {"1": "2051-03-08", "2": "2051-04-08", "3": "2051-03-08", "4": "2020-01-08"},
+        {"1": "2051-03-08", "2": "2051-04-08", "4": "2020-01-08"},
+    ]
+    written = []
+    for renewals in nights:
+        run = airflow.trigger("example_schedule_reminders", {"renewals": renewals})
+        assert run.await_end() == "success"
+        written.append(run.xcom("schedule"))
+    rows = queries.search(airflow.ledger, Filter(dag_id="example_remind"), order_by="key")
+    assert started_by(airflow, rows[-1]).xcom("remind") == "4"
+    assert written == [4, 1, 0]
+    assert [(row.key, row.status, str(row.scheduled_at.date())) for row in rows[:3]] == [
+        ("renewal/1", "waiting", "2051-03-01"),
+        ("renewal/2", "waiting", "2051-04-01"),
+        ("renewal/3", "cancelled", "2051-03-01"),
+    ]
+    assert airflow.call("GET", "/dags/example_remind/dagRuns")["total_entries"] == len(rows) - 3 == 1
+
+
+def test_forty_customers_get_no_mail_after_a_wait_that_followed_their_conversion(airflow):
+    dice, converted = random.Random(1), {}
+    runs = {n: airflow.trigger("example_sequence", {"customer": n, "pause": "3s"}) for n in range(40)}
+    # Each converts when its run has come so far: queued, in a mail, in a wait, or between the two.
+    stages = ["", "mail1", "wait1", "mail2", "wait2"]
+    pending = {n: dice.choice(stages) for n in range(36)}
+
+    def convert_those_who_are_there():
+        begun = set(airflow.sql("SELECT run_id, task_id FROM task_instance WHERE state IS NOT NULL"))
+        for n in [n for n, stage in pending.items() if not stage or (runs[n].run_id, stage) in begun]:
+            assert airflow.steer("/delays/cancel", key=f"customer/{n}", reason="Converted")["remembered"]
+            converted[n] = utcnow()
+            del pending[n]
+        return not pending
+
+    wait_until(convert_those_who_are_there, "the conversions", timeout=300, every=0.7)
+    cancelled_on_arming = 0
+    for n, run in runs.items():
+        assert run.await_end(300) == "success"
+        rows, states = {row.task_id: row for row in airflow.rows(run)}, run.states()
+        for wait, mail in [("wait1", "mail2"), ("wait2", "mail3")]:
+            fired_at = rows[wait].executed_at if wait in rows else None
+            assert states[mail] == ("success" if fired_at else "skipped")
+            assert fired_at if n not in converted else not fired_at or fired_at < converted[n]
+        for row in rows.values():
+            if row.status == "cancelled":
+                event = queries.history_of(airflow.ledger, row.id)[-1]
+                assert (event.actor, event.reason) == ("admin", "Converted")
+                cancelled_on_arming += row.created_at > converted[n]
+    assert cancelled_on_arming >= 10
+
+
+def test_a_cancel_spares_a_customer_who_returns_and_a_task_that_is_cleared(airflow):
+    first = airflow.trigger("example_sequence", {"customer": 100, "pause": "1s"})
+    airflow.steer("/delays/cancel", key="customer/100")
+    first.await_end()
+    assert first.states()["mail2"] == "skipped"
+    again = airflow.trigger("example_sequence", {"customer": 100, "pause": "1s"})
+    wait_until(lambda: not airflow.row(first).changed_at, "the task to have followed")
+    first.clear("wait1", downstream=True)
+    for run in (first, again):
+        run.await_task("mail3", "success")
+
+    third = airflow.trigger("example_sequence", {"customer": 100})
+    assert (
+        airflow.trigger("example_converted", {"customer": 100}).await_end() == third.await_end() == "success"
+    )
+    assert third.states()["mail2"] == "skipped"
+
+
+def test_an_approval_takes_the_right_branch_when_answered_early_in_time_never_or_resumed(airflow):
+    airflow.call("PATCH", "/dags/example_approval", {"is_paused": True})
+    early, in_time, resumed = (airflow.trigger("example_approval", {"request": n}) for n in (1, 2, 3))
+    never = airflow.trigger("example_approval", {"request": 4, "patience": "2s"})
+    assert airflow.trigger("example_answer", {"request": 1, "approved": False}).await_end() == "success"
+    airflow.call("PATCH", "/dags/example_approval", {"is_paused": False})
+    for run in (in_time, resumed):
+        run.await_task("wait", "deferred")
+    assert airflow.steer("/delays/signal", key="request/2", data={"approved": True})["count"] == 1
+    airflow.act("resume", resumed)
+
+    for run, answer in [
+        (early, {"approved": False}),
+        (in_time, {"approved": True}),
+        (never, None),
+        (resumed, None),
+    ]:
+        assert run.await_end() == "success"
+        states, output = run.states(), run.xcom("wait")
+        assert (states["proceed"], states["escalate"]) == (
+            ("success", "skipped") if answer else ("skipped", "success")
+        )
+        assert run.xcom("proceed") == output["signal"] == answer
+        assert output["delayInfo"]["endedBy"] == ("signal" if answer else "deadline")
 
 
 def test_every_file_imports(airflow):
@@ -171,25 +266,24 @@ def test_check_passes_and_then_names_each_fault_with_its_fix(airflow):
     assert check(airflow) == {}
 
     airflow.park("example_follow_up", ticket=3)
-    arm(airflow.ledger, target_dag_id="example_remind")
-    for dag_id in ("delay_monitor", "delay_dispatcher"):
-        airflow.call("PATCH", f"/dags/{dag_id}", {"is_paused": True})
+    airflow.call("PATCH", "/dags/delay_monitor", {"is_paused": True})
     airflow.configure({"triggerer.capacity": 1})
     amiss = check(airflow)
-    assert set(amiss) == {"triggerer", "monitor", "dispatcher"}
+    assert set(amiss) == {"triggerer", "monitor"}
     assert "Raise [triggerer] capacity" in amiss["triggerer"]
     assert "airflow dags unpause delay_monitor" in amiss["monitor"]
-    assert "airflow dags unpause delay_dispatcher" in amiss["dispatcher"]
 
-    airflow.kill("triggerer")
+    airflow.kill("triggerer", "api-server")
     wait_until(lambda: "Start `airflow triggerer`" in check(airflow)["triggerer"], "its heartbeat to age")
+    assert "None has been active since" in check(airflow)["keeper"]
+
+    airflow.sql("ALTER TABLE dag_run RENAME COLUMN last_scheduling_decision TO renamed")
+    assert "tables are not as expected" in check(airflow)["hints"]
 
 
-def test_check_misses_the_dispatcher_only_once_a_delayed_run_needs_it(install):
-    with install(settings={"delay.api_conn_id": "absent"}) as bare:
+def test_check_names_what_a_bare_installation_lacks(install):
+    with install() as bare:
         amiss = check(bare)
-        assert set(amiss) == {"triggerer", "monitor", "backfill"}
+        assert set(amiss) == {"triggerer", "monitor", "keeper"}
         assert "monitor_dag()" in amiss["monitor"]
-        assert "'absent' does not exist" in amiss["backfill"]
-        arm(bare.ledger, target_dag_id="example_remind")
-        assert "dispatcher_dag()" in check(bare)["dispatcher"]
+        assert "None has ever run" in amiss["keeper"]

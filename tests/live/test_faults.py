@@ -1,17 +1,16 @@
 """Break a real Airflow, with the ledger on MariaDB. Never early, never lost, never twice."""
 
 import signal
-import time
-from datetime import datetime, timedelta
+from datetime import date, datetime, timedelta
 
 import pytest
-import sqlalchemy as sa
 
-from airflow_delay_provider.ledger import firing, queries, steering
+from airflow_delay_provider.ledger import queries, steering
+from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.ledger.schema import delays
 from devtools.airflow import COMPONENTS, Run
-from devtools.processes import wait_until
+from devtools.processes import free_port, wait_until
 from tests.live.conftest import DAGS, GRACE_SECONDS
 
 
@@ -27,13 +26,15 @@ def airflow(installation):
     """The installation with every component up. The test must leave no row waiting."""
     installation.revive()
     yield installation
-    waiting = queries.search(installation.ledger, queries.Filter(status="waiting"))
+    waiting = queries.search(installation.ledger, Filter(status="waiting"))
     steering.cancel(installation.ledger, [row.id for row in waiting], utcnow(), "test", None)
     assert waiting == []
 
 
-def sleep_past(row, extra=0.0):
-    time.sleep(max(0, (row.scheduled_at - utcnow()).total_seconds() + extra))
+@pytest.fixture
+def no_keeper(airflow):
+    with airflow.without_keeper():
+        yield
 
 
 def monitor(airflow):
@@ -42,24 +43,18 @@ def monitor(airflow):
     return run.xcom("reconcile")
 
 
-def steer(airflow, action, *runs):
-    assert len(action(airflow.ledger, [airflow.row(run).id for run in runs], utcnow(), "admin", None)) == len(
-        runs
-    )
-
-
 def test_the_monitor_runs_as_soon_as_airflow_starts(airflow):
     airflow.await_dag("delay_monitor")
     (run,) = wait_until(lambda: airflow.call("GET", "/dags/delay_monitor/dagRuns")["dag_runs"], "a run")
     assert Run(airflow, "delay_monitor", run["dag_run_id"]).await_end() == "success"
 
 
-def test_a_killed_triggerer_comes_back_after_one_deadline_and_before_another(airflow):
+def test_a_killed_triggerer_comes_back_after_one_deadline_and_before_another(airflow, no_keeper):
     # Without a watchdog, only the new triggerer can end these.
-    runs = early, late = airflow.park_all("faulty", *({"amount": n, "fault": "no watchdog"} for n in (6, 28)))
+    runs = early, late = airflow.park_all("faulty", *({"amount": n, "fault": "no watchdog"} for n in (6, 22)))
     airflow.kill("triggerer")
     armed = [airflow.row(run) for run in runs]
-    sleep_past(armed[0], 1)
+    airflow.await_time(armed[0].scheduled_at, 1)
     assert airflow.row(early).is_waiting
     airflow.launch("triggerer")
     for run, row in zip(runs, armed, strict=True):
@@ -71,22 +66,22 @@ def test_a_killed_triggerer_comes_back_after_one_deadline_and_before_another(air
 def test_every_component_is_down_while_the_deadline_passes(airflow):
     run, cancelled = airflow.park_all("plain", {"amount": 6}, {"amount": 7})
     airflow.kill(*COMPONENTS)
-    steer(airflow, steering.cancel, cancelled)
-    sleep_past(airflow.row(run))
+    airflow.act("cancel", cancelled)
+    airflow.await_time(airflow.row(run).scheduled_at)
     airflow.start()
     airflow.assert_resumed_once(run)
     cancelled.await_end()
     assert airflow.records(cancelled) == []
 
 
-def test_two_triggerers_run_the_same_trigger(airflow):
+def test_two_triggerers_run_the_same_trigger(airflow, no_keeper):
     run = airflow.park("faulty", amount=25, fault="no watchdog")
     wait_until(lambda: airflow.trigger_logs(run), "the trigger to start")
     airflow.children["triggerer"].signal(signal.SIGSTOP)
     try:
         airflow.launch("triggerer.2")
         wait_until(lambda: len(airflow.trigger_logs(run)) == 2, "the second triggerer to take over")
-        sleep_past(airflow.row(run), -0.3)
+        airflow.await_time(airflow.row(run).scheduled_at, -0.3)
     finally:
         airflow.children["triggerer"].signal(signal.SIGCONT)
     airflow.assert_resumed_once(run)
@@ -105,7 +100,7 @@ def test_the_ledger_is_killed_while_arming_while_waiting_and_across_a_deadline(a
         assert airflow.records(overdue) == []
     finally:
         mariadb.start()
-    steer(airflow, steering.resume, waiting)
+    airflow.act("resume", waiting)
     for run in (arming, waiting, overdue):
         airflow.assert_resumed_once(run)
     assert (airflow.row(overdue).scheduled_at, airflow.row(overdue).try_number) == (deadline.scheduled_at, 1)
@@ -121,7 +116,7 @@ def test_a_worker_dies_between_the_write_and_the_deferral_and_the_retry_keeps_th
     assert (row.scheduled_at, row.try_number, airflow.actions(row)) == (armed.scheduled_at, 2, ["armed"])
 
 
-def test_the_triggerer_dies_between_executed_and_the_event(airflow):
+def test_the_triggerer_dies_between_executed_and_the_event(airflow, no_keeper):
     run = airflow.trigger("faulty", {"amount": 3, "fault": "dies before event"})
     airflow.assert_resumed_once(run)
     assert (airflow.home / f"died-{airflow.row(run).ti_id}").exists()
@@ -133,7 +128,7 @@ def test_a_task_that_is_cleared_while_it_resumes_waits_again(airflow):
     wait_until(lambda: len(airflow.records(run, "launch")) == 2, "the second launch")
     run.clear("wait")
     airflow.assert_resumed_once(run)
-    assert airflow.actions(airflow.row(run)) == ["armed", "replaced"]
+    assert airflow.actions(airflow.row(run)) == ["armed", "executed", "replaced"]
 
 
 def test_a_trigger_that_cannot_be_loaded_costs_neither_the_delay_nor_a_spin(airflow):
@@ -154,11 +149,9 @@ def test_long_delays_go_on_waiting_through_a_watchdog_timeout(airflow):
         row = airflow.row(run)
         assert (row.status, row.try_number) == ("waiting", 1)
         assert row.scheduled_at - row.created_at == timedelta(days=row.delay_amount)
-    metadata = sa.create_engine(airflow.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"], poolclass=sa.NullPool)
-    with metadata.connect() as connection:
-        timeout = connection.scalar(sa.text("SELECT max(trigger_timeout) FROM task_instance"))
-    assert (datetime.fromisoformat(str(timeout)).date() - utcnow().date()).days in (364, 365, 366)
-    steer(airflow, steering.resume, *runs)
+    ((timeout,),) = airflow.sql("SELECT max(trigger_timeout) FROM task_instance")
+    assert (date.fromisoformat(str(timeout)[:10]) - utcnow().date()).days in (364, 365, 366)
+    airflow.act("resume", *runs)
     for run in runs:
         airflow.assert_resumed_once(run)
 
@@ -176,24 +169,23 @@ def test_the_rows_of_ended_and_deleted_tasks_are_closed_and_a_live_one_is_not(ai
     deleted.delete()
     timed_out.await_end()
     if triggerer == "down":
-        assert firing.stamp(airflow.ledger, airflow.row(alive), utcnow() - firing.BACKFILL_HOLD)
         counts = monitor(airflow)
-        assert airflow.row(alive).backfill_at is None
         assert (counts["error"], counts["alive"], counts["backfilled"]) == (1, 1, 0)
     assert "marked as failed" in airflow.await_status(failed, "cancelled").error_message
     assert "no longer exists" in airflow.await_status(deleted, "error").error_message
     assert "timed out" in airflow.await_status(timed_out, "cancelled").error_message
-    steer(airflow, steering.resume, alive)
+    airflow.act("resume", alive)
     airflow.revive()
     airflow.assert_resumed_once(alive)
     assert [airflow.records(run) for run in (failed, deleted, timed_out)] == [[], [], []]
 
 
-def test_the_monitor_alone_backfills_with_the_same_output_callback_branch_and_window(airflow):
+def test_with_no_triggerer_the_keeper_ends_delays_with_their_output_callback_branch_and_window(airflow):
     airflow.kill("triggerer")
     conf = {"amount": 1, "unit": "hours", "fault": "no watchdog"}
-    runs = expired, cancelled = airflow.park_all(
-        "faulty_branch", {**conf, "amount": 5, "unit": "seconds"}, conf
+    plain = airflow.trigger("faulty", {**conf, "amount": 2, "unit": "seconds"})
+    runs = expired, resumed, cancelled = airflow.park_all(
+        "faulty_branch", {**conf, "amount": 5, "unit": "seconds"}, conf, conf
     )
     closed_hours = f"{(utcnow().hour + 3) % 24:02}:00-{(utcnow().hour + 4) % 24:02}:00"
     windowed = airflow.park("faulty_window", **conf, hours=closed_hours)
@@ -201,40 +193,138 @@ def test_the_monitor_alone_backfills_with_the_same_output_callback_branch_and_wi
     with airflow.ledger.connect() as connection:
         yesterday = opening.scheduled_at - timedelta(days=1)
         connection.execute(delays.update().where(delays.c.id == opening.id).values(scheduled_at=yesterday))
-    steer(airflow, steering.cancel, cancelled)
-    time.sleep(GRACE_SECONDS)
-    sleep_past(airflow.row(expired), GRACE_SECONDS)
+    airflow.act("resume", resumed)
+    airflow.act("cancel", cancelled)
 
-    assert monitor(airflow)["backfilled"] == 3
-
-    airflow.assert_resumed_once(expired)
+    for run in (plain, expired, resumed):
+        airflow.assert_resumed_once(run)
+        assert run.tasks()["wait"]["try_number"] == 1
     cancelled.await_end()
-    assert [run.states() for run in runs] == [
-        {"wait": "success", "after": "success", "other": "skipped"},
-        {"wait": "skipped", "after": "skipped", "other": "skipped"},
-    ]
-    assert len(airflow.records(expired, "callback")) == 1
-    assert airflow.actions(airflow.row(expired)) == ["armed", "backfilled"]
-    wait_until(lambda: airflow.actions(opening) == ["armed", "backfilled", "moved"], "the next opening")
+    went_on = {"wait": "success", "after": "success", "other": "skipped"}
+    assert [run.states() for run in runs] == [went_on, went_on, dict.fromkeys(went_on, "skipped")]
+    assert (len(airflow.records(expired, "callback")), len(airflow.records(plain, "launch"))) == (1, 1)
+    assert plain.tasks()["wait"]["duration"] >= 2
+    wait_until(lambda: airflow.actions(opening) == ["armed", "moved"], "the next opening")
     assert airflow.row(windowed).scheduled_at == opening.scheduled_at
-    windowed.await_task("wait", "deferred")
-    airflow.revive()
-    steer(airflow, steering.resume, windowed)
+    airflow.act("resume", windowed)
     airflow.assert_resumed_once(windowed)
 
 
-def test_the_monitor_the_watchdog_and_the_trigger_race_for_the_same_rows(airflow):
-    runs = airflow.park_all("plain", *({"amount": 10 + number / 2} for number in range(8)))
-    airflow.children["triggerer"].signal(signal.SIGSTOP)
-    try:
-        sleep_past(airflow.row(runs[0]), GRACE_SECONDS - 1)
-        monitors = [airflow.trigger("delay_monitor") for _ in range(3)]
+def test_with_no_keeper_either_the_monitor_fires_an_expired_row_and_the_watchdog_ends_its_task(
+    airflow, no_keeper
+):
+    airflow.kill("triggerer")
+    run = airflow.park("faulty_branch", amount=1, fault="late watchdog")
+    airflow.await_time(airflow.row(run).scheduled_at, GRACE_SECONDS)
+    assert airflow.row(run).is_waiting
+    assert monitor(airflow)["backfilled"] == 1
+    assert (airflow.row(run).status, run.states()["wait"]) == ("executed", "deferred")
+    airflow.assert_resumed_once(run)
+    assert (run.states()["other"], run.tasks()["wait"]["try_number"]) == ("skipped", 1)
+    assert len(airflow.records(run, "callback")) == 1
+
+
+def test_the_keeper_the_trigger_the_watchdog_and_the_monitor_race_for_rows_and_against_clears(airflow):
+    with airflow.without_keeper():
+        runs = airflow.park_all("plain", *({"amount": 9 + number / 4} for number in range(10)))
+        airflow.children["triggerer"].signal(signal.SIGSTOP)
+        airflow.await_time(airflow.row(runs[0]).scheduled_at, GRACE_SECONDS - 1)
+        monitors = [airflow.trigger("delay_monitor") for _ in range(2)]
         monitors[0].await_task("reconcile", "running", "success")
-    finally:
-        airflow.children["triggerer"].signal(signal.SIGCONT)
-    for run in runs:
+    airflow.children["triggerer"].signal(signal.SIGCONT)
+    cleared = {}
+    for run in runs[1::2]:
+        began = utcnow()
+        run.clear("wait", downstream=True)
+        cleared[run] = began, utcnow()
+    for run in runs[::2]:
         airflow.assert_resumed_once(run)
-    assert [run.await_end() for run in monitors] == ["success"] * 3
+    for run, (began, ended) in cleared.items():
+        # A next task that had begun by the clear has run for the first arming. No other runs until the second ends.
+        wait_until(lambda run=run: airflow.actions(airflow.row(run))[-1] == "replaced", "the new try")
+        row = airflow.await_status(run, "executed")
+        assert run.await_end() == "success"
+        assert row.scheduled_at >= began + timedelta(seconds=row.delay_amount)
+        *first, second = airflow.records(run)
+        assert second["at"] >= row.scheduled_at
+        assert len(first) <= 1
+        assert all(
+            datetime.fromisoformat(record["value"]["delayInfo"]["scheduledAt"]) < ended for record in first
+        )
+    assert [run.await_end() for run in monitors] == ["success"] * 2
+
+
+def test_of_two_api_servers_the_other_takes_over_from_one_that_is_frozen_or_killed(airflow):
+    def keeps(name):
+        return int(airflow.keeper().split(":")[1]) in {
+            process.pid for process in airflow.children[name].family()
+        }
+
+    # Workers and this test talk to the first server, so it stands by while two others are put through this.
+    with airflow.without_keeper():
+        airflow.children["api-server"].signal(signal.SIGSTOP)
+    try:
+        airflow.launch("api-server.2", {"api.port": free_port()})
+        wait_until(lambda: keeps("api-server.2"), "the second server's keeper")
+    finally:
+        airflow.children["api-server"].signal(signal.SIGCONT)
+    airflow.kill("triggerer")
+    for fault in (signal.SIGSTOP, signal.SIGKILL):
+        runs = airflow.park_all("faulty", *[{"amount": 1, "unit": "hours", "fault": "no watchdog"}] * 3)
+        assert keeps("api-server.2")
+        airflow.children["api-server.2"].signal(fault)
+        airflow.act("resume", *runs)
+        for run in runs:
+            airflow.assert_resumed_once(run)
+        assert keeps("api-server")
+        if fault == signal.SIGSTOP:
+            # It thaws in the belief that it is still active, and then gets the lease back.
+            airflow.children["api-server.2"].signal(signal.SIGCONT)
+            airflow.children["api-server"].signal(signal.SIGSTOP)
+            try:
+                wait_until(lambda: keeps("api-server.2"), "the thawed keeper")
+            finally:
+                airflow.children["api-server"].signal(signal.SIGCONT)
+    airflow.kill("api-server.2")
+
+
+def test_a_task_that_is_cleared_while_it_runs_and_then_loses_its_worker_waits_again(airflow):
+    run = airflow.trigger("faulty_branch", {"amount": 3, "fault": "hangs on resuming"})
+    wait_until(lambda: len(airflow.records(run, "launch")) == 2, "the second launch")
+    first = airflow.row(run)
+    airflow.children["scheduler"].signal(signal.SIGSTOP)
+    run.clear("wait")
+    cleared_at = utcnow()
+    airflow.kill("scheduler")
+    airflow.revive()
+    airflow.assert_resumed_once(run)
+    assert airflow.row(run).scheduled_at >= cleared_at + timedelta(seconds=3) > first.scheduled_at
+
+
+def test_a_task_that_fails_for_good_after_its_row_fired_shows_that_nothing_followed(airflow):
+    run = airflow.trigger("faulty_branch", {"amount": 1, "fault": "fails on resuming"})
+    run.await_task("wait", "failed")
+    row = airflow.await_status(run, "error")
+    assert row.executed_at
+    assert row.error_message.startswith("Nothing followed")
+    assert "1 fired, but nothing followed" in airflow.cli("delays", "check", "-o", "json", check=False).stdout
+
+
+def test_a_delay_with_a_callback_outlasts_more_failed_launches_than_work_would(airflow):
+    # Each launch that meets no API server costs a try. Four of them used to be the end.
+    run = airflow.park("faulty_branch", amount=2, fault="no watchdog")
+    airflow.configure({"workers.execution_api_retries": 1})
+    airflow.kill("api-server", "scheduler")
+    airflow.launch("scheduler")
+    try:
+        tries = "SELECT try_number FROM task_instance WHERE run_id = :run AND task_id = 'wait'"
+        wait_until(lambda: airflow.sql(tries, run=run.run_id)[0][0] > 5, "five failed launches", 180)
+    finally:
+        del airflow.env["AIRFLOW__WORKERS__EXECUTION_API_RETRIES"]
+        airflow.kill("scheduler")
+        airflow.revive()
+    airflow.assert_resumed_once(run)
+    assert (len(airflow.records(run, "callback")), airflow.actions(airflow.row(run))) == (1, ["armed"])
 
 
 def test_a_dag_is_paused_across_the_deadline(airflow):

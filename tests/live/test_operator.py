@@ -45,6 +45,14 @@ def test_callbacks_outlets_and_mapping_over_the_output_work(airflow):
     assert len(airflow.records(run, "callback")) == 1
     assert values(airflow, run, "after") == [[1]]
     assert airflow.records(run, "field")[0]["value"] == 1
+    assert airflow.records(run, "plain_fields")[0]["value"] == [
+        "a@example.com",
+        None,
+        2,
+        "to a@example.com",
+        True,
+    ]
+    assert airflow.records(run, "mapped_fields")[0]["value"] == ["x", "y"]
     assert len(airflow.records(run, "each")) == 2
     wait_until(lambda: airflow.call("GET", "/dags/on_asset/dagRuns")["total_entries"] == 1, "the asset's run")
 
@@ -83,13 +91,15 @@ def test_a_cancel_from_another_dag_skips_every_next_task_but_a_teardown(airflow)
 
 def test_cancelling_one_mapped_delay_stops_its_item_and_no_other(airflow):
     run = airflow.trigger("cancellable_items")
-    wait_until(lambda: len(airflow.rows(run)) == 4, "four rows")
+    wait_until(lambda: len(airflow.rows(run)) == 6, "six rows")
     for key, action in [("a", steering.cancel), ("b", steering.resume)]:
         action(
             airflow.ledger, [row.id for row in airflow.rows(run) if row.key == key], utcnow(), "admin", None
         )
     assert run.await_end() == "success"
     assert values(airflow, run, "after") == values(airflow, run, "group.next") == ["b"]
+    assert values(airflow, run, "plainly") == values(airflow, run, "group.joined") == ["b"]
+    assert [len(airflow.records(run, name)) for name in ("item done", "item skipped")] == [1, 1]
     assert run.states()["shared"] == "skipped"
     assert airflow.records(run, "literal") == []
 
@@ -97,11 +107,11 @@ def test_cancelling_one_mapped_delay_stops_its_item_and_no_other(airflow):
 def test_the_task_follows_a_moved_deadline_and_reports_the_one_that_held(airflow):
     run = airflow.park(amount=1, unit="hours")
     row = airflow.row(run)
-    (moved,) = steering.reschedule(airflow.ledger, row.id, timedelta(hours=1), utcnow(), "admin", None)
+    moved = airflow.move(row, timedelta(hours=1))
     wait_until(
         lambda: run.xcom("wait", "delay")["_meta_"]["executeAt"] == iso(moved.scheduled_at), "the XCom"
     )
-    steering.reschedule(airflow.ledger, row.id, utcnow() + timedelta(seconds=5), utcnow(), "admin", None)
+    airflow.move(row, utcnow() + timedelta(seconds=4))
     airflow.assert_resumed_once(run)
 
 
@@ -124,6 +134,9 @@ def test_a_templated_mistake_fails_its_task_at_once_and_writes_nothing(airflow):
         "past": "INVALID_EXECUTION_TIME",
         "data": "INVALID_DATA",
         "next": "MISSING_NEXT_MODULE",
+        "undefined": "INVALID_ARGUMENT",
+        "huge": "INVALID_DATA",
+        "nobody": "INVALID_ARGUMENT",
         "unit[0]": "INVALID_DELAY_UNIT",
     }
     tasks = run.tasks()
@@ -143,7 +156,7 @@ def test_five_runs_with_one_key_give_one_follow_up_with_the_last_runs_data(airfl
     for run in older:
         run.await_end()
         assert (airflow.row(run).status, airflow.records(run)) == ("cancelled", [])
-    steering.resume(airflow.ledger, [airflow.row(last).id], utcnow(), "admin", None)
+    airflow.act("resume", last)
     airflow.assert_resumed_once(last)
 
 

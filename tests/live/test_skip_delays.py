@@ -6,7 +6,9 @@ import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-EXAMPLES = [ROOT / f"dags/example_{name}.py" for name in ("batches", "deletion", "reminders")]
+EXAMPLES = [
+    ROOT / f"dags/example_{name}.py" for name in ("batches", "deletion", "reminders", "sequence", "approval")
+]
 
 
 def test_a_users_tests_and_the_manuals_pass_without_the_configured_ledger(install):
@@ -22,4 +24,4 @@ def test_a_users_tests_and_the_manuals_pass_without_the_configured_ledger(instal
             command, cwd=suite, env=airflow.env, capture_output=True, text=True, timeout=300
         )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "6 passed" in result.stdout
+    assert "11 passed" in result.stdout

@@ -1,4 +1,4 @@
-"""Delayed runs, and a dispatcher that dies where a row's data tells it to."""
+"""Delayed runs and their targets."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -6,24 +6,8 @@ from airflow.sdk import DAG, Param, task
 from crashing import die_once
 from recording import record
 
-from airflow_delay_provider import DelayedRun, DelayedRunOperator, DelayHook, dispatcher_dag, monitor_dag
-from airflow_delay_provider.dispatcher import shift
-from airflow_delay_provider.runtime import supervisor
+from airflow_delay_provider import DelayedRun, DelayedRunOperator, DelayHook, monitor_dag
 
-
-def start_run_and_die(dag_id, run_id, conf, note, start_run=supervisor.start_run):
-    if conf.get("fault") == "dies before the request":
-        die_once(run_id)
-    start_run(dag_id, run_id, conf, note)
-    if conf.get("fault") == "dies after the request":
-        die_once(run_id)
-
-
-supervisor.start_run = start_run_and_die
-shift.SHIFT = timedelta(seconds=30)
-
-dispatcher_dag(max_queued_runs=5)
-dispatcher_dag(dag_id="second_dispatcher", max_queued_runs=5, is_paused_upon_creation=True)
 monitor_dag(timedelta(days=1))
 
 
@@ -49,7 +33,7 @@ with DAG("hand_off"):
 
 with DAG("bulk"):
 
-    @task(retries=1, retry_delay=timedelta(seconds=4))
+    @task(retries=1, retry_delay=timedelta(seconds=3))
     def schedule(dag_run):
         now = datetime.now(UTC)
         DelayHook().schedule_runs(

@@ -5,7 +5,7 @@ from recording import after, recorder
 
 from airflow_delay_provider import DelayOperator
 
-with DAG("plain", max_active_runs=1000):
+with DAG("plain"):
     wait = DelayOperator(
         task_id="wait",
         delay_amount="{{ dag_run.conf.amount }}",

@@ -23,6 +23,11 @@ def emit(value):
     return value
 
 
+@task
+def listed(values):
+    return list(values)
+
+
 with DAG("chain"):
     order = {"emoji": "\N{ROCKET}", "big": 2**63 - 1, "null": None, "long": "x" * 70_000}
     first = DelayOperator(
@@ -42,6 +47,15 @@ with DAG("worker_work"):
     DelayOperator(task_id="outlet", outlets=[SOAKED], **BRIEF)
     fields = DelayOperator(task_id="fields", multiple_outputs=True, data={"a": 1}, **BRIEF)
     recording("field", fields.output["a"])
+    output = DelayOperator(
+        task_id="plain", data={"email": "a@example.com", "cc": None, "n": {"m": 2}}, **BRIEF
+    ).output
+    waited = output["delay"]["_stopflowprocess"]
+    recording(
+        "plain_fields", [output["email"], output["cc"], output["n"]["m"], f"to {output['email']}", waited]
+    )
+    several = DelayOperator.partial(task_id="several", **BRIEF).expand(data=[{"email": "x"}, {"email": "y"}])
+    recording("mapped_fields", listed(several.output["email"]))
     after.override(task_id="each").expand(value=DelayOperator(task_id="items", data={"a": 1}, **BRIEF).output)
 
 with DAG("on_asset", schedule=[SOAKED]):
@@ -76,11 +90,20 @@ with DAG("cancellable_items"):
     after.override(trigger_rule="none_failed").expand(value=waits.output)
     waits >> recording("shared", trigger_rule="none_failed")
     waits >> after.override(task_id="literal", trigger_rule="all_done").expand(value=[1, 2, 3])
+    callbacks = {
+        "on_success_callback": recorder("item done"),
+        "on_skipped_callback": recorder("item skipped"),
+    }
+    plain = DelayOperator.partial(task_id="plain", **LONG, **callbacks).expand_kwargs(
+        [{"key": k, "data": k} for k in "ab"]
+    )
+    after.override(task_id="plainly").expand(value=plain.output)
 
     @task_group
     def group(item):
         wait = DelayOperator(task_id="wait", key=item, data=item, **LONG)
         recording("next", wait.output, trigger_rule="all_done")
+        emit(item) >> recording("joined", wait.output, trigger_rule="none_failed_min_one_success")
 
     group.expand(item=emit(["a", "b"]))
 
@@ -99,6 +122,9 @@ with DAG("mistakes"):
     DelayOperator(task_id="past", until="2020-01-01") >> last
     DelayOperator(task_id="data", data="{{ 'x' * 2**20 }}", **BRIEF) >> last
     DelayOperator(task_id="next", next_module="{{ 'typo' }}", **BRIEF) >> last
+    DelayOperator(task_id="undefined", data="{{ params.nothing.here }}", **BRIEF) >> last
+    DelayOperator(task_id="huge", data=lambda context, jinja_env: {"n": 2**64}, **BRIEF) >> last
+    DelayOperator(task_id="nobody", key="order/{{ none }}", debounce=True, **BRIEF) >> last
     DelayOperator.partial(task_id="unit", delay_amount=1).expand(delay_unit=["weeks"]) >> last
 
 with DAG("debounced"):

@@ -5,6 +5,8 @@ import signal
 import time
 from pathlib import Path
 
+from airflow.sdk.exceptions import AirflowFailException
+
 from airflow_delay_provider import DelayOperator
 from airflow_delay_provider.triggers.delay import DelayTrigger
 
@@ -43,6 +45,8 @@ class FaultyDelay(DelayOperator):
         fault = context["dag_run"].conf.get("fault")
         if fault == "hangs on resuming" and context["ti"].try_number == 1:
             time.sleep(600)
+        if fault == "fails on resuming":
+            raise AirflowFailException("A fault.")
         self.fault = fault if fault == "unloadable trigger" else None
         return super().resume_execution(next_method, next_kwargs, context)
 
@@ -55,6 +59,8 @@ class FaultyDelay(DelayOperator):
             trigger = CannotBeLoaded(**trigger.serialize()[1])
         elif self.fault == "early watchdog":
             timeout = 1
+        elif self.fault == "late watchdog":
+            timeout = 20
         elif self.fault == "no watchdog":
             timeout = None
         super().defer(trigger=trigger, timeout=timeout, **kwargs)
