@@ -11,6 +11,7 @@ from devtools.airflow import Airflow
 from devtools.servers import Postgres
 from tests.live.installation import Installation
 
+ROOT = Path(__file__).parents[2]
 DAGS = Path(__file__).parent / "dags"
 GRACE_SECONDS = 5
 QUICK = {

@@ -10,7 +10,7 @@ from airflow_delay_provider.ledger import delayed_runs, queries, steering
 from airflow_delay_provider.ledger.model import utcnow
 from devtools.airflow import Run
 from devtools.processes import Child, wait_until
-from tests.live.conftest import DAGS
+from tests.live.conftest import DAGS, ROOT
 from tests.support import arm, lease
 
 
@@ -18,7 +18,14 @@ from tests.support import arm, lease
 def airflow(install, mariadb):
     ledger = mariadb.airflow_connection(mariadb.create_database())
     settings = {"dag_processor.refresh_interval": 3, "delay.max_queued_runs": 5}
-    with install("handoff.py", "plain.py", ledger=ledger, settings=settings, migrated=False) as airflow:
+    with install(
+        "handoff.py",
+        "plain.py",
+        ROOT / "dags/delay_monitor.py",
+        ledger=ledger,
+        settings=settings,
+        migrated=False,
+    ) as airflow:
         airflow.start()
         airflow.await_dag("target")
         airflow.keeper()
@@ -105,7 +112,7 @@ def test_the_leases_of_a_keeper_that_died_are_settled_by_whether_their_runs_exis
 
 
 def test_two_keepers_that_are_active_at_once_start_each_run_once(airflow):
-    code = "from airflow_delay_provider.keeper.starting import Starter\ns = Starter()\nprint('ready', flush=True)\n"
+    code = "from airflow_delay_provider.keeper.starting import *\ns = Starter()\nprint('ready', flush=True)\n"
     loop = "import time\nwhile True: time.sleep(min(s.work(), 0.05))"
     rival = airflow.children["rival"] = Child(
         [airflow.python, "-c", code + loop], airflow.home / "rival.log", env=airflow.env

@@ -240,7 +240,7 @@ def test_the_keeper_the_trigger_the_watchdog_and_the_monitor_race_for_rows_and_a
     for run in runs[::2]:
         airflow.assert_resumed_once(run)
     for run, (began, ended) in cleared.items():
-        # A next task that had begun by the clear has run for the first arming. No other runs until the second ends.
+        # A next task that had begun by the clear ran for the first arming. The other waits for the second.
         wait_until(lambda run=run: airflow.actions(airflow.row(run))[-1] == "replaced", "the new try")
         row = airflow.await_status(run, "executed")
         assert run.await_end() == "success"

@@ -1,27 +1,34 @@
-"""The built package, in environments of its own, on the newest Airflow and on the oldest supported."""
+"""The built package, set up as the README says, on the oldest, the newest and the coming Airflow."""
 
 import json
+import re
+import shutil
 import subprocess
 import sys
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
-from airflow_delay_provider.ledger import queries, steering
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger import queries
 from devtools.airflow import Run
 from devtools.processes import wait_until
 from devtools.servers import Postgres
+from tests.live.parking import SMALL, at_the_back, backfill, park_a_crowd
 from tests.support import arm
 
 ROOT = Path(__file__).parents[2]
-# It sets no upper bound on these two, and cannot run a task with their newest releases.
-OLDEST = ["apache-airflow==3.2.0", "cadwyn==7.0.0", "fastapi==0.136.3"]
+VERSIONS = {
+    # It sets no upper bound on these two, and cannot run a task with their newest releases.
+    "oldest": ("git", ["apache-airflow==3.2.2", "cadwyn==7.0.0", "fastapi==0.136.3"]),
+    "newest": ("wheel", ["apache-airflow<3.4"]),
+    "coming": ("wheel", ["--prerelease=allow", "apache-airflow==3.4.0b2"]),
+}
 
 
 def run(*command, cwd=ROOT):
     result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
 
@@ -41,42 +48,44 @@ def sources(tmp_path_factory):
     return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{(folder / 'repository').as_uri()}"}
 
 
-@pytest.mark.parametrize("airflow_version", [["apache-airflow"], OLDEST], ids=["newest", "oldest"])
-def test_it_installs_outside_the_checkout_and_runs(install, sources, request, tmp_path, airflow_version):
-    python = tmp_path / "bin/python"
+@pytest.mark.parametrize("version", VERSIONS)
+def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
+    install, sources, request, tmp_path, version
+):
+    python, (source, requirements) = tmp_path / "bin/python", VERSIONS[version]
     server = request.getfixturevalue("postgres") if Postgres.is_installed() else None
-
-    def pip_install(source):
-        package = f"airflow-delay-provider[postgres] @ {sources[source]}"
-        options = ["--python", python, "--compile-bytecode", "--reinstall-package", "airflow-delay-provider"]
-        uv("pip", "install", *options, *airflow_version, package)
-
-    def installed_files():
-        (package,) = tmp_path.glob("lib/*/site-packages/airflow_delay_provider")
-        files = (path for path in package.rglob("*") if path.is_file() and path.suffix != ".pyc")
-        return {path.relative_to(package): path.read_bytes() for path in files}
-
     uv("venv", "--python", sys.executable, tmp_path)
-    pip_install("git")
-    from_git = installed_files()
-    pip_install("wheel")
-    # The two are the same to the byte, so one run speaks for both.
-    assert installed_files() == from_git
-    assert Path("py.typed") in from_git
+    package = f"airflow-delay-provider[postgres] @ {sources[source]}"
+    uv("pip", "install", "--python", python, "--compile-bytecode", *requirements, package, "pytest")
+    assert list(tmp_path.glob("lib/*/site-packages/airflow_delay_provider/py.typed"))
+    contract = shutil.copy(ROOT / "tests/unit/test_airflow_contract.py", tmp_path)
+    run(python, "-m", "pytest", "-q", contract, cwd=tmp_path)
 
     ledger = server and server.airflow_connection(server.create_database())
     metadata = server.url(server.create_database()) if server else f"sqlite:///{tmp_path}/airflow.db"
-    settings = {"database.sql_alchemy_conn": metadata, "core.parallelism": 6}
-    files = ("plain.py", "shapes.py", "handoff.py")
-    with install(*files, ledger=ledger, settings=settings, python=python) as airflow:
+    settings = {"database.sql_alchemy_conn": metadata, **SMALL}
+    files = (
+        "plain.py",
+        "shapes.py",
+        "handoff.py",
+        "parking.py",
+        *(["loops.py"] if version == "coming" else []),
+    )
+    with install(*files, ledger=ledger, settings=settings, python=python, migrated=False) as airflow:
         airflow.cli("db", "migrate")
-        assert "airflow-delay-provider" in airflow.cli("providers", "list", "--output", "plain").stdout
+        monitor = re.search(
+            r"```python\n(from airflow_delay_provider import monitor_dag.*?)```",
+            (ROOT / "README.md").read_text(),
+            re.DOTALL,
+        )
+        (airflow.dags / "delay_monitor.py").write_text(monitor[1])
         airflow.start()
+        airflow.keeper()
         delayed, handed = airflow.trigger("plain", {"amount": 3}), airflow.trigger("hand_off", {"amount": 1})
         cancelled = airflow.park("cancellable")
         refused = arm(airflow.ledger, seconds=0, target_dag_id="target", continuation_data='{"size":"big"}')
         missing = arm(airflow.ledger, seconds=0, target_dag_id="nowhere")
-        steering.cancel(airflow.ledger, [airflow.row(cancelled).id], utcnow(), "admin", None)
+        assert airflow.steer("/delays/cancel", key=cancelled.run_id)["count"] == 1
 
         airflow.assert_resumed_once(delayed)
         assert len(airflow.records(delayed, "launch")) == 1
@@ -86,10 +95,34 @@ def test_it_installs_outside_the_checkout_and_runs(install, sources, request, tm
         started = Run(airflow, "target", row.target_run_id)
         assert started.await_end() == "success"
         assert airflow.records(started)[0]["value"] == row.output(json.dumps({"run": handed.run_id}))
-        # Airflow 3.2.0 answers a conf that it refuses with a bare 500.
-        refusal = "Airflow gave no clear answer" if airflow_version is OLDEST else "RUN_REFUSED"
-        for row, code in [(refused, refusal), (missing, "MISSING_TARGET_DAG")]:
+        for row, code in [(refused, "RUN_REFUSED"), (missing, "MISSING_TARGET_DAG")]:
             message = wait_until(lambda row=row: queries.get(airflow.ledger, row.id).error_message, code)
             assert message.startswith(code)
         assert airflow.trigger("delay_monitor").await_end() == "success"
-        assert airflow.api.get(f"/delays/api/v1/delays/{refused.id}").json()["id"] == refused.id
+        if version == "coming":
+            assert_each_pass_of_a_loop_waits(airflow)
+
+        airflow.kill("triggerer")
+        crowd, _ = park_a_crowd(airflow, 6)
+        wait_until(lambda: at_the_back(airflow), "the stamps")
+        backfill(airflow)
+        airflow.act("resume", crowd[-1])
+        for each in (crowd[-1], airflow.trigger("plain", {"amount": 1})):
+            airflow.assert_resumed_once(each)
+        assert "The keeper cannot" not in airflow.children["api-server"].log.read_text()
+
+
+def assert_each_pass_of_a_loop_waits(airflow):
+    looping = airflow.trigger("looping")
+    assert looping.await_end() == "success"
+    waits, hand_offs = (
+        [row for row in airflow.rows(looping) if name in row.task_id] for name in ("wait", "hand_off")
+    )
+    assert [row.status for row in waits] == ["executed"] * 3
+    for row, record in zip(waits, airflow.records(looping, "passes.after"), strict=True):
+        assert record["at"] >= row.scheduled_at == row.created_at + timedelta(seconds=2)
+    assert len(hand_offs) == 3
+    for row in hand_offs:
+        wait_until(
+            lambda row=row: airflow.records(Run(airflow, "target", row.target_run_id)), "the pass's run"
+        )

@@ -6,9 +6,7 @@ from airflow.sdk import DAG, Param, task
 from crashing import die_once
 from recording import record
 
-from airflow_delay_provider import DelayedRun, DelayedRunOperator, DelayHook, monitor_dag
-
-monitor_dag(timedelta(days=1))
+from airflow_delay_provider import DelayedRun, DelayedRunOperator, DelayHook
 
 
 @task

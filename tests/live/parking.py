@@ -1,0 +1,58 @@
+"""Looking at parked runs, in the DAGs of ``dags/parking.py``."""
+
+from datetime import UTC, datetime
+
+from airflow_delay_provider.ledger.model import utcnow
+from devtools.airflow import Run
+from devtools.processes import wait_until
+
+SMALL = {"core.max_active_runs_per_dag": 4, "scheduler.max_dagruns_per_loop_to_schedule": 3}
+
+
+def stamps(airflow):
+    rows = airflow.sql("SELECT run_id, last_scheduling_decision FROM dag_run WHERE state = 'running'")
+    read = {run_id: datetime.fromisoformat(str(stamp)) for run_id, stamp in rows if stamp}
+    return {run_id: stamp if stamp.tzinfo else stamp.replace(tzinfo=UTC) for run_id, stamp in read.items()}
+
+
+def at_the_back(airflow):
+    return {run_id for run_id, stamp in stamps(airflow).items() if stamp > utcnow()}
+
+
+def await_parked(airflow, run):
+    """Wait until the run is behind all others, so that the scheduler's spare places do not reach it."""
+    wait_until(lambda: run.run_id in at_the_back(airflow), f"{run.path} to be sent to the back", every=0.1)
+
+
+def limit(airflow, dag_id):
+    return airflow.sql("SELECT max_active_runs FROM dag WHERE dag_id = :dag", dag=dag_id)[0][0]
+
+
+def runs_of(airflow, dag_id):
+    found = airflow.call("GET", f"/dags/{dag_id}/dagRuns", order_by="run_after")["dag_runs"]
+    return [Run(airflow, dag_id, run["dag_run_id"]) for run in found]
+
+
+def park_a_crowd(airflow, count):
+    """Return runs that have all reached their delay, and the most that were working at once on the way."""
+    runs, most = [airflow.trigger("unlimited") for _ in range(count)], 0
+    states = """SELECT t.state FROM dag_run r
+        JOIN task_instance t ON t.dag_id = r.dag_id AND t.run_id = r.run_id
+        WHERE r.dag_id = 'unlimited' AND r.state = 'running' AND t.task_id = 'wait'"""
+
+    def have_arrived():
+        nonlocal most
+        found = [state for (state,) in airflow.sql(states)]
+        most = max(most, len(found) - found.count("deferred"))
+        return found.count("deferred") == count
+
+    wait_until(have_arrived, "every run to reach its delay", every=0.1)
+    return runs, most
+
+
+def backfill(airflow):
+    dates = {"from_date": "2026-01-02T00:00:00Z", "to_date": "2026-01-05T00:00:00Z"}
+    airflow.call("POST", "/backfills", {"dag_id": "to_backfill", "max_active_runs": 2, **dates})
+    runs = [run for run in runs_of(airflow, "to_backfill") if run.run_id.startswith("backfill")]
+    assert [run.await_end() for run in runs] == ["success"] * 4
+    assert [len(airflow.records(run)) for run in runs] == [1] * 4
