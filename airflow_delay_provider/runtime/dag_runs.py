@@ -15,6 +15,10 @@ from airflow_delay_provider.ledger.model import Delay, utcnow
 from airflow_delay_provider.runtime import database
 
 
+# Airflow 3.2 counts the runs that operators start as manual.
+_RUN_TYPE: Any = getattr(DagRunType, "OPERATOR_TRIGGERED", DagRunType.MANUAL)
+
+
 class TooLate(Exception):
     """The run was not started, because its lease could have run out before the commit."""
 
@@ -42,10 +46,8 @@ def started(delays: Collection[Delay]) -> list[Delay]:
 
 def check(target: database.Dag, conf: dict[str, Any]) -> None:
     """Raise if Airflow would refuse a run with this ``conf``."""
-    if target.allowed_run_types is not None and DagRunType.OPERATOR_TRIGGERED not in target.allowed_run_types:
-        raise RunRefused(
-            f"the DAG {target.dag_id!r} allows no operator-triggered runs. See its allowed_run_types."
-        )
+    if target.allowed_run_types is not None and _RUN_TYPE not in target.allowed_run_types:
+        raise RunRefused(f"the DAG {target.dag_id!r} allows no {_RUN_TYPE} runs. See its allowed_run_types.")
     params = database.definition(target.version_id, target.version_hash).dag.params
     try:
         params.deep_merge(conf).validate()
@@ -71,7 +73,7 @@ def start(target: database.Dag, run_id: str, conf: dict[str, Any], note: str, le
                 conf=conf,
                 note=note,
                 state=DagRunState.QUEUED,
-                run_type=DagRunType.OPERATOR_TRIGGERED,
+                run_type=_RUN_TYPE,
                 triggered_by=DagRunTriggeredByType.OPERATOR,
                 session=session,
             )

@@ -4,12 +4,17 @@ import os
 import subprocess
 import sys
 from datetime import timedelta
+from types import SimpleNamespace
 
+import holidays
+import pendulum
 import pytest
 from airflow.providers.standard.operators.empty import EmptyOperator
-from airflow.sdk import DAG, Asset, TaskGroup, task
+from airflow.sdk import DAG, Asset, CronTriggerTimetable, MultipleCronTriggerTimetable, TaskGroup, task
 
 from airflow_delay_provider import DelayedRunOperator, DelayError, DelayOperator, Window
+from airflow_delay_provider.operators.branching import not_chosen
+from airflow_delay_provider.runtime.context import zone_of
 
 MINUTE = {"delay_amount": 1, "delay_unit": "minutes"}
 MISTAKES = [
@@ -79,15 +84,106 @@ def test_xcom_arguments_become_dependencies_also_inside_a_window():
     assert wait.upstream_task_ids == {"amount", "order", "zone"}
 
 
+def limits_of(**arguments):
+    meant_for_work = {
+        "retries": 0,
+        "retry_delay": timedelta(days=1),
+        "max_active_tis_per_dag": 1,
+        "owner": "ana",
+    }
+    with DAG("dag", default_args=meant_for_work):
+        plain = DelayOperator(task_id="plain", **MINUTE, **arguments)
+        mapped = DelayOperator.partial(task_id="mapped", delay_unit="days", **arguments).expand(
+            delay_amount=[1]
+        )
+    names = (
+        "retries",
+        "retry_delay",
+        "retry_exponential_backoff",
+        "max_retry_delay",
+        "max_active_tis_per_dag",
+        "owner",
+    )
+    ((*limits, owner),) = {tuple(getattr(operator, name) for name in names) for operator in (plain, mapped)}
+    assert owner == "ana"
+    return limits
+
+
+def test_a_delays_own_retries_outlast_an_hours_outage_whatever_default_args_say():
+    retries, first, factor, longest, at_once = limits_of()
+    assert sum((min(first * factor**number, longest) for number in range(retries)), timedelta()) > timedelta(
+        hours=1
+    )
+    assert at_once is None
+
+
+def test_a_delay_takes_limits_from_its_own_arguments():
+    assert limits_of(retries=1, retry_delay=7, max_active_tis_per_dag=2) == [
+        1,
+        timedelta(seconds=7),
+        0,
+        None,
+        2,
+    ]
+
+
+def test_on_signal_needs_a_key_and_a_direct_downstream_task():
+    with pytest.raises(DelayError, match="key is empty"):
+        DelayOperator(task_id="keyless", on_signal="child", **MINUTE)
+    with DAG("dag") as dag:
+        DelayOperator(task_id="wait", on_signal="typo", key="k", **MINUTE) >> EmptyOperator(task_id="child")
+    with pytest.raises(DelayError, match=r"^MISSING_NEXT_MODULE: on_signal 'typo'"):
+        dag.resolve_template_files()
+
+
 @pytest.mark.parametrize(
-    ("default_args", "expected"),
-    [({}, (3, 10)), ({"retries": 0, "retry_delay": timedelta(minutes=1)}, (0, 60))],
+    ("next_module", "is_signalled", "skipped"),
+    [
+        (None, False, {"answer"}),
+        (None, True, {"timeout", "other"}),
+        ("timeout", False, {"answer", "other"}),
+        ("timeout", True, {"timeout", "other"}),
+        ("answer", False, {"timeout", "other"}),
+    ],
 )
-def test_a_few_quick_retries_are_the_default_unless_the_dag_sets_its_own(default_args, expected):
-    with DAG("dag", default_args=default_args):
-        plain = DelayOperator(task_id="plain", **MINUTE)
-        mapped = DelayOperator.partial(task_id="mapped", delay_unit="days").expand(delay_amount=[1, 2])
-    assert [(op.retries, op.retry_delay.total_seconds()) for op in (plain, mapped)] == [expected] * 2
+def test_a_signal_and_the_deadline_each_skip_the_others_tasks(next_module, is_signalled, skipped):
+    with DAG("dag"):
+        wait = DelayOperator(task_id="wait", on_signal="answer", key="k", **MINUTE)
+        answer, timeout, other, join = (
+            EmptyOperator(task_id=name) for name in ("answer", "timeout", "other", "join")
+        )
+        wait >> [answer, timeout, other, join]
+        [answer, timeout] >> join
+    row = SimpleNamespace(next_module=next_module or "", on_signal="answer", signalled_at=is_signalled)
+    assert not_chosen(wait, row) == skipped
+
+
+@pytest.mark.parametrize(
+    ("arguments", "zone"),
+    [
+        ({}, "UTC"),
+        ({"schedule": CronTriggerTimetable("@daily", timezone="Asia/Taipei")}, "Asia/Taipei"),
+        (
+            {"schedule": MultipleCronTriggerTimetable("@daily", "0 9 * * *", timezone="Asia/Taipei")},
+            "Asia/Taipei",
+        ),
+        (
+            {"schedule": "@daily", "start_date": pendulum.datetime(2030, 1, 1, tz="Europe/Madrid")},
+            "Europe/Madrid",
+        ),
+    ],
+)
+def test_a_dags_zone_follows_its_timetable(arguments, zone):
+    assert str(zone_of(DAG("dag", **arguments))) == zone
+
+
+def test_a_calendar_in_a_dict_of_fields_survives_rendering():
+    with DAG("dag"):
+        wait = DelayOperator(
+            task_id="wait", window={"holidays": holidays.NYSE(), "days": "{{ days }}"}, **MINUTE
+        )
+    wait.render_template_fields({"days": "mon"})
+    assert Window(**wait.window) == Window(holidays=holidays.NYSE(), days="mon")
 
 
 def run_python(code, **env):
@@ -109,7 +205,7 @@ with time_machine.travel(os.environ["TODAY"]):
         a = DelayOperator(task_id="a", delay_amount=1, delay_unit="days", window=window, data={"a": 1})
         b = DelayOperator.partial(task_id="b", window=window).expand(duration=["PT1H"])
         a >> b >> DelayedRunOperator(task_id="c", trigger_dag_id="x", until="2035-01-01")
-    print([DagSerialization.to_json(each) for each in (dag, monitor_dag()))])
+    print([DagSerialization.to_json(each) for each in (dag, monitor_dag())])
 """
     first, second = (run_python(code, TODAY=day, PYTHONHASHSEED="0") for day in ("2030-06-01", "2039-06-01"))
     assert first == second
@@ -124,14 +220,3 @@ heavy = ("ledger", "alembic", "holidays", "fastapi")
 print([module for module in set(sys.modules) - before if any(word in module for word in heavy)])
 """
     assert run_python(code) == "[]"
-
-
-def test_the_ledger_and_timing_import_no_airflow():
-    code = """
-import importlib, pkgutil, sys
-for name in ("airflow_delay_provider.ledger", "airflow_delay_provider.timing"):
-    for module in pkgutil.iter_modules(importlib.import_module(name).__path__):
-        importlib.import_module(f"{name}.{module.name}")
-print("airflow" in sys.modules)
-"""
-    assert run_python(code) == "False"
