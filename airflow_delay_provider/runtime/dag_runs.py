@@ -30,14 +30,19 @@ def queued(dag_id: str) -> int:
     return int(database.read(query)[0][0])
 
 
+def existing(runs: Collection[tuple[str | None, str | None]]) -> set[tuple[str, str]]:
+    """Return those pairs of a DAG id and a run id that Airflow has a run for."""
+    query = sa.select(DagRun.dag_id, DagRun.run_id).where(
+        DagRun.dag_id.in_({dag_id for dag_id, _ in runs if dag_id}),
+        DagRun.run_id.in_({run_id for _, run_id in runs if run_id}),
+    )
+    return {tuple(row) for row in database.read(query)}.intersection(runs) if runs else set()
+
+
 def started(delays: Collection[Delay]) -> list[Delay]:
     """Return the delayed runs whose runs exist."""
-    query = sa.select(DagRun.run_id).where(
-        DagRun.dag_id.in_({delay.target_dag_id for delay in delays}),
-        DagRun.run_id.in_([delay.target_run_id for delay in delays]),
-    )
-    run_ids = {run_id for (run_id,) in database.read(query)}
-    return [delay for delay in delays if delay.target_run_id in run_ids]
+    found = existing([(delay.target_dag_id, delay.target_run_id) for delay in delays])
+    return [delay for delay in delays if (delay.target_dag_id, delay.target_run_id) in found]
 
 
 def check(target: database.Dag, conf: dict[str, Any]) -> None:

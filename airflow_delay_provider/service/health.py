@@ -139,9 +139,9 @@ def _attempt(check: Callable[[], Finding]) -> Finding:
         return Finding("fault", f"{cause} Run `airflow db check` and `airflow db migrate`.")
 
 
-def findings(scope: Scope = EVERYTHING) -> dict[str, Finding]:
-    """Run every check. Counts cover the delays in ``scope``."""
-    found = {"ledger": _attempt(_ledger)}
+def findings(scope: Scope = EVERYTHING, outage: DelayError | None = None) -> dict[str, Finding]:
+    """Run every check. Counts cover the delays in ``scope``. With an ``outage``, the ledger is not asked."""
+    found = {"ledger": Finding("fault", str(outage)) if outage else _attempt(_ledger)}
     checks: dict[str, Callable[[], Finding]] = {"triggerer": _triggerer, "monitor": _monitor, "hints": _hints}
     if found["ledger"].status == "ok":
         ledger = open_ledger()
