@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import yaml  # type: ignore[import-untyped]
@@ -52,3 +53,23 @@ def print_fields(record: Record) -> None:
     for name, value in record.items():
         if value is not None:
             print(f"{name:{width}}  {_cell(value)}")
+
+
+def print_record(record: Record, output: str) -> None:
+    if output in FOR_PROGRAMS:
+        print_document(record, output)
+    else:
+        print_fields(record)
+
+
+def progress() -> Callable[[int, int], None]:
+    """Return a function that tells how far work of several batches is, at most once a second."""
+    told_at = None
+
+    def report(done: int, total: int) -> None:
+        nonlocal told_at
+        if done < total and (told_at is None or time.monotonic() - told_at >= 1):
+            told_at = time.monotonic()
+            tell(f"{done:,} of {total:,} done.")
+
+    return report

@@ -1,14 +1,14 @@
 """The one view of a delay that the page, the REST API and the CLI show, with its secrets masked."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from typing import Any
 
 from airflow_delay_provider.ledger import holds, queries, steering
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.filters import Hold
-from airflow_delay_provider.ledger.model import Delay, Event
+from airflow_delay_provider.ledger.model import Delay, Event, Status
 from airflow_delay_provider.runtime.masking import masked
 from airflow_delay_provider.service.inputs import overdue_before
 
@@ -41,11 +41,18 @@ def of_delay(delay: Delay, active_holds: Collection[Hold], now: datetime) -> Vie
         "hold_id": hold and hold.id,
         "held_until": hold and hold.ends_at,
         "starting": delay.lease_until is not None,
+        "nothing_followed": delay.status == Status.ERROR and delay.executed_at is not None,
         "waiting_because": masked(_why_it_waits(delay, hold, is_overdue)),
         "lateness_seconds": None if delay.lateness is None else delay.lateness.total_seconds(),
         "error_message": masked(delay.error_message),
         "actions": list(steering.allowed(delay)),
     }
+
+
+def of_delays(ledger: Ledger, delays: Iterable[Delay]) -> Iterator[View]:
+    now = ledger.now()
+    active_holds = holds.active(ledger, now)
+    return (of_delay(delay, active_holds, now) for delay in delays)
 
 
 def of_event(event: Event) -> View:

@@ -9,10 +9,10 @@ from fastapi.responses import FileResponse
 from starlette.types import Lifespan
 
 from airflow_delay_provider import __version__
-from airflow_delay_provider.web import api
-from airflow_delay_provider.web.guards import Envelope, refuse_forgery
+from airflow_delay_provider.web import actions, holds, reads
+from airflow_delay_provider.web.guards import Envelope, refuse_forgery, require_ledger
 from airflow_delay_provider.web.links import airflow_path
-from airflow_delay_provider.web.problems import explain_failures
+from airflow_delay_provider.web.problems import explain_failures, problems
 
 _FILES = {path.name: path for path in (Path(__file__).parent / "static").iterdir()}
 
@@ -32,7 +32,11 @@ def create_app(lifespan: Lifespan[FastAPI]) -> FastAPI:
     )
     app.add_middleware(Envelope)
     explain_failures(app)
-    app.include_router(api.router, prefix="/api/v1")
+    # No route is a coroutine, so no database call runs on the event loop.
+    needs, failures = [Depends(require_ledger)], problems(401, 403, 422, 503)
+    for router in (reads.router, actions.router, holds.router):
+        app.include_router(router, prefix="/api/v1", dependencies=needs, responses=failures)
+    app.include_router(reads.health_router, prefix="/api/v1", responses=problems(401))
 
     @app.get("/api/v1/openapi.json", include_in_schema=False)
     def openapi() -> dict[str, Any]:

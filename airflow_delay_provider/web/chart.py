@@ -13,20 +13,22 @@ class Span(StrEnum):
     MONTH = "month"
 
 
-# The width of a bucket, and enough of them to cover the span although the first has begun.
-_BUCKETS = {
-    Span.HOUR: (timedelta(minutes=2), 31),
-    Span.DAY: (timedelta(hours=1), 25),
-    Span.WEEK: (timedelta(hours=6), 29),
-    Span.MONTH: (timedelta(days=1), 31),
+# The length of each span, and the width of its buckets.
+_SIZES = {
+    Span.HOUR: (timedelta(hours=1), timedelta(minutes=2)),
+    Span.DAY: (timedelta(days=1), timedelta(hours=1)),
+    Span.WEEK: (timedelta(days=7), timedelta(hours=6)),
+    Span.MONTH: (timedelta(days=30), timedelta(days=1)),
 }
 
 
-def edges(span: Span, now: datetime, zone: tzinfo) -> list[datetime]:
-    width, number = _BUCKETS[span]
-    wall = now.astimezone(zone).replace(tzinfo=None)
+def edges(span: Span, start: datetime, zone: tzinfo) -> list[datetime]:
+    """The first and the last bucket are cut short, so that the buckets add up to just the span."""
+    (length, width), start = _SIZES[span], start.astimezone(UTC)
+    wall = start.astimezone(zone).replace(tzinfo=None)
     begun = (wall - datetime.combine(wall.date(), time())) % width
-    if width <= timedelta(hours=1):
-        return [now.astimezone(UTC) - begun + step * width for step in range(number + 1)]
-    # By the wall clock, so that a day is still a day after the clocks change.
-    return [from_wall_clock(wall - begun + step * width, zone) for step in range(number + 1)]
+    steps = [step * width - begun for step in range(length // width + 2)]
+    # Wide buckets go by the wall clock, so that a day is still a day after the clocks change.
+    is_wide = width > timedelta(hours=1)
+    marks = (from_wall_clock(wall + step, zone) if is_wide else start + step for step in steps)
+    return [start, *(mark for mark in marks if start < mark < start + length), start + length]

@@ -1,10 +1,22 @@
-"""What every request passes through, besides the login: the CSRF check, the body limit and safe headers."""
+"""What every request passes through, besides the login: checks of its origin, its size and the ledger."""
 
-from fastapi import HTTPException, Request
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from typing import Annotated
+
+from fastapi import Depends, HTTPException, Request
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-MAX_BODY_BYTES = 16 * 1024
+from airflow_delay_provider.errors import DelayError, LedgerUnavailable
+from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.values import MAX_DATA_BYTES
+
+# A client that escapes all but ASCII makes the data up to three times as long.
+MAX_BODY_BYTES = 4 * MAX_DATA_BYTES
+PROBE_SECONDS = 3
+# A frozen ledger holds these threads, and none of those that the rest of the API server needs.
+_PROBES = ThreadPoolExecutor(4, "delays: probe")
 _HEADERS = {
     "Content-Security-Policy": "default-src 'self'; base-uri 'none'; frame-ancestors 'self'",
     "X-Content-Type-Options": "nosniff",
@@ -22,6 +34,26 @@ async def refuse_forgery(request: Request) -> None:
         raise HTTPException(
             403, "this request could come from another site. Send a bearer token, or X-Requested-With."
         )
+
+
+async def _probe() -> DelayError | None:
+    try:
+        await asyncio.wait_for(
+            asyncio.wrap_future(_PROBES.submit(lambda: open_ledger().now())), PROBE_SECONDS
+        )
+    except DelayError as error:
+        return error
+    except TimeoutError:
+        return LedgerUnavailable(f"the ledger has not answered in {PROBE_SECONDS} seconds. Check its server.")
+    return None
+
+
+OutageDep = Annotated[DelayError | None, Depends(_probe)]
+
+
+async def require_ledger(outage: OutageDep) -> None:
+    if outage:
+        raise outage
 
 
 class Envelope:

@@ -1,90 +1,116 @@
-"""What the REST API answers."""
+"""What the REST API answers: the service's views, with what depends on the caller."""
 
+from collections.abc import Sequence
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Literal
 
-from airflow._shared.secrets_masker import redact
-from pydantic import AfterValidator, BaseModel, Field
+from pydantic import BaseModel, Field
 
 from airflow_delay_provider.ledger.model import Delay, Status
-from airflow_delay_provider.service.lateness import overdue_before
+from airflow_delay_provider.runtime import dag_runs
+from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.service import views
 from airflow_delay_provider.web.rights import Rights
 
-_Masked = Annotated[str, AfterValidator(lambda text: redact(text))]
 
-
-def _possible_actions(delay: Delay) -> list[str]:
-    if delay.is_steerable:
-        return ["resume", "reschedule", "cancel"]
-    return ["resume"] if delay.target_dag_id and delay.status == Status.ERROR else []
+def rows(delays: Sequence[Delay], rights: Rights) -> list[views.View]:
+    """Return the fields of ``DelayRow``."""
+    runs = dag_runs.existing(
+        [run for d in delays for run in ((d.dag_id, d.run_id), (d.target_dag_id, d.target_run_id))]
+    )
+    return [
+        view
+        | {
+            "actions": [] if rights.missing_to_steer(delay) else view["actions"],
+            "run_exists": (delay.dag_id, delay.run_id) in runs,
+            "target_run_exists": (delay.target_dag_id, delay.target_run_id) in runs,
+        }
+        for delay, view in zip(delays, views.of_delays(open_ledger(), delays), strict=True)
+    ]
 
 
 class DelayRow(BaseModel):
     id: int
     status: Status
-    overdue: bool = Field(description="Waiting, and more than `[delay] grace_seconds` past its deadline.")
-    starting: bool = Field(description="A delayed run that the dispatcher has taken.")
+    overdue: bool = Field(
+        description="Waiting, not held, and over `[delay] grace_seconds` past its deadline."
+    )
+    held: bool
+    hold_id: int | None
+    held_until: datetime | None
+    starting: bool = Field(description="A delayed run that the keeper has taken.")
+    nothing_followed: bool = Field(description="It fired, but then its task failed.")
+    waiting_because: str | None = Field(description="Why it is held or late.")
     key: str | None
     client_id: int
     dag_id: str
-    run_id: str
+    run_id: str = Field(description="Empty if it was scheduled over REST or the CLI.")
+    run_exists: bool
     task_id: str
     map_index: int
     workflow_id: str
     delay_node_id: str
     next_module: str
+    on_signal: str | None
     target_dag_id: str | None = Field(description="The DAG that a delayed run starts.")
     target_run_id: str | None = Field(description="The id of that run, which exists once it is executed.")
+    target_run_exists: bool
     delay_amount: float
     delay_unit: str
     created_at: datetime
     scheduled_at: datetime
     executed_at: datetime | None
     closed_at: datetime | None
+    signalled_at: datetime | None
     lateness_seconds: float | None
-    error_message: _Masked | None
-    actions: list[Literal["resume", "reschedule", "cancel"]] = Field(description="What the caller may do.")
-
-    @classmethod
-    def of(cls, delay: Delay, rights: Rights, **more: Any) -> Self:
-        derived = {
-            "overdue": delay.is_waiting and delay.scheduled_at < overdue_before(),
-            "starting": delay.is_waiting and delay.lease_until is not None,
-            "target_run_id": delay.target_run_id,
-            "lateness_seconds": None if delay.lateness is None else delay.lateness.total_seconds(),
-            "actions": [] if rights.missing_to_steer(delay) else _possible_actions(delay),
-        }
-        return cls.model_validate(delay._asdict() | derived | more)
+    error_message: str | None
+    actions: list[Literal["resume", "reschedule", "cancel", "signal"]] = Field(
+        description="What the caller may do."
+    )
 
 
 class HistoryLine(BaseModel):
     action: str
     actor: str
     happened_at: datetime
-    reason: _Masked | None
+    reason: str | None
     old_scheduled_at: datetime | None
     new_scheduled_at: datetime | None
+    target_dag_id: str | None
+    target_run_id: str | None = Field(description="The run that this firing started.")
+    target_run_exists: bool
 
 
 class DelayDetail(DelayRow):
     history: list[HistoryLine]
     data: dict[str, Any] | None = Field(None, description="Masked. Null without the right to read XComs.")
+    signal: dict[str, Any] | None = Field(None, description="The data of its signal, shown as `data` is.")
+
+
+class Scheduled(DelayRow):
+    outcome: Literal["armed", "replaced", "same", "kept"]
 
 
 class Page(BaseModel):
     delays: list[DelayRow]
     has_more: bool
-    now: datetime = Field(description="The server's clock, for countdowns.")
+    now: datetime = Field(description="The ledger's clock, for countdowns.")
 
 
 class Changed(BaseModel):
-    delays: list[DelayRow] = Field(description="The delays that changed, as they are now.")
-    forbidden_ids: list[int] = Field([], description="Matches of a key that the caller may only see.")
+    count: int = Field(description="How many delays changed, or on a dry run would.")
+    delays: list[DelayRow] = Field(description="The first 500 of them, as they are now.")
+    remembered: bool = Field(description="It also reaches the delays that earlier runs arm later.")
+    missed: dict[str, int] = Field(description="How many matches did not change, by cause.")
+    missed_ids: dict[int, str] = Field(description="The cause for each of the first 500 of those.")
+    forbidden_ids: list[int] = Field(description="Those among them that the caller may only see.")
+    new_deadlines: dict[int, datetime] = Field(description="By id, on a dry run of a reschedule.")
 
 
 class Counts(BaseModel):
-    waiting: int = Field(description="Includes the overdue.")
+    waiting: int = Field(description="Includes the overdue and the held.")
     overdue: int
+    held: int
     executed: int
     cancelled: int
     error: int
@@ -98,6 +124,35 @@ class Bucket(BaseModel):
 
 class Chart(BaseModel):
     buckets: list[Bucket]
+
+
+class HoldRow(BaseModel):
+    id: int
+    client_id: int | None
+    dag_id: str | None
+    key_prefix: str | None
+    actor: str
+    reason: str | None
+    created_at: datetime
+    ends_at: datetime
+    released_by: str | None
+    actions: list[Literal["release"]] = Field(description="What the caller may do.")
+
+
+class Holds(BaseModel):
+    holds: list[HoldRow]
+    may_hold: bool = Field(description="Whether the caller may edit task instances at all.")
+
+
+class Check(BaseModel):
+    check: str
+    status: Literal["ok", "warning", "fault"]
+    detail: str
+
+
+class Health(BaseModel):
+    status: Literal["ok", "warning", "fault"] = Field(description="That of the worst check.")
+    checks: list[Check]
 
 
 class Problem(BaseModel):

@@ -1,35 +1,58 @@
 """Failures, as responses with a ``code`` and a ``detail``."""
 
 from collections.abc import Mapping
+from typing import Any
 from urllib.parse import urlencode
 
-from airflow._shared.secrets_masker import redact
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, RedirectResponse
 from starlette.exceptions import HTTPException
 
 from airflow_delay_provider import errors
+from airflow_delay_provider.runtime.masking import masked
 from airflow_delay_provider.web.links import airflow_path
+from airflow_delay_provider.web.outputs import Problem
 
 _STATUSES = {
+    errors.Forbidden: 403,
     errors.DelayNotFound: 404,
     errors.DelayConflict: 409,
     errors.InvalidInput: 422,
+    errors.MissingTargetDag: 422,
+    errors.RunRefused: 422,
     errors.LedgerError: 503,
+    errors.MissingDispatcher: 503,
 }
 _CODES = {401: "NOT_LOGGED_IN", 403: "FORBIDDEN", 404: "NOT_FOUND", 413: "BODY_TOO_LARGE"}
+_MEANINGS = {
+    401: "Not logged in.",
+    403: "A right is missing, or the request could be forged.",
+    404: "No such delay or hold among those that the caller may see.",
+    409: "It has ended, or its run is being started. By key, the other matches have changed.",
+    413: "The body is too large.",
+    422: "An argument is invalid.",
+    503: "The ledger cannot be used. An action may have been carried out, or a part of it.",
+}
+
+
+def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    """Describe a route's failures for the OpenAPI document."""
+    return {status: {"model": Problem, "description": _MEANINGS[status]} for status in statuses}
+
+
+def status_of(error: errors.DelayError) -> int:
+    return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
 
 
 def _problem(status: int, code: str, detail: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
-    return JSONResponse({"code": code, "detail": redact(detail)}, status, headers)
+    return JSONResponse({"code": code, "detail": masked(detail)}, status, headers)
 
 
 def explain_failures(app: FastAPI) -> None:
     @app.exception_handler(errors.DelayError)
     async def coded(_: Request, error: errors.DelayError) -> JSONResponse:
-        status = next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), 500)
-        return _problem(status, error.code, error.detail)
+        return _problem(status_of(error), error.code, error.detail)
 
     @app.exception_handler(HTTPException)
     async def refused(request: Request, error: HTTPException) -> Response:

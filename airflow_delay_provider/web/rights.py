@@ -1,17 +1,30 @@
 """What the logged-in user may see and do, as Airflow's auth manager decides it."""
 
+import logging
+from collections.abc import Collection
 from functools import cached_property
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-import sqlalchemy as sa
 from airflow.api_fastapi.app import get_auth_manager
 from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity, DagDetails
 from airflow.api_fastapi.core_api.security import GetUserDep
-from airflow.models.dag import DagModel
-from airflow.utils.session import create_session
 from fastapi import Depends
 
+from airflow_delay_provider.ledger import queries
+from airflow_delay_provider.ledger.filters import Scope
 from airflow_delay_provider.ledger.model import Delay
+from airflow_delay_provider.runtime import database
+from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.runtime.masking import masked
+from airflow_delay_provider.service.actions import Caller
+
+log = logging.getLogger(__name__)
+
+Right = tuple[Literal["GET", "PUT", "POST"], DagAccessEntity | None]
+READ: Right = ("GET", None)
+READ_DATA: Right = ("GET", DagAccessEntity.XCOM)
+STEER: Right = ("PUT", DagAccessEntity.TASK_INSTANCE)
+START: Right = ("POST", DagAccessEntity.RUN)
 
 # No DAG can have this id, so only a right to all DAGs covers it. Without an id, FAB answers for "any DAG".
 _NO_SUCH_DAG = "(deleted)"
@@ -21,41 +34,62 @@ class Rights:
     """One request's questions to the auth manager, each asked once."""
 
     def __init__(self, user: GetUserDep) -> None:
-        self.user = user
-        self._answers: dict[tuple[object, ...], bool] = {}
-
-    def _may(self, method: Literal["GET", "PUT", "POST"], what: DagAccessEntity | None, dag_id: str) -> bool:
-        question = (method, what, dag_id)
-        if question not in self._answers:
-            details = DagDetails(id=dag_id, team_name=DagModel.get_team_name(dag_id))
-            self._answers[question] = get_auth_manager().is_authorized_dag(
-                method=method, access_entity=what, details=details, user=self.user
-            )
-        return self._answers[question]
+        self.user, self.name = user, user.get_name()
+        self._answers: dict[tuple[Right, str | None], bool] = {}
 
     @cached_property
-    def visible_dags(self) -> set[str] | None:
-        """The DAGs that the user may read, or ``None`` for all, deleted ones too."""
-        readable: set[str] = get_auth_manager().get_authorized_dag_ids(user=self.user)
-        if not self._may("GET", None, _NO_SUCH_DAG):
-            return readable
-        # A general right can have exceptions, such as another team's DAGs.
-        with create_session() as session:
-            return None if readable.issuperset(session.scalars(sa.select(DagModel.dag_id))) else readable
+    def _teams(self) -> dict[str, str | None]:
+        return database.teams()
 
-    def may_see(self, delay: Delay) -> bool:
-        return self.visible_dags is None or delay.dag_id in self.visible_dags
+    def may(self, right: Right, dag_id: str | None = None) -> bool:
+        if (right, dag_id) not in self._answers:
+            details = DagDetails(id=dag_id, team_name=self._teams.get(dag_id)) if dag_id else None
+            self._answers[right, dag_id] = get_auth_manager().is_authorized_dag(
+                method=right[0], access_entity=right[1], details=details, user=self.user
+            )
+        return self._answers[right, dag_id]
 
-    def may_read_data(self, delay: Delay) -> bool:
-        return self._may("GET", DagAccessEntity.XCOM, delay.dag_id)
+    def _or_all(self, right: Right, allowed: Collection[str]) -> frozenset[str] | None:
+        """``None`` is all DAGs, deleted ones too. A general right can have exceptions, such as by team."""
+        is_general = self.may(right, _NO_SUCH_DAG) and self._teams.keys() <= set(allowed)
+        return None if is_general else frozenset(allowed)
+
+    @cached_property
+    def sees(self) -> Scope:
+        return Scope(self._or_all(READ, get_auth_manager().get_authorized_dag_ids(user=self.user)))
+
+    @cached_property
+    def caller(self) -> Caller:
+        """The user with all that they may steer. This asks about every DAG."""
+        seen = self.sees.dags
+        dags = self._or_all(STEER, [dag_id for dag_id in self._teams if self.may(STEER, dag_id)])
+        targets = self._or_all(START, [dag_id for dag_id in self._teams if self.may(START, dag_id)])
+        if seen is not None:
+            dags = seen if dags is None else seen & dags
+        return Caller(self.name, Scope(dags, targets))
+
+    def get(self, delay_id: int) -> Delay:
+        """A delay that the user may not see is not found."""
+        if not self.sees.covers(delay := queries.get(open_ledger(), delay_id)):
+            raise queries.not_found(delay_id)
+        return delay
 
     def missing_to_steer(self, delay: Delay) -> str | None:
         """Name the right that the user lacks to steer a delay, if any."""
-        if not self._may("PUT", DagAccessEntity.TASK_INSTANCE, delay.dag_id):
+        if not self.may(STEER, delay.dag_id):
             return f"edit the task instances of {delay.dag_id}"
-        if delay.target_dag_id and not self._may("POST", DagAccessEntity.RUN, delay.target_dag_id):
+        if delay.target_dag_id and not self.may(START, delay.target_dag_id):
             return f"create runs of {delay.target_dag_id}"
         return None
+
+    def audit(self, action: str, facts: dict[str, Any], delay: Delay | None = None) -> None:
+        """Note in Airflow's audit log what the user has done."""
+        task = {name: getattr(delay, name) or None for name in ("dag_id", "run_id", "task_id") if delay}
+        try:
+            database.audit(f"delays.{action}", self.name, masked(facts), **task)
+        except Exception as error:
+            # The action is done, and the ledger's own history has it.
+            log.warning("The audit log lacks the line of a %s (%s).", action, type(error).__name__)
 
 
 RightsDep = Annotated[Rights, Depends(Rights)]

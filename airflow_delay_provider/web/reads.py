@@ -1,0 +1,90 @@
+"""The routes that show delays, and their health."""
+
+from dataclasses import replace
+from itertools import chain, pairwise
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from fastapi.responses import JSONResponse, StreamingResponse
+
+from airflow_delay_provider.errors import InvalidExecutionTime
+from airflow_delay_provider.ledger import holds, queries
+from airflow_delay_provider.runtime import dag_runs
+from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.runtime.masking import masked
+from airflow_delay_provider.service import export, health, views
+from airflow_delay_provider.service.inputs import overdue_before, read_moment
+from airflow_delay_provider.timing.amounts import MAX_SPAN
+from airflow_delay_provider.web import chart, inputs
+from airflow_delay_provider.web.guards import OutageDep
+from airflow_delay_provider.web.outputs import Bucket, Chart, Counts, DelayDetail, Health, Page, rows
+from airflow_delay_provider.web.problems import problems
+from airflow_delay_provider.web.rights import READ_DATA, RightsDep
+
+router = APIRouter()
+# Apart, because it answers without the ledger.
+health_router = APIRouter()
+
+
+@router.get("/delays")
+def list_delays(search: Annotated[inputs.PageSearch, Query()], rights: RightsDep) -> Page:
+    """A page of delays, without their data. `/counts` has the totals."""
+    ledger, where, limit = open_ledger(), search.filter(rights.sees), search.limit
+    found = queries.search(ledger, where, order_by=search.order_by, limit=limit + 1, offset=search.offset)
+    page = {"delays": rows(found[:limit], rights), "has_more": len(found) > limit, "now": ledger.now()}
+    return Page.model_validate(page)
+
+
+@router.get("/counts")
+def count_delays(search: Annotated[inputs.Search, Query()], rights: RightsDep) -> Counts:
+    """How many delays there are of each status."""
+    ledger, now = open_ledger(), open_ledger().now()
+    where = replace(search.filter(rights.sees), holds=holds.active(ledger, now))
+    return Counts(**queries.counts(ledger, where, overdue_before(now))._asdict())
+
+
+@router.get("/chart")
+def chart_delays(search: Annotated[inputs.ChartSearch, Query()], rights: RightsDep) -> Chart:
+    """How many waiting delays fall due in each part of the coming hour, day, week or month."""
+    now = open_ledger().now()
+    start = now if search.start is None else read_moment(search.start, search.zone())
+    if abs(start - now) > MAX_SPAN:
+        raise InvalidExecutionTime("start is over 100 years away. Give a nearer time.")
+    edges = chart.edges(search.span, start, search.zone())
+    numbers = queries.falling_due(open_ledger(), search.filter(rights.sees), edges)
+    buckets = zip(pairwise(edges), numbers, strict=True)
+    return Chart(buckets=[Bucket(due_from=since, due_before=end, waiting=n) for (since, end), n in buckets])
+
+
+@router.get("/export", response_class=StreamingResponse, responses={200: {"content": {"text/csv": {}}}})
+def export_delays(search: Annotated[inputs.Search, Query()], rights: RightsDep) -> StreamingResponse:
+    """Every match as CSV, earliest deadline first."""
+    lines = export.as_csv(open_ledger(), search.filter(rights.sees))
+    headers = {"Content-Disposition": 'attachment; filename="delays.csv"'}
+    # Excel reads UTF-8 only after a byte order mark.
+    return StreamingResponse(chain(["\ufeff"], lines), media_type="text/csv", headers=headers)
+
+
+@router.get("/delays/{delay_id}", response_model=DelayDetail, responses=problems(404))
+def get_delay(delay_id: int, rights: RightsDep) -> JSONResponse:
+    """One delay, with its history and data."""
+    delay = rights.get(delay_id)
+    events = views.history(open_ledger(), delay)
+    runs = dag_runs.existing([(each.target_dag_id, each.target_run_id) for each in events])
+    history = [
+        views.of_event(each) | {"target_run_exists": (each.target_dag_id, each.target_run_id) in runs}
+        for each in events
+    ]
+    detail = DelayDetail.model_validate(rows([delay], rights)[0] | {"history": history})
+    data = views.data(open_ledger(), delay) if rights.may(READ_DATA, delay.dag_id) else {}
+    # Not through pydantic, which refuses the deep nesting that release 0.1.0 could store.
+    return JSONResponse(detail.model_dump(mode="json") | data)
+
+
+@health_router.get("/health")
+def check_health(outage: OutageDep, rights: RightsDep) -> Health:
+    """What `airflow delays check` says. A fault is a 200 too, so read `status`."""
+    found = health.findings(rights.sees, outage)
+    worst = max((finding.status for finding in found.values()), key=["ok", "warning", "fault"].index)
+    checks = [{"check": name, **masked(finding._asdict())} for name, finding in found.items()]
+    return Health.model_validate({"status": worst, "checks": checks})
