@@ -15,6 +15,10 @@ from airflow_delay_provider.ledger.model import Delay, utcnow
 from airflow_delay_provider.runtime import database
 
 
+# Airflow 3.2 counts the runs that operators start as manual.
+_RUN_TYPE: Any = getattr(DagRunType, "OPERATOR_TRIGGERED", DagRunType.MANUAL)
+
+
 class TooLate(Exception):
     """The run was not started, because its lease could have run out before the commit."""
 
@@ -30,22 +34,25 @@ def queued(dag_id: str) -> int:
     return int(database.read(query)[0][0])
 
 
+def existing(runs: Collection[tuple[str | None, str | None]]) -> set[tuple[str, str]]:
+    """Return those pairs of a DAG id and a run id that Airflow has a run for."""
+    query = sa.select(DagRun.dag_id, DagRun.run_id).where(
+        DagRun.dag_id.in_({dag_id for dag_id, _ in runs if dag_id}),
+        DagRun.run_id.in_({run_id for _, run_id in runs if run_id}),
+    )
+    return {tuple(row) for row in database.read(query)}.intersection(runs) if runs else set()
+
+
 def started(delays: Collection[Delay]) -> list[Delay]:
     """Return the delayed runs whose runs exist."""
-    query = sa.select(DagRun.run_id).where(
-        DagRun.dag_id.in_({delay.target_dag_id for delay in delays}),
-        DagRun.run_id.in_([delay.target_run_id for delay in delays]),
-    )
-    run_ids = {run_id for (run_id,) in database.read(query)}
-    return [delay for delay in delays if delay.target_run_id in run_ids]
+    found = existing([(delay.target_dag_id, delay.target_run_id) for delay in delays])
+    return [delay for delay in delays if (delay.target_dag_id, delay.target_run_id) in found]
 
 
 def check(target: database.Dag, conf: dict[str, Any]) -> None:
     """Raise if Airflow would refuse a run with this ``conf``."""
-    if target.allowed_run_types is not None and DagRunType.OPERATOR_TRIGGERED not in target.allowed_run_types:
-        raise RunRefused(
-            f"the DAG {target.dag_id!r} allows no operator-triggered runs. See its allowed_run_types."
-        )
+    if target.allowed_run_types is not None and _RUN_TYPE not in target.allowed_run_types:
+        raise RunRefused(f"the DAG {target.dag_id!r} allows no {_RUN_TYPE} runs. See its allowed_run_types.")
     params = database.definition(target.version_id, target.version_hash).dag.params
     try:
         params.deep_merge(conf).validate()
@@ -71,7 +78,7 @@ def start(target: database.Dag, run_id: str, conf: dict[str, Any], note: str, le
                 conf=conf,
                 note=note,
                 state=DagRunState.QUEUED,
-                run_type=DagRunType.OPERATOR_TRIGGERED,
+                run_type=_RUN_TYPE,
                 triggered_by=DagRunTriggeredByType.OPERATOR,
                 session=session,
             )

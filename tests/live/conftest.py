@@ -11,6 +11,7 @@ from devtools.airflow import Airflow
 from devtools.servers import Postgres
 from tests.live.installation import Installation
 
+ROOT = Path(__file__).parents[2]
 DAGS = Path(__file__).parent / "dags"
 GRACE_SECONDS = 5
 QUICK = {
@@ -56,7 +57,9 @@ def install(fresh_metadata, tmp_path_factory):
     """
 
     @contextmanager
-    def installation(*dag_files, ledger=None, settings=None, quick=True, python=sys.executable):
+    def installation(
+        *dag_files, ledger=None, settings=None, quick=True, python=sys.executable, migrated=True
+    ):
         home = tmp_path_factory.mktemp("airflow")
         dags = home / "dags"
         dags.mkdir()
@@ -70,7 +73,7 @@ def install(fresh_metadata, tmp_path_factory):
             **(settings or {}),
         }
         with Installation(home, dags, settings, python=python) as airflow:
-            airflow.attach_ledger(ledger)
+            airflow.attach_ledger(ledger, migrated)
             yield airflow
 
     return installation
