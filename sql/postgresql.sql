@@ -70,6 +70,14 @@ INSERT INTO workflow_delays_version (version_num) VALUES ('0001') RETURNING work
 
 -- Running upgrade 0001 -> 0002
 
+DROP INDEX ix_workflow_delays_due;
+
+DROP INDEX ix_workflow_delays_dag;
+
+DROP INDEX ix_workflow_delays_key;
+
+DROP INDEX ix_workflow_delays_changed;
+
 ALTER TABLE workflow_delays
     ADD COLUMN team VARCHAR(50),
     ADD COLUMN clear_number INTEGER DEFAULT '0' NOT NULL,
@@ -106,7 +114,15 @@ WHERE target_dag_id IS NOT NULL AND triggered_at IS NULL
 UPDATE workflow_delays SET lease_until = scheduled_at
 WHERE lease_until IS NOT NULL AND triggered_at IS NULL;
 
-CREATE INDEX ix_workflow_delays_queue ON workflow_delays (status, hold_id, target_dag_id, scheduled_at);
+CREATE INDEX ix_workflow_delays_by_status ON workflow_delays (status, scheduled_at, id, client_id, dag_id, target_dag_id, resumed_at);
+
+CREATE INDEX ix_workflow_delays_by_dag ON workflow_delays (dag_id, status, scheduled_at, id, client_id);
+
+CREATE INDEX ix_workflow_delays_by_key ON workflow_delays (delay_key, status, scheduled_at, id, client_id);
+
+CREATE INDEX ix_workflow_delays_queue ON workflow_delays (status, hold_id, target_dag_id, scheduled_at, id, client_id, dag_id);
+
+CREATE INDEX ix_workflow_delays_marked ON workflow_delays (changed_at) WHERE changed_at IS NOT NULL;
 
 CREATE INDEX ix_workflow_delays_lease ON workflow_delays (lease_until) WHERE lease_until IS NOT NULL;
 

@@ -74,7 +74,9 @@ def adopt(tx: Transaction, attempt: Attempt) -> tuple[Delay | None, Try | None]:
 @transactional
 def arm(tx: Transaction, attempt: Attempt, request: Request, reason: str | None = None) -> Delay:
     """Write the task's delay, unless this try goes on with one that is already there."""
-    own, columns, now = lock_own(tx, attempt), new_columns(attempt, request), request.created_at
+    # A first try seldom finds a row, so it saves the round trip. The unique key tells it when there is one.
+    own = lock_own(tx, attempt) if attempt.try_number > 1 or tx.is_repeat else None
+    columns, now = new_columns(attempt, request), request.created_at
     if own is None:
         armed = Delay(id=tx.insert(delays, columns), **without_data(columns))
         tx.record("armed", [armed], attempt.actor, now, reason)

@@ -17,9 +17,11 @@ from itertools import islice
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
-from tenacity import retry, retry_if_exception, stop_after_attempt, wait_random
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random
 
 from airflow_delay_provider.errors import InvalidTableStructure, LedgerUnavailable, MissingTable
+from airflow_delay_provider.ledger import bulk
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.model import Delay, Status, utcnow
 from airflow_delay_provider.ledger.schema import REVISION, Instant, delays, history, metadata, revision_of
 
@@ -41,6 +43,7 @@ _BEGIN = {
     "SET LOCAL idle_in_transaction_session_timeout = '10s'",
     "mysql": "BEGIN",
 }
+_DATA = ("continuation_data", "signal_data")
 _CLOCKS = {"postgresql": "clock_timestamp()", "mysql": "UTC_TIMESTAMP(6)"}
 
 
@@ -102,6 +105,11 @@ def _prepare_mysql(connection: Any, _: object) -> None:
     connection.query(f"SET innodb_lock_wait_timeout = {LOCK_SECONDS}")
 
 
+def _prepare_sqlite(connection: Any, _: object) -> None:
+    # Up to 64 MiB. A batch that outgrows the cache locks readers out, and writes its pages many times.
+    connection.execute("PRAGMA cache_size = -65536")
+
+
 def _drop_if_closed(connection: Any, *_: object) -> None:
     """An idle connection has something to read only when its server has hung up."""
     with selectors.DefaultSelector() as selector:
@@ -115,16 +123,18 @@ def _hanging_up_on_silence(connection: Any) -> Iterator[None]:
     """A frozen server still answers TCP's keepalives. A driver's timeout would also cut a migration short."""
 
     def hang_up() -> None:
-        with suppress(Exception), socket.socket(fileno=os.dup(connection.fileno())) as line:
-            line.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError, ValueError), socket.socket(fileno=os.dup(line.fileno())) as end:
+            end.shutdown(socket.SHUT_RDWR)
 
-    timer = threading.Timer(SILENCE_SECONDS, hang_up)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+    # Taken now, because a driver need not answer a second thread while it waits.
+    with open(os.dup(connection.fileno()), "rb", buffering=0) as line:
+        timer = threading.Timer(SILENCE_SECONDS, hang_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 class Ledger:
@@ -152,7 +162,9 @@ class Ledger:
         )
         if self.kind == "mysql":
             sa.event.listen(self.engine, "connect", _prepare_mysql)
-        if self.kind != "sqlite":
+        if self.kind == "sqlite":
+            sa.event.listen(self.engine, "connect", _prepare_sqlite)
+        else:
             sa.event.listen(self.engine, "checkout", _drop_if_closed)
 
     @contextmanager
@@ -209,10 +221,14 @@ def _cause(error: Exception) -> str:
 
 
 class Transaction:
-    """The few writes that every change is made of."""
+    """The few writes that every change is made of.
 
-    def __init__(self, connection: sa.Connection) -> None:
+    :param is_repeat: Whether the change has been tried before, and met a rival.
+    """
+
+    def __init__(self, connection: sa.Connection, *, is_repeat: bool = False) -> None:
         self.connection = connection
+        self.is_repeat = is_repeat
         self.outcomes: list[tuple[str, Sequence[Delay]]] = []
 
     def read(self, query: sa.Executable) -> Sequence[Any]:
@@ -224,7 +240,7 @@ class Transaction:
     def lock(self, ids: Iterable[int], *, skip_locked: bool = False) -> list[Delay]:
         # In the order of their ids, so that two batches cannot deadlock.
         ordered = SELECT_DELAYS.order_by(delays.c.id)
-        queries = (ordered.where(delays.c.id.in_(batch)) for batch in batched(sorted(ids)))
+        queries = (ordered.where(among(delays.c.id, batch)) for batch in batched(sorted(ids)))
         return [row for query in queries for row in self.lock_found(query, skip_locked=skip_locked)]
 
     def insert(self, table: sa.Table, values: Mapping[str, Any]) -> int:
@@ -236,16 +252,14 @@ class Transaction:
         """Change locked rows alike, and return them as changed."""
         for batch in batched(rows):
             self.connection.execute(
-                delays.update().where(delays.c.id.in_([row.id for row in batch])).values(values)
+                delays.update().where(among(delays.c.id, [row.id for row in batch])).values(values)
             )
         fields = without_data(values)
         return [row._replace(**fields) for row in rows]
 
     def update_each(self, changes: Sequence[tuple[Delay, Mapping[str, Any]]]) -> list[Delay]:
         """Give locked rows values of their own, for the same columns, and return them as changed."""
-        if changes:
-            statement = delays.update().where(delays.c.id == sa.bindparam("row_id"))
-            self.connection.execute(statement, [{**values, "row_id": row.id} for row, values in changes])
+        bulk.update(self.connection, delays, [{**values, "id": row.id} for row, values in changes])
         return [row._replace(**without_data(values)) for row, values in changes]
 
     def close(self, rows: Sequence[Delay], status: Status, now: datetime, **values: Any) -> list[Delay]:
@@ -279,13 +293,12 @@ class Transaction:
             }
             for row in rows
         ]
-        if lines:
-            self.connection.execute(history.insert(), lines)
+        bulk.insert(self.connection, history, lines)
 
 
 def without_data(columns: Mapping[str, Any]) -> dict[str, Any]:
     """Keep the columns that are fields of ``Delay``."""
-    return {name: value for name, value in columns.items() if not name.endswith("_data")}
+    return {name: value for name, value in columns.items() if name not in _DATA}
 
 
 def _lost_a_race(error: BaseException) -> bool:
@@ -295,24 +308,24 @@ def _lost_a_race(error: BaseException) -> bool:
     return isinstance(error, sa.exc.IntegrityError) or "deadlock" in str(error.orig).lower()
 
 
+_UNTIL_WON = Retrying(
+    retry=retry_if_exception(_lost_a_race),
+    stop=stop_after_attempt(6),
+    wait=wait_random(0, 0.05),
+    reraise=True,
+)
+
+
 def transactional(change: Callable[Concatenate[Transaction, P], T]) -> Callable[Concatenate[Ledger, P], T]:
     """Let ``change`` be called with a ledger, and run it as one transaction."""
-
-    @retry(
-        retry=retry_if_exception(_lost_a_race),
-        stop=stop_after_attempt(6),
-        wait=wait_random(0, 0.05),
-        reraise=True,
-    )
-    def commit(connection: sa.Connection, /, *args: P.args, **kwargs: P.kwargs) -> tuple[Transaction, T]:
-        transaction = Transaction(connection)
-        with atomic(connection):
-            return transaction, change(transaction, *args, **kwargs)
 
     @wraps(change)
     def run(ledger: Ledger, /, *args: P.args, **kwargs: P.kwargs) -> T:
         with ledger.taking_turns(), ledger.connect() as connection:
-            transaction, result = commit(connection, *args, **kwargs)
+            for trial in _UNTIL_WON.copy():
+                transaction = Transaction(connection, is_repeat=trial.retry_state.attempt_number > 1)
+                with trial, atomic(connection):
+                    result = change(transaction, *args, **kwargs)
         for outcome, rows in transaction.outcomes:
             if rows and ledger.observer:
                 ledger.observer(outcome, rows)

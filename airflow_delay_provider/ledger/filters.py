@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.model import Delay, Status
 from airflow_delay_provider.ledger.schema import delays
 
@@ -25,9 +26,19 @@ def unindexed(column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
     return column.concat("")
 
 
+class _Least(sa.TypeDecorator[str]):
+    """Binds the least text with a prefix. MySQL sorts a text as if spaces followed it, and so after a tab."""
+
+    impl = sa.String
+    cache_ok = True
+
+    def process_bind_param(self, value: str | None, dialect: sa.Dialect) -> str | None:
+        return f"{value}\0" if dialect.name == "mysql" else value
+
+
 def starts_with(column: sa.ColumnElement[Any], prefix: str) -> Condition:
-    # Not LIKE, which ignores letter case on SQLite. MySQL sorts a text as if spaces followed it.
-    return (column == prefix) | column.between(f"{prefix}\x01", prefix + "\U0010ffff" * 2)
+    # Not LIKE, which ignores letter case on SQLite.
+    return column.between(sa.literal(prefix, _Least), prefix + "\U0010ffff" * 2)
 
 
 @dataclass(frozen=True)
@@ -55,12 +66,12 @@ class Scope:
         is_wider = all(mine is None or (theirs is not None and mine >= theirs) for mine, theirs in pairs)
         return is_wider and self.team in (None, other.team)
 
-    def conditions(self) -> list[Condition]:
+    def conditions(self, dag_id: sa.ColumnElement[Any]) -> list[Condition]:
         found: list[Condition] = []
         if self.dags is not None:
-            found.append(delays.c.dag_id.in_(self.dags))
+            found.append(among(dag_id, self.dags))
         if self.targets is not None:
-            found.append(IS_PAUSE | delays.c.target_dag_id.in_(self.targets))
+            found.append(IS_PAUSE | among(delays.c.target_dag_id, self.targets))
         if self.team is not None:
             found.append(sa.func.coalesce(delays.c.team, "") == self.team)
         return found
@@ -152,8 +163,11 @@ class Filter:
 
     @property
     def is_narrow(self) -> bool:
-        """Whether one index finds the few rows that can match."""
-        return not (self.key is None and self.ids is None and None in (self.dag_id, self.run_id))
+        """Whether it names rows by id, key or run. That index is then read, and what it finds is sorted."""
+        return (self.ids, self.key, self.key_prefix) != (None, None, None) or None not in (
+            self.dag_id,
+            self.run_id,
+        )
 
     def column(self, name: str) -> sa.ColumnElement[Any]:
         is_wide = name in ("status", "dag_id", "target_dag_id")
@@ -163,7 +177,7 @@ class Filter:
         exact = ("status", "target_dag_id", "run_id", "task_id", "map_index", "key", "client_id")
         found = [self.column(name) == value for name in exact if (value := getattr(self, name)) is not None]
         if self.ids is not None:
-            found.append(delays.c.id.in_(self.ids))
+            found.append(among(delays.c.id, self.ids))
         if self.dag_id is not None and self.run_id is not None:
             found.append(delays.c.workflow_id == f"{self.dag_id}/{self.run_id}")
         elif self.dag_id is not None:
@@ -176,4 +190,22 @@ class Filter:
             found.append(delays.c.scheduled_at < self.due_before)
         if self.held is not None:
             found.append(is_held(self.holds) if self.held else ~is_held(self.holds))
-        return found + self.scope.conditions()
+        return found + self.scope.conditions(self.column("dag_id"))
+
+    def by_status(self) -> "list[Filter]":
+        """Split by status, within which deadlines are indexed."""
+        return (
+            [self] if self.status or self.is_narrow else [replace(self, status=each.value) for each in Status]
+        )
+
+    def parts(self) -> list[list[Condition]]:
+        """Split the matches into parts that each lie in one index, where no index serves an OR."""
+        if self.is_narrow or (self.dag_id is None and self.target_dag_id is None):
+            return [self.conditions()]
+        rest, parts = replace(self, dag_id=None).conditions(), []
+        if self.dag_id is not None:
+            parts.append([*rest, delays.c.dag_id == self.dag_id])
+            rest += [delays.c.target_dag_id == self.dag_id, delays.c.dag_id != self.dag_id]
+        # The index of targets begins with the status and the hold.
+        rest += [] if self.status else [delays.c.status.in_([status.value for status in Status])]
+        return [*parts, [*rest, delays.c.hold_id == 0], [*rest, delays.c.hold_id > 0]]

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from airflow_delay_provider.errors import InvalidWindow
 from airflow_delay_provider.ledger import delayed_runs, holds, notices
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import SELECT_DELAYS, Transaction, transactional
 from airflow_delay_provider.ledger.model import Delay, Status
 from airflow_delay_provider.ledger.schema import delays
@@ -63,7 +64,7 @@ def fire(tx: Transaction, claims: Collection[Claim], now: datetime, grace: timed
     fired = tx.close(_ready(tx, _lock_due(tx, claims, now), now, grace), Status.EXECUTED, now, changed_at=now)
     rows = {row.id: row for row in fired}
     if others := {claim.id for claim in claims} - rows.keys():
-        rows |= {row.id: Delay._make(row) for row in tx.read(SELECT_DELAYS.where(delays.c.id.in_(others)))}
+        rows |= {row.id: Delay._make(row) for row in tx.read(SELECT_DELAYS.where(among(delays.c.id, others)))}
     return rows
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from airflow_delay_provider.ledger import steering
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import Ledger, Transaction, transactional
 from airflow_delay_provider.ledger.filters import reaches
 from airflow_delay_provider.ledger.model import Delay
@@ -58,7 +59,7 @@ def _pending(source: Ledger | Transaction, rows: Sequence[Delay]) -> dict[int, l
     """Return, by row id and oldest first, the notices that may reach each row."""
     by_key = defaultdict(list)
     if keys := {row.key for row in rows if row.key}:
-        query = sa.select(*(notices.c[name] for name in Notice._fields)).where(notices.c.key.in_(keys))
+        query = sa.select(*(notices.c[name] for name in Notice._fields)).where(among(notices.c.key, keys))
         for notice in sorted(map(Notice._make, source.read(query)), key=lambda notice: notice.id):
             by_key[notice.key].append(notice)
     found = {row.id: [each for each in by_key.get(row.key or "", ()) if each.waited_for(row)] for row in rows}

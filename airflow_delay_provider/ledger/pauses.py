@@ -11,6 +11,7 @@ from enum import StrEnum
 import sqlalchemy as sa
 
 from airflow_delay_provider.ledger import arming
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import (
     BATCH_SIZE,
     SELECT_DELAYS,
@@ -75,7 +76,9 @@ def steered(ledger: Ledger, also: Collection[int] = ()) -> dict[int, Delay]:
     """Return, in one query, the pauses with a move or cancel that is unseen, and those in ``also``."""
     is_pause = unindexed(delays.c.target_dag_id).is_(None)
     query = SELECT_DELAYS.where(IS_CHANGED, is_pause, unindexed(delays.c.status) != Status.EXECUTED.value)
-    rows = ledger.read_delays(query.union_all(SELECT_DELAYS.where(delays.c.id.in_(also))) if also else query)
+    rows = ledger.read_delays(
+        query.union_all(SELECT_DELAYS.where(among(delays.c.id, also))) if also else query
+    )
     return {row.id: row for row in rows}
 
 

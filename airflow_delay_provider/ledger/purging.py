@@ -8,6 +8,7 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from airflow_delay_provider.ledger import locks, queries
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger, Transaction, transactional
 from airflow_delay_provider.ledger.filters import Condition, Filter, starts_with
 from airflow_delay_provider.ledger.schema import delays, history, holds, notices
@@ -85,13 +86,13 @@ def _delete_delays(
     for name, at in sorted(latest.items()):
         locks.write(tx, name, locks.Lock(None, max(at, locks.take(tx, name).ends_at or at)))
     ids = [row.id for row in rows]
-    tx.connection.execute(history.delete().where(history.c.delay_id.in_(ids)))
-    tx.connection.execute(delays.delete().where(delays.c.id.in_(ids)))
+    tx.connection.execute(history.delete().where(among(history.c.delay_id, ids)))
+    tx.connection.execute(delays.delete().where(among(delays.c.id, ids)))
     if before:
         return len(ids), 0
     # A notice need not name the tenant whose key it bears. It stays while another delay has that key.
     is_unused = ~sa.exists().where(delays.c.key == notices.c.key)
-    is_theirs = notices.c.key.in_({row.key for row in rows if row.key}) & notices.c.client_id.is_(None)
+    is_theirs = among(notices.c.key, {row.key for row in rows if row.key}) & notices.c.client_id.is_(None)
     return len(ids), tx.connection.execute(notices.delete().where(is_theirs, is_unused)).rowcount
 
 
@@ -106,4 +107,4 @@ def _delete_all(ledger: Ledger, table: sa.Table, conditions: list[Condition]) ->
 
 @transactional
 def _delete(tx: Transaction, table: sa.Table, ids: Collection[int]) -> None:
-    tx.connection.execute(table.delete().where(table.c.id.in_(ids)))
+    tx.connection.execute(table.delete().where(among(table.c.id, ids)))

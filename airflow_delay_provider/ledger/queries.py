@@ -2,16 +2,19 @@
 
 import sqlite3
 import weakref
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
 from airflow_delay_provider.errors import DelayNotFound
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import BATCH_SIZE, SELECT_DELAYS, Ledger, atomic, batched
-from airflow_delay_provider.ledger.filters import IS_WAITING, Condition, Filter, is_held
+from airflow_delay_provider.ledger.filters import Condition, Filter, is_held, unindexed
 from airflow_delay_provider.ledger.model import Delay, Event, Status
 from airflow_delay_provider.ledger.schema import delays, history
 
@@ -20,7 +23,7 @@ _ORDERS = {
     "scheduled_at": ("scheduled_at", "id"),
     "id": ("id",),
     "dag_id": ("dag_id", "status", "scheduled_at", "id"),
-    "key": ("key", "id"),
+    "key": ("key", "status", "scheduled_at", "id"),
     "status": ("status", "scheduled_at", "id"),
 }
 SORT_COLUMNS = tuple(_ORDERS)
@@ -33,7 +36,7 @@ def not_found(delay_id: int) -> DelayNotFound:
 
 def get_many(ledger: Ledger, ids: Sequence[int]) -> list[Delay]:
     """Return those of a batch of delays that exist, in the order of ``ids``."""
-    found = ledger.read_delays(SELECT_DELAYS.where(delays.c.id.in_(ids))) if ids else []
+    found = ledger.read_delays(SELECT_DELAYS.where(among(delays.c.id, ids))) if ids else []
     rows = {row.id: row for row in found}
     return [rows[delay_id] for delay_id in ids if delay_id in rows]
 
@@ -47,7 +50,7 @@ def get(ledger: Ledger, delay_id: int) -> Delay:
 
 def data_of(ledger: Ledger, ids: Collection[int]) -> dict[int, str]:
     """Return the stored JSON text of each delay."""
-    query = sa.select(delays.c.id, delays.c.continuation_data).where(delays.c.id.in_(ids))
+    query = sa.select(delays.c.id, delays.c.continuation_data).where(among(delays.c.id, ids))
     return {row.id: row.continuation_data for row in ledger.read(query)}
 
 
@@ -78,20 +81,18 @@ def search(
     def ordered(query: sa.Select[Any], source: sa.FromClause = delays) -> sa.Select[Any]:
         return query.order_by(*(direction(source.c[name]) for name in names))
 
-    if limit is None or where.is_narrow:
-        return ledger.read_delays(
-            ordered(SELECT_DELAYS.where(*where.conditions())).limit(limit).offset(offset)
-        )
-    # The page is picked from an index alone, and only its rows are read.
-    entries = sa.select(*(delays.c[name] for name in names)).where(*where.conditions())
-    if where.status is None and names[0] == "scheduled_at":
-        # Deadlines are indexed within each status, so the heads of those lists are merged.
-        heads = (ordered(entries.filter_by(status=each.value)).limit(offset + limit) for each in Status)
-        merged = sa.union_all(*(head.subquery().select() for head in heads)).subquery()
-        entries = ordered(merged.select(), merged)
-    else:
-        entries = ordered(entries)
-    page = entries.limit(limit).offset(offset).subquery()
+    if limit is None:
+        return ledger.read_delays(ordered(SELECT_DELAYS.where(*where.conditions())).offset(offset))
+    # The page is picked from indexes alone, by merging the heads of sorted lists. Only its rows are read.
+    filters = where.by_status() if names[0] == "scheduled_at" else [where]
+    entries = ordered(sa.select(*(delays.c[name] for name in names))).limit(offset + limit)
+    if names[0] == "key" and where.status and not (where.due_from or where.due_before or where.held):
+        # Planners would read every row of the status for its key, where the keys' index has the status too.
+        entries = entries.where(unindexed(delays.c.status) == where.status)
+        filters = [replace(where, status=None)]
+    heads = (entries.where(*part).subquery().select() for each in filters for part in each.parts())
+    merged = sa.union_all(*heads).subquery()
+    page = ordered(merged.select(), merged).limit(limit).offset(offset).subquery()
     query = SELECT_DELAYS.join_from(delays, page, page.c.id == delays.c.id)
     return ledger.read_delays(ordered(query, page))
 
@@ -148,12 +149,27 @@ class Selection(Sequence[Delay]):
         return f"<{len(self):,} delays>"
 
 
-def _number_of(where: Filter, *conditions: Condition) -> sa.Select[int]:
-    return sa.select(sa.func.count()).select_from(delays).where(*where.conditions(), *conditions)
+def _tallies(
+    where: Filter, group: str | sa.ColumnElement[Any], *conditions: Condition
+) -> list[sa.Select[Any]]:
+    """Count under one name, or by the values of an expression, which takes twice as long."""
+    if isinstance(group, str):
+        query = sa.select(sa.literal(str(group)), sa.func.count())
+    else:
+        query = sa.select(group.label("tally"), sa.func.count()).group_by(sa.text("tally"))
+    return [query.select_from(delays).where(*part, *conditions) for part in where.parts()]
+
+
+def _add_up(ledger: Ledger, tallies: Sequence[sa.Select[Any]]) -> Counter[Any]:
+    found = Counter[Any]()
+    # One statement, so that the numbers are of one moment.
+    for group, number in ledger.read(sa.union_all(*tallies)):
+        found[group] += number
+    return found
 
 
 def count(ledger: Ledger, where: Filter, *conditions: Condition) -> int:
-    return int(ledger.read(_number_of(where, *conditions))[0][0])
+    return _add_up(ledger, _tallies(where, "all", *conditions)).total()
 
 
 class Counts(NamedTuple):
@@ -168,15 +184,15 @@ class Counts(NamedTuple):
 
 
 def counts(ledger: Ledger, where: Filter, overdue_before: datetime) -> Counts:
-    held = is_held(where.holds)
-    parts = {"overdue": _number_of(where, IS_WAITING, delays.c.scheduled_at < overdue_before, ~held)}
-    if where.holds:
-        parts["held"] = _number_of(where, IS_WAITING, held)
-    by_status = _number_of(where).add_columns(delays.c.status).group_by(delays.c.status)
-    # One statement, so that the numbers are of one moment.
-    query = by_status.union_all(*(part.add_columns(sa.literal_column(f"'{n}'")) for n, part in parts.items()))
-    found = {name: number for number, name in ledger.read(query)}
-    return Counts._make(found.get(name, 0) for name in Counts._fields)
+    tallies = [
+        tally for each in where.by_status() for tally in _tallies(each, each.status or delays.c.status)
+    ]
+    if where.status in (None, Status.WAITING):
+        waiting, held = replace(where, status=Status.WAITING.value), is_held(where.holds)
+        tallies += _tallies(waiting, "overdue", delays.c.scheduled_at < overdue_before, ~held)
+        tallies += _tallies(waiting, "held", held) if where.holds else []
+    found = _add_up(ledger, tallies)
+    return Counts._make(found[name] for name in Counts._fields)
 
 
 def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> list[int]:
@@ -189,7 +205,9 @@ def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> lis
             return sa.literal_column(str(first))
         return sa.case((due < edges[middle], bucket(first, middle)), else_=bucket(middle, end))
 
-    query = _number_of(where, IS_WAITING, due >= edges[0], due < edges[-1])
-    query = query.add_columns(bucket(0, len(edges) - 1).label("bucket")).group_by(sa.text("bucket"))
-    found = {position: number for number, position in ledger.read(query)}
-    return [found.get(position, 0) for position in range(len(edges) - 1)]
+    buckets = range(len(edges) - 1)
+    if where.status not in (None, Status.WAITING):
+        return [0 for _ in buckets]
+    waiting = replace(where, status=Status.WAITING.value)
+    found = _add_up(ledger, _tallies(waiting, bucket(0, len(buckets)), due >= edges[0], due < edges[-1]))
+    return [found[position] for position in buckets]

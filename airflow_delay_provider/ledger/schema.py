@@ -39,6 +39,7 @@ _ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 _LONG_TEXT = sa.Text().with_variant(mysql.MEDIUMTEXT(), "mysql")
 # Postgres would sort keys by a language's rules, under which a prefix is no range of the index.
 _KEY = sa.String(255).with_variant(sa.String(255, collation="C"), "postgresql")
+_BY_DEADLINE = ("status", "scheduled_at", "id")
 
 metadata = sa.MetaData()
 
@@ -101,13 +102,24 @@ delays = _table(
     # The time that `series` was last asked for. Empty in an operator's rows, and in withdrawn ones.
     sa.Column("requested_at", Instant),
     sa.UniqueConstraint("workflow_id", "delay_node_id", name="unique_workflow_delay"),
-    # With the id third, a page needs no sort. The last two let filters pass over rows without reading them.
-    sa.Index("ix_workflow_delays_due", "status", "scheduled_at", "id", "target_dag_id", "client_id"),
-    sa.Index("ix_workflow_delays_dag", "dag_id", "status", "scheduled_at"),
+    # Up to the id, each of these four gives an order. The rest lets a filter pass over rows unread.
+    sa.Index(
+        "ix_workflow_delays_by_status", *_BY_DEADLINE, "client_id", "dag_id", "target_dag_id", "resumed_at"
+    ),
+    sa.Index("ix_workflow_delays_by_dag", "dag_id", *_BY_DEADLINE, "client_id"),
+    sa.Index("ix_workflow_delays_by_key", "key", *_BY_DEADLINE, "client_id"),
     # A queue for each target and one for pauses, so that rows which cannot fire are in nobody's way.
-    sa.Index("ix_workflow_delays_queue", "status", "hold_id", "target_dag_id", "scheduled_at"),
-    sa.Index("ix_workflow_delays_key", "key"),
-    sa.Index("ix_workflow_delays_changed", "changed_at"),
+    sa.Index(
+        "ix_workflow_delays_queue",
+        "status",
+        "hold_id",
+        "target_dag_id",
+        "scheduled_at",
+        "id",
+        "client_id",
+        "dag_id",
+    ),
+    sa.Index("ix_workflow_delays_marked", "changed_at"),
     sa.Index("ix_workflow_delays_lease", "lease_until"),
 )
 

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger import locks, steering
+from airflow_delay_provider.ledger import bulk, locks, steering
 from airflow_delay_provider.ledger.arming import new_columns
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import (
     SELECT_DELAYS,
     Ledger,
@@ -107,8 +108,8 @@ def _lock(
     """Return the rows of each request's series, and the data of those that wait."""
     locks.take(tx, f"series/{attempt.dag_id}/{attempt.task_id}")
     query = SELECT_DELAYS.add_columns(sa.case((IS_WAITING, delays.c.continuation_data))).where(
-        delays.c.key.in_({request.key for request in requests}),
-        delays.c.client_id.in_({request.client_id for request in requests}),
+        among(delays.c.key, {request.key for request in requests}),
+        among(delays.c.client_id, {request.client_id for request in requests}),
         unindexed(delays.c.dag_id) == attempt.dag_id,
         delays.c.task_id == attempt.task_id,
         _IS_IN_A_SERIES,
@@ -133,8 +134,8 @@ def _insert(tx: Transaction, attempt: Attempt, requests: Sequence[Request]) -> l
         columns = new_columns(attempt, request) | {"requested_at": request.scheduled_at}
         name = _name(attempt, request, columns["token"])
         fresh[name] = columns | {"delay_node_id": name}
-    tx.connection.execute(delays.insert(), list(fresh.values()))
-    own = delays.c.workflow_id == attempt.workflow_id, delays.c.delay_node_id.in_(fresh)
+    bulk.insert(tx.connection, delays, list(fresh.values()))
+    own = delays.c.workflow_id == attempt.workflow_id, among(delays.c.delay_node_id, fresh)
     ids = dict(tx.read(sa.select(delays.c.delay_node_id, delays.c.id).where(*own)))
     return [Delay(id=ids[name], **without_data(columns)) for name, columns in fresh.items()]
 

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 
 from airflow_delay_provider.errors import InvalidWindow
 from airflow_delay_provider.ledger import delayed_runs, pauses, queries
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import Ledger, Transaction, transactional
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import Delay, Status
@@ -33,18 +34,22 @@ def _allowing(action: str, rows: Iterable[Delay]) -> list[Delay]:
     return [row for row in rows if action in allowed(row)]
 
 
-def _mark(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
-    """Mark the rows that belong to a task instance, so that a try which is pending keeps the change."""
-    marked = tx.update([row for row in rows if not row.requested_at], changed_at=now)
-    return sorted(marked + [row for row in rows if row.requested_at], key=lambda row: row.id)
+def _marks(rows: Sequence[Delay], now: datetime) -> list[tuple[list[Delay], dict[str, Any]]]:
+    """Group rows with the mark to give them. A task instance's row gets one, for a try that is pending."""
+    of_series = [row for row in rows if row.requested_at]
+    return [([row for row in rows if not row.requested_at], {"changed_at": now}), (of_series, {})]
+
+
+def _change(tx: Transaction, rows: Sequence[Delay], now: datetime, **values: Any) -> list[Delay]:
+    return [row for group, mark in _marks(rows, now) for row in tx.update(group, **mark, **values)]
 
 
 def make_due(tx: Transaction, rows: Sequence[Delay], now: datetime, **values: Any) -> list[Delay]:
     """Make rows due whatever their window. One that is overdue keeps its place in the queue."""
     values |= {**REQUEUED, "time_window": None}
-    overdue = tx.update([row for row in rows if row.scheduled_at <= now], **values)
-    brought_forward = tx.update([row for row in rows if row.scheduled_at > now], scheduled_at=now, **values)
-    return _mark(tx, overdue + brought_forward, now)
+    overdue = _change(tx, [row for row in rows if row.scheduled_at <= now], now, **values)
+    coming = [row for row in rows if row.scheduled_at > now]
+    return overdue + _change(tx, coming, now, scheduled_at=now, **values)
 
 
 @transactional
@@ -83,19 +88,21 @@ def reschedule(
     """
     locked = tx.lock(ids)
     done = sa.select(history.c.delay_id).where(
-        history.c.delay_id.in_(ids), history.c.request_id == request_id
+        among(history.c.delay_id, ids), history.c.request_id == request_id
     )
     repeats = {row.delay_id for row in tx.read(done)} if request_id else set()
     rows = [row for row in _allowing("reschedule", locked) if row.id not in repeats]
     values = {**REQUEUED, "resumed_at": None}
     if isinstance(to, timedelta):
-        deadlines = [(row, at) for row in rows if now < (at := extended(row, to)) <= now + MAX_SPAN]
-        moved = tx.update_each([(row, {"scheduled_at": at, **values}) for row, at in deadlines])
+        moved = []
+        for group, mark in _marks(rows, now):
+            deadlines = [(row, at) for row in group if now < (at := extended(row, to)) <= now + MAX_SPAN]
+            moved += tx.update_each([(row, {"scheduled_at": at, **mark, **values}) for row, at in deadlines])
     else:
         # A time that a person states overrides the window.
-        moved = tx.update(rows if to > now else [], scheduled_at=to, time_window=None, **values)
+        moved = _change(tx, rows if to > now else [], now, scheduled_at=to, time_window=None, **values)
     tx.record("moved", moved, actor, now, reason, before=rows, request_id=request_id)
-    return _mark(tx, moved, now) + [row for row in locked if row.id in repeats]
+    return moved + [row for row in locked if row.id in repeats]
 
 
 @transactional
@@ -109,9 +116,11 @@ def cancel_locked(
     tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str | None, **values: Any
 ) -> list[Delay]:
     rows = _allowing("cancel", rows)
-    cancelled = tx.close(rows, Status.CANCELLED, now, error_message=reason, **values)
+    cancelled = []
+    for group, mark in _marks(rows, now):
+        cancelled += tx.close(group, Status.CANCELLED, now, error_message=reason, **mark, **values)
     tx.record("cancelled", cancelled, actor, now, reason, before=rows)
-    return _mark(tx, cancelled, now)
+    return cancelled
 
 
 def supersede(tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str) -> list[Delay]:

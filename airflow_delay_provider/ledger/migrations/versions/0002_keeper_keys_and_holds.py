@@ -19,6 +19,12 @@ _CHECKS = {
     "lease": "lease_until IS NULL OR (status = 'waiting' AND token IS NOT NULL)",
     "signal": "(signalled_at IS NULL) = (signal_data IS NULL)",
 }
+_INDEXES = {
+    "by_status": "status scheduled_at id client_id dag_id target_dag_id resumed_at",
+    "by_dag": "dag_id status scheduled_at id client_id",
+    "by_key": "delay_key status scheduled_at id client_id",
+    "queue": "status hold_id target_dag_id scheduled_at id client_id dag_id",
+}
 
 
 def _is_live() -> bool:
@@ -77,6 +83,12 @@ def _reach_and_sender() -> list[sa.Column[Any]]:
 
 
 def upgrade() -> None:
+    # First, so that no step below has to keep them up.
+    for name in ("due", "dag", "key", "changed"):
+        if not _is_live() or sa.inspect(op.get_bind()).has_index(
+            "workflow_delays", f"ix_workflow_delays_{name}"
+        ):
+            op.drop_index(f"ix_workflow_delays_{name}", "workflow_delays")
     _extend(
         "workflow_delays",
         sa.Column("team", sa.String(50)),
@@ -118,12 +130,17 @@ WHERE target_dag_id IS NOT NULL AND triggered_at IS NULL
         "WHERE lease_until IS NOT NULL AND triggered_at IS NULL"
     )
 
-    _index(
-        "workflow_delays", "ix_workflow_delays_queue", "status", "hold_id", "target_dag_id", "scheduled_at"
-    )
-    is_leased = sa.text("lease_until IS NOT NULL")
-    only_leased = {"postgresql_where": is_leased, "sqlite_where": is_leased}
-    _index("workflow_delays", "ix_workflow_delays_lease", "lease_until", **only_leased)
+    for name, columns in _INDEXES.items():
+        _index("workflow_delays", f"ix_workflow_delays_{name}", *columns.split())
+    for name, column in [("marked", "changed_at"), ("lease", "lease_until")]:
+        is_set = sa.text(f"{column} IS NOT NULL")
+        _index(
+            "workflow_delays",
+            f"ix_workflow_delays_{name}",
+            column,
+            postgresql_where=is_set,
+            sqlite_where=is_set,
+        )
 
     _create(
         "workflow_delays_notices",
