@@ -276,5 +276,5 @@ def purge(args: Namespace) -> None:
     print_record(result | {"remembered": purged.notices, "holds": purged.holds}, args.output)
     if before is None and (left := queries.count(ledger, where) - (purged.delays if args.dry_run else 0)):
         tell(
-            f"{left:,} matching delays stay: they wait, or their tasks have yet to follow. Cancel those that wait."
+            f"{left:,} matches stay. Cancel those that wait, let their tasks follow, and purge again."
         )

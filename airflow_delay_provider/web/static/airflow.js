@@ -48,3 +48,16 @@ export function link(text, place, id) {
   if (task_id && map_index >= 0) parts.push("mapped", map_index);
   return el("a", { id, href: root + parts.map(encodeURIComponent).join("/"), onclick: follow }, text);
 }
+
+/** Back takes a frame to its last address, while Airflow's heading stays. Return false if this page must go. */
+export function stayWithHeading() {
+  const wanted = window.frameElement?.src;
+  const query = (address) => String(new URL(address).searchParams);
+  if (!wanted || query(wanted) === query(location.href)) return true;
+  document.body.hidden = true;
+  location.replace(wanted);
+  return false;
+}
+
+/** Airflow's frame may not download, so the link is made in the page around it. */
+export const download = (href) => Object.assign(parent.document.createElement("a"), { href, download: "delays.csv" }).click();

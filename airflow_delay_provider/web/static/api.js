@@ -1,51 +1,107 @@
 // The REST API.
 
 import { root } from "./airflow.js";
+import { stamp } from "./time.js";
 
+const SILENCE_MS = 60_000;
 const TITLES = {
   0: "Airflow's API server does not answer",
   401: "You are no longer logged in",
   403: "You are not allowed to do this",
   404: "Not found",
+  409: "It came too late",
+  413: "Check what you entered",
   422: "Check what you entered",
   503: "The ledger of delays cannot be used",
 };
+const LABELS = {
+  "Give less, or give a Unix time as until": "Give less",
+  "Give it as until": "Choose “At a time”",
+  delay_amount: "Amount",
+  delay_unit: "Unit",
+  client_id: "Client",
+  dag_id: "DAG",
+  key_prefix: "Key prefix",
+};
+// Quoted text comes first, because it is the reader's own and stays as it is.
+const API_TERMS = new RegExp(String.raw`(?<!\w)'[^']*'|\d{4}-\d\d-\d\dT[\d:.]+(?:Z|\+00:00)|${Object.keys(LABELS).join("|")}`, "g");
+
+/** Put the API's message into the page's own field names and time zone. */
+const reword = (detail) =>
+  detail
+    .replace(API_TERMS, (term) => LABELS[term] ?? (term.startsWith("'") ? term : stamp(term)))
+    .replace(/^[a-z](?=[a-z]* )/, (letter) => letter.toUpperCase());
 
 export class Problem extends Error {
   constructor(status, { code, detail }) {
-    super(status === 401 ? "Reload the page to log in again." : detail.replace(/^[a-z](?=[a-z]* )/, (c) => c.toUpperCase()));
+    super(status === 401 ? "Reload the page to log in again." : reword(String(detail)));
     Object.assign(this, { status, code, title: TITLES[status] ?? `The request failed with ${status}` });
+    /** An action that ends this way may have been carried out. */
+    this.isUnsure = status === 0 || status >= 500;
   }
 }
 
 // A 64-bit id would be rounded as a number.
 const exact = (_, value, context) =>
   Math.abs(typeof value === "number" && value) > Number.MAX_SAFE_INTEGER && context ? JSON.rawJSON(context.source) : value;
+export const parse = (text) => JSON.parse(text, exact);
 
-async function request(path, options) {
-  let response, text;
-  try {
-    response = await fetch(path, { ...options, signal: AbortSignal.timeout(60_000) });
-    text = await response.text();
-  } catch {
-    throw new Problem(0, { detail: "Check your connection." });
+async function readEvents(response, onProgress) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let part, rest = ""; !(part = await reader.read()).done; ) {
+    const events = (rest + part.value).split("\n\n");
+    rest = events.pop();
+    for (const event of events) {
+      const [, name, text] = event.match(/^event: (\w+)\ndata: (.*)$/s);
+      const data = parse(text);
+      if (name === "answer") return data;
+      if (name === "problem") throw new Problem(data.status, data);
+      onProgress(data);
+    }
   }
-  if (response.ok) return JSON.parse(text, exact);
-  const isOurs = response.headers.get("Content-Type") === "application/json";
-  throw new Problem(response.status, isOurs ? JSON.parse(text) : { detail: "See the API server's log." });
+  throw new Error("The answer was cut short.");
 }
 
-export function get(path, parameters = {}) {
-  const given = Object.entries(parameters).filter(([, value]) => value !== "" && value != null);
-  return request(`api/v1/${path}?${new URLSearchParams(given)}`);
+async function request(path, options, onProgress) {
+  const stop = new AbortController();
+  let timer;
+  const restartTimer = () => {
+    clearTimeout(timer);
+    timer = setTimeout(() => stop.abort(), SILENCE_MS);
+  };
+  try {
+    restartTimer();
+    const response = await fetch(path, { ...options, signal: stop.signal });
+    const type = response.headers.get("Content-Type") ?? "";
+    if (type.startsWith("text/event-stream")) {
+      return await readEvents(response, (progress) => {
+        restartTimer();
+        onProgress?.(progress);
+      });
+    }
+    const text = await response.text();
+    if (response.ok) return parse(text);
+    throw new Problem(response.status, type === "application/json" ? parse(text) : { detail: "See the API server's log." });
+  } catch (error) {
+    throw error instanceof Problem ? error : new Problem(0, { detail: "The connection failed, or no answer came." });
+  } finally {
+    clearTimeout(timer);
+  }
 }
 
-export const post = (path, body) =>
-  request(`api/v1/${path}`, {
-    method: "POST",
-    headers: { "Content-Type": "application/json", "X-Requested-With": "Delays" },
-    body: JSON.stringify(body),
-  });
+export function address(path, parameters = {}) {
+  const given = Object.entries(parameters).filter(([, value]) => value != null);
+  return `${root}delays/api/v1/${path}?${new URLSearchParams(given)}`;
+}
+
+export const get = (path, parameters) => request(address(path, parameters));
+
+export function post(path, fields, onProgress) {
+  const body = JSON.stringify(fields);
+  const headers = { "Content-Type": "application/json", Accept: "text/event-stream, */*", "X-Requested-With": "Delays" };
+  // With keepalive the request outlasts the page. Browsers allow that only for small bodies.
+  return request(address(path), { method: "POST", headers, body, keepalive: body.length < 16_000 }, onProgress);
+}
 
 export async function dagIds(part) {
   const found = await request(`${root}api/v2/dags?${new URLSearchParams({ limit: 20, dag_id_pattern: part })}`);

@@ -3,52 +3,58 @@
 import { buttons } from "./actions.js";
 import { link, zone } from "./airflow.js";
 import { get } from "./api.js";
-import { byId, el, plural, show } from "./dom.js";
-import { badge, clientOf, notice, targetLink, taskName } from "./parts.js";
-import { countdown, lateness, stamp } from "./time.js";
+import { byId, el, show } from "./dom.js";
+import { openModal } from "./messages.js";
+import { badge, clientOf, NO_TASK, notice, runLink, startedRunLink, targetLink, taskLink } from "./parts.js";
+import { countdown, inWords, lateness, stamp } from "./time.js";
 
 const SETS_DEADLINE = ["armed", "replaced", "moved", "resumed"];
 const drawer = byId("drawer");
 let openId;
 
 function facts(delay) {
-  const { dag_id, run_id, target_dag_id, target_run_id } = delay;
+  const { dag_id, run_id, target_dag_id } = delay;
+  const deleted = (exists) => !exists && el("span", { class: "muted" }, " (deleted)");
   const hasStarted = target_dag_id && delay.status === "executed";
   const lines = {
     Due: [stamp(delay.scheduled_at), delay.status === "waiting" && [", ", countdown(delay.scheduled_at)]],
     Executed: delay.executed_at && `${stamp(delay.executed_at)}, ${lateness(delay.lateness_seconds)} late`,
     Ended: !delay.executed_at && delay.closed_at && stamp(delay.closed_at),
-    Armed: `${stamp(delay.created_at)}, for ${plural(delay.delay_amount, delay.delay_unit.slice(0, -1))}`,
+    Armed: `${stamp(delay.created_at)}, for ${inWords(delay.delay_amount, delay.delay_unit)}`,
     Key: delay.key,
     Client: clientOf(delay),
-    DAG: link(dag_id, { dag_id }, "detail-dag"),
-    Run: link(run_id, { dag_id, run_id }, "detail-run"),
-    Task: link(taskName(delay), delay, "detail-task"),
+    "Held until": delay.held && `${stamp(delay.held_until)}, by hold #${delay.hold_id}`,
+    DAG: run_id && link(dag_id, { dag_id }, "detail-dag"),
+    Run: run_id && [runLink(delay, "detail-run"), deleted(delay.run_exists)],
+    Task: run_id ? taskLink(delay, "detail-task") : `None. ${NO_TASK}.`,
     "Next task": delay.next_module,
+    "On a signal": delay.on_signal,
     "Starts DAG": target_dag_id && targetLink({ target_dag_id }, "detail-target"),
-    "Started run": hasStarted && link(target_run_id, { dag_id: target_dag_id, run_id: target_run_id }, "detail-started"),
+    "Started run": hasStarted && [startedRunLink(delay, "detail-started"), deleted(delay.target_run_exists)],
   };
   return el("dl", {}, Object.entries(lines).map(([name, value]) => value && [el("dt", {}, name), el("dd", {}, value)]));
 }
 
 function remarks(delay) {
   const remark = (tone, title, text) => text && el("div", { class: `notice ${tone}` }, el("strong", {}, title), text);
-  const isCancelled = delay.status === "cancelled";
   const cause = delay.history.findLast((line) => SETS_DEADLINE.includes(line.action));
   return [
-    remark(isCancelled ? "cancelled" : "bad", isCancelled ? "Why it was cancelled" : "Error", delay.error_message),
-    remark("overdue", "Past its deadline", delay.overdue && "Run “airflow delays check” to see what holds it up."),
+    remark("cancelled", "Why it was cancelled", delay.status === "cancelled" && delay.error_message),
+    remark("bad", delay.nothing_followed ? "Nothing followed" : "Error", delay.status === "error" && delay.error_message),
+    remark(delay.held ? "held" : "overdue", "Why it waits", delay.waiting_because),
     remark("", "Why the deadline moved", cause?.reason),
   ];
 }
 
 function historyLine(line) {
   const [from, to] = [line.old_scheduled_at, line.new_scheduled_at].map((moment) => moment && stamp(moment));
+  const due = to ? `${from && from !== to ? `${from} → ` : ""}${to}` : line.action === "executed" && from;
   return el(
     "li",
     {},
     el("p", {}, el("strong", {}, line.action), ` by ${line.actor}`),
-    el("p", { class: "muted" }, stamp(line.happened_at), to && ` · due ${from && from !== to ? `${from} → ` : ""}${to}`),
+    el("p", { class: "muted" }, stamp(line.happened_at), due && ` · due ${due}`),
+    line.target_run_id && el("p", {}, `Started ${line.target_dag_id}, run `, startedRunLink(line)),
     line.reason && el("p", {}, line.reason),
   );
 }
@@ -69,6 +75,7 @@ export async function showDetail(container, id) {
     remarks(delay),
     facts(delay),
     el("section", {}, el("h3", {}, "Data"), data(delay)),
+    delay.signal && el("section", {}, el("h3", {}, "Signal"), el("pre", { tabindex: 0 }, JSON.stringify(delay.signal, null, 2))),
     el("section", {}, el("h3", {}, "History"), el("ol", { class: "history" }, delay.history.map(historyLine))),
   ]);
 }
@@ -78,7 +85,7 @@ export const refreshDetail = () => drawer.open && showDetail(byId("detail"), ope
 export function openDetail(id) {
   openId = id;
   show(byId("detail"), null, () => el("p", { class: "muted" }, "Loading…"));
-  drawer.showModal();
+  openModal(drawer);
   refreshDetail();
 }
 

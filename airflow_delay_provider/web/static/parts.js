@@ -1,19 +1,28 @@
-// The pieces that the table and the detail share.
+// The pieces that the table, the detail and the dialogs share.
 
 import { link } from "./airflow.js";
 import { el } from "./dom.js";
 
 export function badge(delay) {
-  const state = (delay.overdue && "overdue") || (delay.starting && "starting") || delay.status;
+  const state = ["starting", "held", "overdue"].find((name) => delay[name]) ?? delay.status;
   return el("span", { class: `badge ${state}` }, state);
 }
 
 export const taskName = (delay) => delay.task_id + (delay.map_index < 0 ? "" : `[${delay.map_index}]`);
 export const clientOf = (delay) => JSON.stringify(delay.client_id);
+export const NO_TASK = "Scheduled over REST or the CLI";
+export const origin = (delay) =>
+  delay.run_id ? `${delay.dag_id} / ${taskName(delay)}, run ${delay.run_id}` : `Starts ${delay.target_dag_id}`;
 
-/** The run that a delayed run has started, or its DAG until then. */
+// A run that Airflow no longer has is named, but not linked.
+export const taskLink = (delay, id) => (delay.run_exists ? link(taskName(delay), delay, id) : taskName(delay));
+export const runLink = ({ dag_id, run_id, run_exists }, id) => (run_exists ? link(run_id, { dag_id, run_id }, id) : run_id);
+export const startedRunLink = ({ target_dag_id, target_run_id, target_run_exists }, id) =>
+  runLink({ dag_id: target_dag_id, run_id: target_run_id, run_exists: target_run_exists }, id);
+
+/** The run that a delayed run has started, or else its DAG. */
 export function targetLink(delay, id) {
-  const run_id = delay.status === "executed" && delay.target_run_id;
+  const run_id = delay.target_run_exists && delay.target_run_id;
   return link(delay.target_dag_id, { dag_id: delay.target_dag_id, run_id }, id);
 }
 

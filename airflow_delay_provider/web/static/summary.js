@@ -2,10 +2,10 @@
 
 import { zone } from "./airflow.js";
 import { byId, el, number, plural, show } from "./dom.js";
-import { forInput, format, stamp } from "./time.js";
-import { change, orderFor, view } from "./view.js";
+import { format, range } from "./time.js";
+import { change, FILTERS, orderFor, view } from "./view.js";
 
-const STATUSES = ["waiting", "overdue", "executed", "cancelled", "error", ""];
+const STATUSES = ["waiting", "overdue", "held", "executed", "cancelled", "error", "all"];
 const CLOCK = { hour: "2-digit", minute: "2-digit" };
 // How many buckets lie between two labels, and how a label is written.
 const AXES = {
@@ -23,23 +23,24 @@ export function showCounts(counts) {
     el(
       "button",
       {
-        id: `status-${status || "all"}`,
-        class: status || "all",
+        id: `status-${status}`,
+        class: status,
         "aria-pressed": String(view.status === status),
         onclick: () => change({ status, order_by: orderFor(status) }),
       },
-      el("span", {}, status || "all"),
+      el("span", {}, status),
       el("strong", {}, counts ? number(countOf(counts, status)) : "–"),
     );
   show(byId("counts"), [counts, view.status], () => STATUSES.map(card));
 }
 
-function bar({ due_from, due_before, waiting }, tallest) {
-  const title = `${plural(waiting, "delay")} due from ${stamp(due_from)} to ${stamp(due_before)}`;
+function bar({ waiting, ...bucket }, index, tallest) {
+  const title = `${plural(waiting, "delay")} due ${range(bucket)}`;
+  // The list gets the bucket's own instants, because a local time can be two of them.
   const onclick = () =>
-    change({ status: "waiting", order_by: "scheduled_at", due_from: forInput(due_from), due_before: forInput(due_before) });
+    change({ ...FILTERS["Due from"], ...FILTERS["Due until"], bar: bucket, status: "waiting", order_by: "scheduled_at" });
   const figure = el("span", {}, waiting.toLocaleString("en-US", { notation: "compact" }));
-  const node = el("button", { id: `bar-${due_from}`, title, "aria-label": title, onclick }, figure);
+  const node = el("button", { id: `bar-${index}`, title, "aria-label": title, onclick }, figure);
   node.style.height = `${(100 * waiting) / tallest}%`;
   return node;
 }
@@ -47,15 +48,19 @@ function bar({ due_from, due_before, waiting }, tallest) {
 export function showChart({ buckets }) {
   const numbers = buckets.map((bucket) => bucket.waiting);
   const total = numbers.reduce((sum, each) => sum + each);
-  const [every, parts] = AXES[view.span];
+  const [tallest, [every, parts]] = [Math.max(...numbers), AXES[view.span]];
   byId("chart-total").textContent = total ? plural(total, "delay") : "Nothing in this span";
+  // The first bucket begins now, which is no round time. A narrow screen leaves the minor labels out.
+  const label = ({ due_from }, index) =>
+    index % every === 1 && index < buckets.length - 2 &&
+    el("small", { class: index % (2 * every) !== 1 && "minor" }, format(due_from, parts));
   show(byId("bars"), [buckets, zone()], () =>
     buckets.map((bucket, index) =>
       el(
         "div",
-        { class: "bucket" },
-        bucket.waiting > 0 && bar(bucket, Math.max(...numbers)),
-        index % every === 0 && index < buckets.length - 1 && el("small", {}, format(bucket.due_from, parts)),
+        { class: index === numbers.indexOf(tallest) ? "bucket tallest" : "bucket" },
+        bucket.waiting > 0 && bar(bucket, index, tallest),
+        label(bucket, index),
       ),
     ),
   );

@@ -1,42 +1,17 @@
-// The table, its selection and its pages.
+// The table, its pages, and what stands in its place when nothing matches.
 
 import { buttons } from "./actions.js";
 import { link, zone } from "./airflow.js";
 import { openDetail } from "./detail.js";
 import { byId, el, number, plural, show } from "./dom.js";
-import { badge, clientOf, targetLink, taskName } from "./parts.js";
+import { badge, clientOf, NO_TASK, origin, runLink, targetLink, taskLink } from "./parts.js";
+import { checkbox, showSelection } from "./selection.js";
 import { countOf } from "./summary.js";
 import { countdown, lateness, stamp } from "./time.js";
-import { change, isFiltered, NO_FILTERS, PAGE_SIZE, scope, view } from "./view.js";
+import { change, FILTERS, filtersInUse, NO_FILTERS, PAGE_SIZE, scope, view } from "./view.js";
 
-const selected = new Set();
-let rows = [];
-
-const noun = () => `${view.status === "error" ? "failed" : view.status} delay`.trim();
-const steerable = () => rows.filter((delay) => delay.actions.length);
-
-export function select(delays, isOn) {
-  for (const delay of delays) selected[isOn ? "add" : "delete"](delay.id);
-  showSelection();
-}
-
-function showSelection() {
-  const chosen = steerable().filter((delay) => selected.has(delay.id));
-  // What has left the page is no longer selected, so that nothing unseen is acted on.
-  selected.clear();
-  for (const delay of chosen) selected.add(delay.id);
-  for (const delay of steerable()) byId(`select-${delay.id}`).checked = selected.has(delay.id);
-  const isAll = chosen.length === steerable().length;
-  Object.assign(byId("select-all") ?? {}, { checked: isAll, indeterminate: chosen.length > 0 && !isAll });
-  show(byId("selection"), chosen, () =>
-    chosen.length > 0 && [el("span", { class: "muted" }, `${chosen.length} selected`), buttons(chosen, "selection")],
-  );
-}
-
-function checkbox(id, label, delays) {
-  const onchange = (event) => select(delays, event.target.checked);
-  return delays.length > 0 && el("input", { id, type: "checkbox", "aria-label": label, onchange });
-}
+const noun = () => `${{ error: "failed", all: "" }[view.status] ?? view.status} delay`.trim();
+const steerable = (rows) => rows.filter((delay) => delay.actions.length);
 
 function heading(text, column) {
   const direction = { [column]: "ascending", [`-${column}`]: "descending" }[view.order_by];
@@ -46,60 +21,65 @@ function heading(text, column) {
 
 function timing(delay) {
   if (delay.status === "waiting") return countdown(delay.scheduled_at);
-  return delay.status === "executed" && el("span", { class: "muted" }, `${lateness(delay.lateness_seconds)} late`);
+  if (delay.signalled_at && delay.executed_at) return el("span", { class: "muted" }, "by a signal");
+  return delay.executed_at && el("span", { class: "muted" }, `${lateness(delay.lateness_seconds)} late`);
 }
 
 function row(delay) {
   const { id, dag_id, run_id } = delay;
-  const cell = (...children) => el("td", {}, children);
+  const cell = (kind, ...children) => el("td", { class: kind }, children);
   const clipped = (tag, title, ...children) => el(tag, { class: "clip", title }, children);
   const open = el("button", { id: `open-${id}`, class: "link", title: "Show details", onclick: () => openDetail(id) }, `#${id}`);
+  const why = delay.nothing_followed ? "It fired, but nothing followed." : delay.waiting_because;
+  const ofDag = dag_id !== scope.dag_id && [link(dag_id, { dag_id }, `dag-${id}`), " / "];
   return el(
     "tr",
     {},
-    cell(checkbox(`select-${id}`, `Select delay ${id}`, delay.actions.length ? [delay] : [])),
-    cell(open),
-    cell(badge(delay)),
-    cell(timing(delay), el(delay.status === "waiting" || delay.status === "executed" ? "small" : "span", {}, stamp(delay.scheduled_at))),
-    cell(clipped("div", delay.key, delay.key)),
+    cell("tick", checkbox(`select-${id}`, `Select delay ${id}`, steerable([delay]))),
+    cell("id", open),
+    cell("state", badge(delay), why && el("small", { class: "why", title: why }, why)),
+    cell("due", timing(delay), el(timing(delay) ? "small" : "span", {}, stamp(delay.scheduled_at))),
+    cell("key", clipped("div", delay.key, delay.key)),
     cell(
-      clipped(
-        "div",
-        `${dag_id} / ${taskName(delay)}`,
-        !scope.dag_id && [link(dag_id, { dag_id }, `dag-${id}`), " / "],
-        link(taskName(delay), delay, `task-${id}`),
-      ),
-      delay.target_dag_id && clipped("small", delay.target_dag_id, "starts ", targetLink(delay, `target-${id}`)),
+      "origin",
+      run_id && clipped("div", origin(delay), ofDag, taskLink(delay, `task-${id}`)),
+      delay.target_dag_id && clipped("div", delay.target_dag_id, "starts ", targetLink(delay, `target-${id}`)),
+      !scope.run_id && clipped("small", run_id, run_id ? runLink(delay, `run-${id}`) : NO_TASK),
     ),
-    !scope.run_id && cell(clipped("div", run_id, link(run_id, { dag_id, run_id }, `run-${id}`))),
-    cell(clientOf(delay)),
-    cell(buttons([delay], `row-${id}`, "plain")),
+    cell("client", clientOf(delay)),
+    cell("actions", buttons([delay], `row-${id}`, "plain")),
   );
 }
 
-function table() {
+function table(rows) {
   const head = el(
     "tr",
     {},
-    el("th", {}, checkbox("select-all", "Select all on this page", steerable())),
+    el("th", {}, checkbox("select-all", "Select all on this page", steerable(rows))),
     [heading("Delay", "id"), heading("Status", "status"), heading("Due", "scheduled_at"), heading("Key", "key")],
-    scope.dag_id ? el("th", {}, "Task") : heading("DAG / task", "dag_id"),
-    [!scope.run_id && "Run", "Client", steerable().length ? "Actions" : " "].map((text) => text && el("th", {}, text)),
+    scope.dag_id ? el("th", {}, scope.run_id ? "Task" : "Task and run") : heading("DAG, task and run", "dag_id"),
+    ["Client", steerable(rows).length ? "Actions" : " "].map((text) => el("th", { class: "fixed" }, text)),
   );
   return el("table", { "aria-labelledby": "total" }, el("thead", {}, head), el("tbody", {}, rows.map(row)));
 }
 
-function empty(counts) {
+/** `causes` are the filters of which each alone keeps the list empty. */
+function empty(counts, causes) {
   const panel = (title, ...rest) => el("div", { class: "empty panel" }, el("h2", {}, title), rest);
   const hint = (text) => el("p", { class: "muted" }, text);
-  const offer = (text, changes) => el("button", { id: "offer", onclick: () => change(changes) }, text);
-  const others = counts && view.status ? countOf(counts, "") : 0;
-  if (others) {
-    const title = `No ${noun()}s${isFiltered() ? " match" : ""}`;
-    return panel(title, offer(`Show all statuses (${number(others)})`, { status: "" }));
+  const offer = (text, changes) => el("button", { onclick: () => change(changes) }, text);
+  const used = filtersInUse();
+  if (countOf(counts, "all")) {
+    const title = `No ${noun()}s${used.length ? " match" : ""}`;
+    return panel(title, offer(`Show all statuses (${number(countOf(counts, "all"))})`, { status: "all" }));
   }
-  if (isFiltered()) {
-    return panel("No delays match", hint("A key or a DAG id must match whole, and by letter case."), offer("Show without filters", NO_FILTERS));
+  if (used.length) {
+    const named = causes.length ? causes : used;
+    return panel(
+      `No delays match the filter${named.length > 1 ? "s" : ""} ${named.join(" and ")}`,
+      named.some((label) => /Key|DAG/.test(label)) && hint("Letter case counts. A key or a DAG id must match whole."),
+      causes.length ? causes.map((label) => offer(`Show without ${label}`, FILTERS[label])) : offer("Show without filters", NO_FILTERS),
+    );
   }
   const owner = (scope.task_id && "This task") || (scope.run_id && "This run") || (scope.dag_id && "This DAG");
   return panel(
@@ -108,24 +88,34 @@ function empty(counts) {
   );
 }
 
-function pager(hasMore) {
+function pager({ delays, has_more }) {
   const turn = (id, text, by, isPossible) => {
-    const onclick = () => change({ offset: view.offset + by });
+    const onclick = () => {
+      change({ offset: view.offset + by });
+      byId("results").scrollIntoView();
+    };
     return el("button", { id, disabled: !isPossible, onclick }, text);
   };
   return [
     turn("previous", "‹ Previous", -PAGE_SIZE, view.offset > 0),
-    el("span", { class: "muted" }, `${number(view.offset + 1)} to ${number(view.offset + rows.length)}`),
-    turn("next", "Next ›", PAGE_SIZE, hasMore),
+    el("span", { class: "muted" }, `${number(view.offset + 1)} to ${number(view.offset + delays.length)}`),
+    turn("next", "Next ›", PAGE_SIZE, has_more),
   ];
 }
 
-export function showTable(page, counts) {
-  rows = page.delays;
-  const total = counts ? plural(countOf(counts, view.status), noun()) : "Delays";
-  byId("total").textContent = total;
-  byId("toolbar").hidden = !rows.length;
-  show(byId("list"), rows.length ? [rows, view.order_by, zone()] : [counts, view], () => (rows.length ? table() : empty(counts)));
-  show(byId("pager"), [view.offset, rows.length, page.has_more], () => (view.offset > 0 || page.has_more) && pager(page.has_more));
-  showSelection();
+/** Describe all that an action can take. The API refuses "every waiting delay" as too wide. */
+function matches(filter, counts) {
+  const status = view.status === "all" ? "waiting" : view.status;
+  const isNarrow = status !== "waiting" || Object.keys(filter).some((name) => name !== "timezone");
+  return counts && { count: counts[status], where: isNarrow ? { ...filter, status } : null };
+}
+
+export function showTable(page, filter, counts, causes) {
+  const rows = page.delays;
+  byId("total").textContent = counts ? plural(countOf(counts, view.status), noun()) : "Delays";
+  byId("export").disabled = !rows.length;
+  const model = rows.length ? [rows, view.order_by, zone()] : [counts, view, causes];
+  show(byId("list"), model, () => (rows.length ? table(rows) : empty(counts, causes)));
+  show(byId("pager"), [view.offset, rows.length, page.has_more], () => (view.offset > 0 || page.has_more) && pager(page));
+  showSelection(steerable(rows), matches(filter, counts));
 }

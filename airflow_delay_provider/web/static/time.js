@@ -1,9 +1,9 @@
 // Times in Airflow's chosen zone, and countdowns by the server's clock.
 
 import { zone } from "./airflow.js";
-import { el } from "./dom.js";
+import { el, plural } from "./dom.js";
 
-const UNITS = [["d", 86400], ["h", 3600], ["m", 60], ["s", 1]];
+const UNITS = { day: 86400, hour: 3600, minute: 60, second: 1 };
 let skew = 0;
 
 export function setClock(serverNow) {
@@ -15,12 +15,32 @@ export const stamp = (moment) => new Date(moment).toLocaleString("sv-SE", { time
 export const forInput = (moment) => stamp(moment).slice(0, 16).replace(" ", "T");
 export const format = (moment, parts) => new Date(moment).toLocaleString("en-GB", { timeZone: zone(), ...parts });
 
-/** The two largest units: "2d 5h", "4m 10s". */
-export function length(seconds) {
-  const whole = Math.round(seconds);
-  const counts = UNITS.map(([, size], index) => Math.floor((index ? whole % UNITS[index - 1][1] : whole) / size));
-  const first = counts.findIndex(Boolean);
-  return first < 0 ? "0s" : UNITS.map(([unit], index) => counts[index] + unit).slice(first, first + 2).join(" ");
+/** A bucket of the chart. Its offsets are named when the clocks change, since an hour can then come twice. */
+export function range({ due_from, due_before }) {
+  const offset = (moment) => format(moment, { timeZoneName: "shortOffset" }).split(" ").pop();
+  const differ = offset(Date.parse(due_from) - 3600_000) !== offset(Date.parse(due_before) + 3600_000);
+  const [from, to] = [due_from, due_before].map((moment) => stamp(moment).slice(0, 16) + (differ ? ` ${offset(moment)}` : ""));
+  return `from ${from} to ${to}`;
+}
+
+function twoLargest(seconds) {
+  let rest = Math.round(seconds);
+  const parts = Object.entries(UNITS).map(([unit, size]) => {
+    const count = Math.floor(rest / size);
+    rest -= count * size;
+    return [count, unit];
+  });
+  return parts.slice(parts.findIndex(([count]) => count)).slice(0, 2);
+}
+
+/** "2d 5h", "4m 10s". */
+const length = (seconds) => twoLargest(seconds).map(([count, unit]) => count + unit[0]).join(" ");
+
+/** "1 day 16 hours", "0.5 seconds". */
+export function inWords(amount, unit) {
+  const seconds = amount * UNITS[unit.slice(0, -1)];
+  if (seconds < 60) return plural(seconds, "second");
+  return twoLargest(seconds).filter(([count]) => count).map((part) => plural(...part)).join(" ");
 }
 
 export const lateness = (seconds) => (seconds < 10 ? `${seconds.toFixed(2)}s` : length(seconds));
