@@ -275,6 +275,4 @@ def purge(args: Namespace) -> None:
     }
     print_record(result | {"remembered": purged.notices, "holds": purged.holds}, args.output)
     if before is None and (left := queries.count(ledger, where) - (purged.delays if args.dry_run else 0)):
-        tell(
-            f"{left:,} matches stay. Cancel those that wait, let their tasks follow, and purge again."
-        )
+        tell(f"Some matches stay ({left:,}). Cancel those that wait, let their tasks end, and purge again.")

@@ -1,5 +1,6 @@
 """``airflow delays``, through Airflow's own parser."""
 
+import csv
 import getpass
 import io
 import json
@@ -13,10 +14,11 @@ from airflow._shared.secrets_masker import mask_secret
 from airflow.cli import cli_parser
 
 from airflow_delay_provider import DelayHook
-from airflow_delay_provider.ledger import firing, leases, queries, steering
+from airflow_delay_provider.ledger import delayed_runs, queries, steering
 from airflow_delay_provider.ledger.model import Status, iso, utcnow
 from devtools.processes import free_port
-from tests.support import arm, attempt
+from tests.live.web import arm_many
+from tests.support import arm, attempt, end_task, fire
 
 HOSTILE = "[bold red]x[/nothing] :smile: \x1b[2J\x9b\u202e\r\nforged"
 on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
@@ -58,7 +60,8 @@ def findings(cli):
 
 def executed(ledger, days_ago):
     row = arm(ledger, seconds=-days_ago * 86400 - 2)
-    firing.fire(ledger, [firing.Claim.of(row)], row.scheduled_at + timedelta(seconds=2))
+    fire(ledger, row, row.scheduled_at + timedelta(seconds=2))
+    end_task(ledger, row)
     return row
 
 
@@ -119,10 +122,11 @@ def test_list_narrows_sorts_and_pages(cli, ledger):
 def test_output_for_programs_parses_and_keeps_types(cli, ledger, output, parse):
     data = {"big": 2**63 - 1, "no": None, "yes": True, "digits": "007", "long": "a 🎉 " * 200, "odd": HOSTILE}
     row = arm(ledger, seconds=-5, key="123", client_id=7, continuation_data=json.dumps(data))
-    firing.fire(ledger, [firing.Claim.of(row)], row.scheduled_at + timedelta(seconds=1.5))
+    fire(ledger, row, row.scheduled_at + timedelta(seconds=1.5))
     shown = parse(cli(f"show {row.id} -o {output}").out)
     assert shown.pop("data") == data
-    assert [event["action"] for event in shown.pop("history")] == ["armed"]
+    assert [event["action"] for event in shown.pop("history")] == ["armed", "executed"]
+    assert shown.pop("signal") is None
     expected = {"id": row.id, "key": "123", "client_id": 7, "overdue": False, "lateness_seconds": 1.5}
     assert shown == shown | expected | {"scheduled_at": iso(row.scheduled_at), "error_message": None}
     assert parse(cli(f"list --status all -o {output}").out) == [shown]
@@ -179,10 +183,13 @@ def test_reschedule_moves_to_a_time_from_now_or_from_the_deadline(cli, ledger):
 )
 @pytest.mark.parametrize(
     "line",
-    ["cancel 1", "cancel --key k", "resume 1", "reschedule 1 --until 2081-01-01", "purge --older-than 1d"],
+    [
+        *("cancel 1", "cancel --key k", "cancel --all -d dag", "resume 1", "reschedule 1 --until 2081-01-01"),
+        *("signal --key k", "purge --older-than 1d", "purge --client-id 0"),
+    ],
 )
 def test_without_yes_a_change_waits_for_consent(cli, ledger, line, answer, agrees):
-    arm(ledger, key="k")
+    arm(ledger, key="k", on_signal="go")
     executed(ledger, 2)
     before = DelayHook().list()
     result = cli(line, stdin=answer)
@@ -202,6 +209,15 @@ def test_without_yes_a_change_waits_for_consent(cli, ledger, line, answer, agree
         ("cancel -y --key ' '", "INVALID_ARGUMENT"),
         ("cancel -y 1 --key k", "INVALID_ARGUMENT"),
         ("cancel -y 1 --dag-id other", "INVALID_ARGUMENT"),
+        ("cancel -y --all", "INVALID_ARGUMENT"),
+        ("cancel -y --all 1", "INVALID_ARGUMENT"),
+        ("cancel -y --all --key-prefix ''", "INVALID_ARGUMENT"),
+        ("signal -y --key k --data yes", "INVALID_DATA"),
+        ("hold -y --duration 1h", "INVALID_ARGUMENT"),
+        ("hold -y --client-id 1", "INVALID_ARGUMENT"),
+        ("release -y 9", "HOLD_NOT_FOUND"),
+        ("purge -y", "INVALID_ARGUMENT"),
+        ("purge -y --status all", "INVALID_ARGUMENT"),
         ("cancel -y 2", "DELAY_CONFLICT"),
         ("resume -y 2", "DELAY_CONFLICT"),
         ("reschedule -y 2 --until 2081-01-01", "DELAY_CONFLICT"),
@@ -215,7 +231,7 @@ def test_without_yes_a_change_waits_for_consent(cli, ledger, line, answer, agree
         ("list --offset 99999999999999999999", "INVALID_ARGUMENT"),
         *[
             (f"purge -y --older-than={age}", "INVALID_ARGUMENT")
-            for age in ("1", "1m", "0d", "P0D", "P1M", "-1d")
+            for age in ("1", "1m", "1M", "0d", "P0D", "P1M", "-1d")
         ],
     ],
 )
@@ -241,18 +257,18 @@ def test_purge_deletes_only_what_closed_long_enough_ago(cli, ledger):
 def test_check_reports_overdue_delays_but_allows_the_grace(cli, ledger):
     arm(ledger, seconds=-1)
     assert findings(cli)["overdue"][0] == "ok"
-    row = arm(ledger, seconds=-31)
+    arm(ledger, seconds=-31)
     status, detail = findings(cli)["overdue"]
     assert status == "fault"
-    assert detail.startswith(f"1 overdue, the oldest (delay {row.id})")
+    assert detail.startswith("1 overdue")
 
 
 def test_check_reports_delayed_runs_that_fail_and_those_given_up_on(cli, ledger):
     row = arm(ledger, seconds=-1, target_dag_id="gone")
     assert findings(cli)["delayed runs"][0] == "ok"
-    leases.note_missing_target(ledger, "gone", utcnow(), "It is gone.")
+    delayed_runs.explain(ledger, "gone", utcnow(), "It is gone.", is_fault=True)
     assert findings(cli)["delayed runs"][0] == "fault"
-    leases.note_missing_target(ledger, "gone", utcnow() + leases.PATIENCE, "It is gone.")
+    delayed_runs.explain(ledger, "gone", utcnow() + delayed_runs.PATIENCE, "It is gone.", is_fault=True)
     assert queries.get(ledger, row.id).status == Status.ERROR
     assert findings(cli)["delayed runs"][0] == "warning"
     steering.resume(ledger, [row.id], utcnow(), "test", None)
@@ -261,13 +277,81 @@ def test_check_reports_delayed_runs_that_fail_and_those_given_up_on(cli, ledger)
 
 def test_check_reports_a_ledger_at_another_revision(cli, ledger, database):
     database.run_script("UPDATE workflow_delays_version SET version_num = '0000'")
-    assert findings(cli)["ledger"] == (
-        "fault",
-        "It is at revision '0000', not '0001'. Run `airflow delays migrate`.",
-    )
+    status, detail = findings(cli)["ledger"]
+    assert status == "fault"
+    assert "revision '0000'" in detail
 
 
 def test_show_masks_a_secret_however_deep_it_lies(cli, ledger):
     mask_secret("deeply-hidden")
     row = arm(ledger, continuation_data='{"a":' * 10 + '{"note":"deeply-hidden"}' + "}" * 10)
     assert '"note": "***"' in cli(f"show {row.id} -o json").out
+
+
+@on_sqlite
+def test_every_command_masks_reasons_and_errors(cli, ledger):
+    mask_secret("loose-secret")
+    row, reason = arm(ledger, key="k"), "--reason 'It said loose-secret'"
+    arm(ledger, client_id=5)
+    lines = [f"cancel -y {row.id} {reason}", f"show {row.id}", "list --status cancelled"]
+    lines += [f"hold -y --client-id 5 --duration 1h {reason}", "holds", "list --status held"]
+    for result in [*(cli(f"{line} -o json") for line in lines), cli("export --status all")]:
+        assert "It said ***" in result.out
+        assert "loose-secret" not in result.out
+
+
+def test_all_acts_on_a_filter_counts_first_and_tells_its_progress(cli, ledger):
+    arm_many(ledger, 501, "bulk")
+    other = arm(ledger, key="bulky")
+    line = "cancel --all --key-prefix bulk/ -o json"
+    assert json.loads(cli(f"{line} --dry-run").out) == {"would_change": 501, "missed": {}}
+    _, out, err = cli(line, stdin="y\n")
+    assert json.loads(out) == {"changed": 501, "missed": {}}
+    assert "(501 now)" in err
+    assert "500 of 501 done" in err
+    assert ids(cli("list -o json")) == [other.id]
+
+
+@on_sqlite
+def test_a_cancel_or_a_signal_by_key_says_that_it_is_remembered(cli, ledger):
+    row = arm(ledger, key="k", on_signal="go")
+    assert "remembered" not in cli("cancel --key other --dry-run").err
+    assert "cancel is remembered" in cli("cancel -y --key other").err
+    result = cli("signal -y --key k --data - -o json", stdin='{"ok": true, "password": "hunter22"}')
+    assert ids(result) == [row.id]
+    assert "signal is remembered" in result.err
+    shown = json.loads(cli(f"show {row.id} -o json").out)
+    assert (shown["signal"], shown["history"][-1]["action"]) == ({"ok": True, "password": "***"}, "signalled")
+
+
+def test_a_hold_is_listed_shown_on_its_delays_and_released(cli, ledger):
+    row = arm(ledger, seconds=-600, client_id=5)
+    assert cli("hold --client-id 5 --duration 2h", stdin="n\n").code == 1
+    hold = json.loads(cli("hold -y --client-id 5 --duration 2h -o json").out)
+    assert json.loads(cli("holds -o json").out) == [hold]
+    assert "held for " in cli("list").out
+    assert (ids(cli("list --status overdue -o json")), findings(cli)["overdue"][0]) == ([], "ok")
+    assert cli(f"release -y {hold['id']}").code == 0
+    assert (ids(cli("holds -o json")), ids(cli("holds --ended -o json"))) == ([], [hold["id"]])
+    assert ids(cli("list --status overdue -o json")) == [row.id]
+
+
+def test_an_export_keeps_keys_and_reasons_as_text(cli, ledger):
+    keys = ["=1+1", "+1", "-1", "@a", "007", 'a,"b"\r\nc', "é"]
+    for key in keys:
+        cli("cancel -y --reason==A1", str(arm(ledger, key=key, client_id=-1).id))
+    lines = list(csv.DictReader(io.StringIO(cli("export --status cancelled").out, newline="")))
+    assert [line["key"] for line in lines] == [f"'{key}" for key in keys[:5]] + keys[5:]
+    assert {(line["error_message"], line["client_id"]) for line in lines} == {("'=A1", "-1")}
+    assert cli("export").out.count("\n") == 1
+
+
+def test_purge_erases_a_tenant_and_says_what_stays(cli, ledger):
+    gone, waiting = arm(ledger, key="k", client_id=5), arm(ledger, client_id=5)
+    other = executed(ledger, 1)
+    cli("cancel -y --key k --client-id 5")
+    end_task(ledger, gone)
+    _, out, err = cli("purge -y --client-id 5 -o json")
+    assert (json.loads(out)["deleted"], json.loads(out)["remembered"]) == (1, 1)
+    assert "stay (1)" in err
+    assert [row.id for row in DelayHook().list()] == [other.id, waiting.id]

@@ -1,36 +1,58 @@
-"""The REST API under the simple auth manager. Only the API server runs, so no row changes by itself."""
+"""The REST API under the simple auth manager. With no keeper, no row changes by itself."""
 
 import json
+import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
 import httpx
 import pytest
+import sqlalchemy as sa
 
-from airflow_delay_provider.ledger import leases, queries
+from airflow_delay_provider.ledger import delayed_runs, queries
 from airflow_delay_provider.ledger.model import utcnow
-from tests.support import arm, attempt
+from devtools.processes import wait_until
+from devtools.servers import Postgres
+from tests.live.web import arm_many, ids, problem
+from tests.support import arm, attempt, fire, keep_keepers_off, lease, require
 
 API = "/delays/api/v1"
 HOUR = {"delay_amount": 1, "delay_unit": "hours"}
-READS = ["/delays", "/delays/{delay_id}", "/counts", "/chart"]
+READS = ["/delays", "/delays/{delay_id}", "/counts", "/chart", "/export", "/holds", "/health"]
+# The cookie alone lacks the header that shows a request to be no forgery.
+REFUSED = ("anonymous", "viewer", "cookie")
 ACTIONS = {
     "/delays/{delay_id}/resume": {},
     "/delays/{delay_id}/reschedule": HOUR,
     "/delays/{delay_id}/cancel": {},
     "/delays/resume": {"key": None},
+    "/delays/reschedule": {"key": None, **HOUR},
     "/delays/cancel": {"key": None},
+    "/delays/signal": {"key": None},
 }
 
 
 @pytest.fixture(scope="module")
-def airflow(install):
-    with install("web_links.py") as airflow:
+def ledger_server():
+    """A server of its own, so that freezing it leaves Airflow's database alone."""
+    require(Postgres.is_installed(), Postgres.install_hint)
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def airflow(install, ledger_server):
+    with install(
+        "web_links.py", ledger=ledger_server.airflow_connection(ledger_server.create_database())
+    ) as airflow:
+        keep_keepers_off(airflow.ledger)
         airflow.launch("dag-processor")
         airflow.start("api-server")
         airflow.await_dag("links")
+        airflow.await_dag("remind")
         airflow.kill("dag-processor")
         yield airflow
 
@@ -60,25 +82,19 @@ def admin(clients):
 
 @pytest.fixture
 def row(airflow):
-    return arm(airflow.ledger, key=uuid4().hex)
+    return arm(airflow.ledger, key=uuid4().hex, on_signal="proceed")
 
 
 def act(client, route, row, **options):
-    body = {"key": row.key} if "key" in ACTIONS[route] else ACTIONS[route]
+    body = ACTIONS[route] | {"key": row.key} if "key" in ACTIONS[route] else ACTIONS[route]
     return client.post(route.format(delay_id=row.id), json=body, **options)
-
-
-def problem(response):
-    return response.status_code, response.json()["code"]
-
-
-def ids(response):
-    return [delay["id"] for delay in response.raise_for_status().json()["delays"]]
 
 
 def test_the_openapi_document_has_exactly_the_routes_tested_here(admin):
     document = admin.get("/openapi.json").json()
-    assert sorted(document["paths"]) == sorted(f"/api/v1{route}" for route in [*READS, *ACTIONS])
+    assert sorted(document["paths"]) == sorted(
+        f"/api/v1{route}" for route in [*READS, *ACTIONS, "/holds/{hold_id}/release"]
+    )
     assert document["servers"] == [{"url": "/delays"}]
 
 
@@ -118,7 +134,7 @@ def test_a_request_that_another_site_could_send_is_refused(airflow, clients, row
 
 def test_a_row_says_what_its_reader_may_do(clients, row):
     found = {user: clients[user].get(f"/delays/{row.id}").json()["actions"] for user in ("viewer", "admin")}
-    assert found == {"viewer": [], "admin": ["resume", "reschedule", "cancel"]}
+    assert found == {"viewer": [], "admin": ["resume", "reschedule", "cancel", "signal"]}
 
 
 def test_data_is_masked_at_any_depth_and_is_not_in_the_list(airflow, admin):
@@ -166,12 +182,12 @@ def test_a_key_is_narrowed_by_dag_and_client(airflow, admin):
 
 def test_a_delayed_run_is_a_conflict_while_it_starts_and_can_be_resumed_after_an_error(airflow, admin):
     row = arm(airflow.ledger, seconds=-1, target_dag_id="links")
-    (leased,) = leases.take(airflow.ledger, [row], utcnow())
+    (leased,) = lease(airflow.ledger, row)
     shown = admin.get(f"/delays/{row.id}").json()
     assert (shown["starting"], shown["actions"], shown["target_run_id"]) == (True, [], row.target_run_id)
     assert problem(admin.post(f"/delays/{row.id}/cancel")) == (409, "DELAY_CONFLICT")
-    leases.refuse(airflow.ledger, leased, utcnow(), "The conf was refused.")
-    assert admin.get(f"/delays/{row.id}").json()["actions"] == ["resume"]
+    delayed_runs.release(airflow.ledger, [leased], utcnow(), "The conf was refused.")
+    assert admin.get(f"/delays/{row.id}").json()["actions"] == ["resume", "cancel"]
     assert admin.post(f"/delays/{row.id}/resume").json()["delays"][0]["status"] == "waiting"
 
 
@@ -182,9 +198,17 @@ def test_the_list_the_counts_and_the_chart_agree(airflow, admin):
         return admin.get(route, params={"client_id": 77, **params})
 
     assert ids(get("/delays", status=" Overdue")) == [overdue]
+    assert ids(get("/delays", status="ALL", ids=[overdue, waiting[0]])) == [overdue, waiting[0]]
     assert ids(get("/delays", due_from=utcnow().isoformat(), order_by="-scheduled_at")) == waiting[::-1]
     assert [get("/delays", limit=2, offset=n).json()["has_more"] for n in (1, 2)] == [True, False]
-    assert get("/counts").json() == {"waiting": 4, "overdue": 1, "executed": 0, "cancelled": 0, "error": 0}
+    assert get("/counts").json() == {
+        "waiting": 4,
+        "overdue": 1,
+        "held": 0,
+        "executed": 0,
+        "cancelled": 0,
+        "error": 0,
+    }
     charts = [get("/chart", span=span).json()["buckets"] for span in ("hour", "day")]
     assert [sum(bucket["waiting"] for bucket in chart) for chart in charts] == [2, 2]
 
@@ -202,6 +226,8 @@ def test_the_list_the_counts_and_the_chart_agree(airflow, admin):
         ("/delays?run_id=%00", 422, "INVALID_ARGUMENT"),
         (f"/counts?key={'k' * 256}", 422, "INVALID_ARGUMENT"),
         ("/counts?due_from=03/04/2031", 422, "INVALID_EXECUTION_TIME"),
+        ("/chart?start=9999-12-30", 422, "INVALID_EXECUTION_TIME"),
+        ("/export?key_prefix=", 422, "INVALID_ARGUMENT"),
         ("/chart?timezone=Mars", 422, "INVALID_ARGUMENT"),
     ],
     ids=lambda value: str(value)[:30],
@@ -222,7 +248,7 @@ def test_a_mistaken_search_gets_a_code(admin, route, status, code):
         ('{"data": "PRIVATE"}', 422, "INVALID_ARGUMENT"),
         ('{"until": PRIVATE', 422, "INVALID_ARGUMENT"),
         (json.dumps({**HOUR, "reason": "PRIVATE" * 200}), 422, "INVALID_ARGUMENT"),
-        (json.dumps({**HOUR, "reason": "PRIVATE" * 3000}), 413, "BODY_TOO_LARGE"),
+        (json.dumps({**HOUR, "reason": "PRIVATE" * 600_000}), 413, "BODY_TOO_LARGE"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -257,13 +283,175 @@ def test_loading_the_plugin_imports_nothing_else_of_weight():
     assert ".web" not in result.stdout
 
 
+def audit_lines(airflow, event):
+    found = airflow.call("GET", "/eventLogs", event=event, order_by="-event_log_id", limit=100)["event_logs"]
+    return [line | {"extra": json.loads(line["extra"])} for line in found]
+
+
+@pytest.mark.parametrize("route", ACTIONS)
+def test_an_action_leaves_a_line_in_the_audit_log(airflow, admin, route):
+    # Airflow lists only the lines of DAGs that it has.
+    row = arm(airflow.ledger, attempt(dag_id="links", run_id=uuid4().hex), key=uuid4().hex, on_signal="go")
+    act(admin, route, row).raise_for_status()
+    line = audit_lines(airflow, f"delays.{route.rpartition('/')[2]}")[0]
+    assert (line["owner"], line["run_id"], line["extra"]["changed_ids"]) == ("admin", row.run_id, [row.id])
+
+
+def test_an_audit_log_that_cannot_be_written_fails_no_action(airflow, admin, row):
+    engine = sa.create_engine(
+        airflow.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"], isolation_level="AUTOCOMMIT"
+    )
+    with engine.connect() as connection:
+        connection.exec_driver_sql("ALTER TABLE log RENAME TO away")
+        response = admin.post(f"/delays/{row.id}/cancel")
+        connection.exec_driver_sql("ALTER TABLE away RENAME TO log")
+    engine.dispose()
+    assert ids(response) == [row.id]
+
+
+def test_a_filter_needs_all_and_all_needs_a_filter(airflow, admin, row):
+    bodies = [
+        {},
+        {"dag_id": "dag"},
+        {"key": None, "dag_id": "dag"},
+        {"key": " "},
+        {"dag_id": "dag", "all": "no"},
+    ]
+    for body in [*bodies, {"all": True}, {"all": True, "status": "waiting"}, {"all": True, "client": 1}]:
+        assert problem(admin.post("/delays/cancel", json=body)) == (422, "INVALID_ARGUMENT"), body
+    assert queries.get(airflow.ledger, row.id) == row
+
+
+def test_an_action_on_a_filter_counts_all_lists_500_and_tells_its_progress(airflow, admin):
+    arm_many(airflow.ledger, 1200, "bulk")
+    body = {"key_prefix": "bulk/", "all": True}
+    dry = admin.post("/delays/cancel", json=body | {"dry_run": True}).json()
+    assert (dry["count"], len(dry["delays"]), dry["delays"][0]["status"]) == (1200, 500, "waiting")
+    text = admin.post("/delays/cancel", json=body, headers={"Accept": "text/event-stream"}).text
+    *progress, answer = (json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: "))
+    assert progress == [{"done": done, "total": 1200} for done in (500, 1000, 1200)]
+    assert (answer["count"], len(answer["delays"]), answer["remembered"]) == (1200, 500, False)
+    assert admin.get("/counts?key_prefix=bulk/").json()["cancelled"] == 1200
+    assert len(admin.get("/export?key_prefix=bulk/").text.splitlines()) == 1201
+
+
+def test_an_answer_accounts_for_each_id_and_says_what_is_remembered(airflow, admin, row):
+    fired = fire(airflow.ledger, arm(airflow.ledger, seconds=-1))
+    answer = admin.post("/delays/cancel", json={"ids": [row.id, fired.id, 999999]}).json()
+    assert (answer["count"], answer["missed"]) == (1, {"executed": 1, "not_found": 1})
+    assert answer["missed_ids"] == {str(fired.id): "executed", "999999": "not_found"}
+    by_key = admin.post("/delays/cancel", json={"key": "not armed yet"}).json()
+    assert (by_key["count"], by_key["remembered"], answer["remembered"]) == (0, True, False)
+
+
+@pytest.mark.parametrize("route", ["/delays/{delay_id}/reschedule", "/delays/reschedule"])
+def test_a_repeated_extension_extends_once(airflow, admin, row, route):
+    body = {"duration": "1h", "extend": True} | ({} if "{" in route else {"key": row.key})
+    for more, headers in [({"request_id": "a"}, {}), ({}, {"Idempotency-Key": "b"})] * 2:
+        assert ids(admin.post(route.format(delay_id=row.id), json=body | more, headers=headers)) == [row.id]
+    assert queries.get(airflow.ledger, row.id).scheduled_at == row.scheduled_at + timedelta(hours=2)
+
+
+def test_a_signal_takes_a_mebibyte_and_is_shown_masked(airflow, admin, row):
+    data = {"password": "hunter22", "text": "é" * 520_000}
+
+    def send(data):
+        body = json.dumps({"key": row.key, "data": data})
+        return admin.post("/delays/signal", content=body, headers={"Content-Type": "application/json"})
+
+    assert problem(send({"text": "é" * 530_000})) == (422, "INVALID_DATA")
+    assert ids(send(data)) == [row.id]
+    shown = admin.get(f"/delays/{row.id}").json()
+    assert shown["signal"] == data | {"password": "***"}
+    assert (shown["history"][-1]["action"], shown["history"][-1]["actor"]) == ("signalled", "admin")
+    assert "data" not in audit_lines(airflow, "delays.signal")[0]["extra"]
+
+
+def test_only_an_editor_holds_and_releases_and_held_is_not_overdue(airflow, clients, admin):
+    row = arm(airflow.ledger, seconds=-600, client_id=88)
+    body = {"client_id": 88, "duration": "2 Hours", "reason": "Mail is down"}
+    assert [clients[user].post("/holds", json=body).status_code for user in REFUSED] == [401, 403, 403]
+    assert problem(admin.post("/holds", json={"duration": "2h"})) == (422, "INVALID_ARGUMENT")
+    hold = admin.post("/holds", json=body).raise_for_status().json()
+    assert admin.get("/holds").json() == {"holds": [hold], "may_hold": True}
+    assert clients["viewer"].get("/holds").json() == {"holds": [hold | {"actions": []}], "may_hold": False}
+    (shown,) = admin.get("/delays?status=held").json()["delays"]
+    assert (shown["id"], shown["overdue"], shown["hold_id"]) == (row.id, False, hold["id"])
+    assert shown["waiting_because"] == "It is held by admin: Mail is down"
+    counts = admin.get("/counts?client_id=88").json()
+    assert (counts["held"], counts["overdue"]) == (1, 0)
+
+    release = f"/holds/{hold['id']}/release"
+    assert [clients[user].post(release).status_code for user in REFUSED] == [401, 403, 403]
+    assert admin.post(release).json()["released_by"] == "admin"
+    assert problem(admin.post(release)) == (409, "DELAY_CONFLICT")
+    assert problem(admin.post("/holds/999/release")) == (404, "HOLD_NOT_FOUND")
+    assert ids(admin.get("/delays?status=overdue&client_id=88")) == [row.id]
+    for event in ("delays.hold", "delays.release"):
+        assert audit_lines(airflow, event)[0]["extra"]["id"] == hold["id"]
+
+
+def test_a_run_is_scheduled_once_and_a_bad_target_is_refused_at_once(airflow, clients, admin):
+    body = {"target_dag_id": "remind", "key": "renewal/1", "at": "2090-01-01 09:00", "data": {"seats": 2}}
+    assert [clients[user].post("/delays", json=body).status_code for user in REFUSED] == [401, 403, 403]
+    later = {"at": None, "duration": "2d"}
+    changes = [{}, {}, later | {"if_waiting": " Keep"}, later]
+    answers = [admin.post("/delays", json=body | change).raise_for_status().json() for change in changes]
+    assert [answer["outcome"] for answer in answers] == ["armed", "same", "kept", "replaced"]
+    assert ids(admin.get("/delays?target_dag_id=remind&key=renewal/1")) == [answers[0]["id"]]
+    assert audit_lines(airflow, "delays.schedule")[0]["dag_id"] == "remind"
+
+    assert problem(admin.post("/delays", json=body | {"target_dag_id": "typo"})) == (
+        422,
+        "MISSING_TARGET_DAG",
+    )
+    refused = admin.post("/delays", json=body | {"data": {"seats": "PRIVATE"}})
+    assert problem(refused) == (422, "RUN_REFUSED")
+    assert "'seats'" in refused.text
+    assert "PRIVATE" not in refused.text
+
+
+def test_the_cli_schedules_the_same_run_and_shows_the_same_view(airflow, admin):
+    when = ["--at", "2090-01-01", "--data", '{"seats": 3}', "-o", "json"]
+    printed = json.loads(
+        airflow.cli("delays", "schedule", "--target-dag-id", "remind", "--key", "7", *when).stdout
+    )
+    body = {"target_dag_id": "remind", "key": 7, "at": "2090-01-01"}
+    answer = admin.post("/delays", json=body).json()
+    assert (printed["outcome"], answer["outcome"], answer["id"]) == ("armed", "same", printed["id"])
+    assert printed.keys() ^ answer.keys() == {"due", "task", "run_exists", "target_run_exists"}
+
+
+def test_a_frozen_ledger_is_a_503_and_holds_up_nothing_else(airflow, admin, ledger_server, row):
+    """More cancels arrive than the server has worker threads. Without the probe, each would keep one."""
+    ledger_server.child.signal(signal.SIGSTOP)
+    try:
+        with ThreadPoolExecutor(60) as pool:
+            # Each timeout is shorter than the ledger's own, so an answer shows that nothing waited for it.
+            sent = [
+                pool.submit(admin.post, "/delays/cancel", json={"key": row.key}, timeout=20)
+                for _ in range(60)
+            ]
+            assert airflow.api.get("/api/v2/dags", timeout=20).is_success
+            assert {problem(each.result()) for each in sent} == {(503, "SCHEDULE_ERROR")}
+        health = admin.get("/health", timeout=20).raise_for_status().json()
+    finally:
+        ledger_server.child.signal(signal.SIGCONT)
+    found = {each["check"]: each["status"] for each in health["checks"]}
+    assert (health["status"], found["ledger"], found["hints"]) == ("fault", "fault", "ok")
+    wait_until(lambda: admin.get("/counts").is_success, "the ledger to answer")
+    assert queries.get(airflow.ledger, row.id) == row
+
+
 def test_without_its_ledger_the_api_server_starts_and_says_what_is_wrong(airflow, clients, row):
     airflow.kill("api-server")
     airflow.use_ledger({"conn_type": "sqlite", "host": str(airflow.home / "missing/ledger.db")})
+    airflow.configure({"delay.auto_migrate": False})
     airflow.start("api-server")
     admin = clients["admin"]
-    answers = [admin.get(route.format(delay_id=1)) for route in READS]
+    answers = [admin.get(route.format(delay_id=1)) for route in READS if route != "/health"]
     answers += [act(admin, route, row) for route in ACTIONS]
     assert set(map(problem, answers)) == {(503, "SCHEDULE_ERROR")}
+    assert admin.get("/health").json()["checks"][0]["detail"].startswith("SCHEDULE_ERROR")
     (airflow.home / "missing").mkdir()
     assert problem(admin.get("/delays")) == (503, "MISSING_TABLE")

@@ -1,13 +1,16 @@
 """Users who are limited to one DAG, under the FAB auth manager."""
 
+import csv
 from importlib.util import find_spec
+from itertools import product
 from uuid import uuid4
 
 import pytest
 
-from airflow_delay_provider.ledger import queries
+from airflow_delay_provider.ledger import notices, queries
+from airflow_delay_provider.ledger.model import utcnow
 from devtools.processes import wait_until
-from tests.support import arm, attempt, require
+from tests.support import arm, attempt, keep_keepers_off, require
 
 FAB = "airflow.providers.fab.auth_manager"
 READ_ORDERS = [("can_read", "DAG:orders")]
@@ -31,6 +34,7 @@ def airflow(install):
         airflow.cli("fab-db", "migrate")
         names = ["-u", "admin", "-f", "admin", "-l", "admin", "-e", "admin@example.com"]
         airflow.cli("users", "create", *names, "-r", "Admin", "-p", airflow.password)
+        keep_keepers_off(airflow.ledger)
         airflow.start("api-server", "dag-processor")
         airflow.await_dag("orders")
         airflow.await_dag("payroll")
@@ -70,7 +74,13 @@ def key():
 def rows(airflow, key):
     """A delay with one key in each DAG, and in one that Airflow no longer has."""
     return {
-        dag_id: arm(airflow.ledger, attempt(dag_id=dag_id, run_id=key), key=key, continuation_data='{"a":1}')
+        dag_id: arm(
+            airflow.ledger,
+            attempt(dag_id=dag_id, run_id=key),
+            key=key,
+            continuation_data='{"a":1}',
+            on_signal="go",
+        )
         for dag_id in ("orders", "payroll", "deleted")
     }
 
@@ -91,6 +101,8 @@ def test_every_read_covers_only_the_dags_that_its_user_may_read(call, rows, key,
     assert sum(bucket["waiting"] for bucket in call(user, "/chart", key=key).json()["buckets"]) == len(
         dag_ids
     )
+    exported = csv.DictReader(call(user, "/export", key_prefix=key).text.splitlines())
+    assert [line["dag_id"] for line in exported] == dag_ids
     for dag_id, row in rows.items():
         assert call(user, f"/delays/{row.id}").status_code == (200 if dag_id in dag_ids else 404)
         assert bool(call(user, "/delays", dag_id=dag_id).json()["delays"]) == (dag_id in dag_ids)
@@ -105,7 +117,9 @@ def test_a_hidden_delay_answers_as_a_missing_one_does(call, rows):
 
 @pytest.mark.parametrize(("user", "data"), [("reader", None), ("auditor", None), ("owner", {"a": 1})])
 def test_data_needs_the_right_to_read_xcoms(call, rows, user, data):
-    assert call(user, f"/delays/{rows['orders'].id}").json()["data"] == data
+    call("admin", "/delays/signal", {"key": rows["orders"].key, "data": {"a": 1}}).raise_for_status()
+    shown = call(user, f"/delays/{rows['orders'].id}").json()
+    assert (shown["data"], shown["signal"]) == (data, data)
 
 
 @pytest.mark.parametrize(("action", "body"), [("resume", {}), ("reschedule", HOUR), ("cancel", {})])
@@ -126,10 +140,18 @@ def test_steering_needs_the_right_to_edit_that_dag(airflow, call, rows, action, 
     assert (queries.get(airflow.ledger, row.id) != row) == (status == 200)
 
 
-@pytest.mark.parametrize("action", ["resume", "cancel"])
+@pytest.mark.parametrize(
+    ("action", "by"),
+    [("signal", "key"), *product(["resume", "reschedule", "cancel"], ["key", "ids", "all"])],
+)
 @pytest.mark.parametrize(("user", "forbidden"), [("owner", []), ("auditor", ["payroll", "deleted"])])
-def test_a_key_reaches_only_what_its_user_may_steer(airflow, call, rows, key, action, user, forbidden):
-    answer = call(user, f"/delays/{action}", {"key": key}).json()
+def test_a_filter_reaches_only_what_its_user_may_steer(airflow, call, rows, key, action, by, user, forbidden):
+    body = {
+        "key": {"key": key},
+        "ids": {"ids": [row.id for row in rows.values()]},
+        "all": {"key_prefix": key, "all": True},
+    }[by]
+    answer = call(user, f"/delays/{action}", body | (HOUR if action == "reschedule" else {})).json()
     assert [delay["dag_id"] for delay in answer["delays"]] == ["orders"]
     assert answer["forbidden_ids"] == [rows[dag_id].id for dag_id in forbidden]
     assert [name for name, row in rows.items() if queries.get(airflow.ledger, row.id) != row] == ["orders"]
@@ -144,3 +166,58 @@ def test_a_delayed_run_also_needs_the_right_to_start_its_target(airflow, call, k
     response = call(user, path, body)
     assert response.status_code == status
     assert ("create runs of payroll" in response.text) == (status == 403)
+
+
+def test_a_remembered_cancel_reaches_only_what_its_user_may_steer(airflow, call, key):
+    assert call("auditor", "/delays/cancel", {"key": key}).json()["remembered"]
+    assert not call("reader", "/delays/cancel", {"key": key}).json()["remembered"]
+    later = [
+        arm(airflow.ledger, attempt(dag_id=dag_id, run_id=key), key=key) for dag_id in ("orders", "payroll")
+    ]
+    assert [row.status for row in notices.collect(airflow.ledger, later, utcnow())] == [
+        "cancelled",
+        "waiting",
+    ]
+
+
+def test_a_hold_reaches_only_what_its_user_may_steer(airflow, call, rows, key):
+    arm(
+        airflow.ledger,
+        attempt(dag_id="orders", task_id="start", run_id=key),
+        key=key,
+        target_dag_id="payroll",
+    )
+    body = {"key_prefix": key, "duration": "1h"}
+    assert call("reader", "/holds", body).status_code == 403
+    assert call("owner", "/holds", body | {"dag_id": "payroll"}).status_code == 403
+    hold = call("owner", "/holds", body).json()
+    held = call("admin", "/delays", status="held", key=key).json()["delays"]
+    assert [delay["id"] for delay in held] == [rows["orders"].id]
+    assert call("owner", f"/holds/{hold['id']}/release", {}).json()["released_by"] == "owner"
+
+
+@pytest.mark.parametrize(("matching", "status"), [({}, 403), ({"dag_id": "payroll"}, 404)])
+def test_a_wider_hold_is_not_released_and_that_of_a_hidden_dag_is_not_seen(call, key, matching, status):
+    hold = call("admin", "/holds", {"key_prefix": key, "duration": "1h", **matching}).json()
+    seen = [each["actions"] for each in call("owner", "/holds").json()["holds"] if each["id"] == hold["id"]]
+    assert seen == ([[]] if status == 403 else [])
+    assert call("owner", f"/holds/{hold['id']}/release", {}).status_code == status
+
+
+@pytest.mark.parametrize(
+    ("user", "target", "status"),
+    [("owner", "orders", 403), ("owner", "typo", 403), ("starter", "payroll", 200)],
+)
+def test_scheduling_needs_the_right_to_create_runs_of_the_target(call, key, user, target, status):
+    assert (
+        call(user, "/delays", {"target_dag_id": target, "key": key, "duration": "1d"}).status_code == status
+    )
+
+
+def test_health_counts_only_the_delays_that_its_user_may_see(airflow, call, key):
+    arm(airflow.ledger, attempt(dag_id="payroll", run_id=key), seconds=-600)
+
+    def overdue(user):
+        return next(each for each in call(user, "/health").json()["checks"] if each["check"] == "overdue")
+
+    assert (overdue("admin")["status"], overdue("nobody")["status"]) == ("fault", "ok")

@@ -1,34 +1,22 @@
 """The page in Chromium, inside a whole Airflow that is served under a path prefix."""
 
 import re
-import shutil
 from datetime import timedelta
-from uuid import uuid4
 from zoneinfo import ZoneInfo
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from airflow_delay_provider.ledger import arming, leases, queries, steering
-from airflow_delay_provider.ledger.model import utcnow
-from tests.support import arm, attempt, request_for, require
+from devtools.processes import wait_until
+from tests.live.web_browser import *  # noqa: F403
+from tests.live.web_browser import ZONE, button, heading, line_of
 
 HOSTILE = '<img src=x onerror="parent.hacked=1"> \'&amp; --'
-ZONE = "Asia/Kolkata"
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    require(shutil.which("chromium"), "Chromium (Debian: chromium)")
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--no-proxy-server"]
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
 
 
 @pytest.fixture(scope="module")
 def airflow(browser, install):
-    with install("plain.py") as airflow:
+    with install("web_page.py") as airflow:
         airflow.url += "/team/airflow"
         airflow.api.base_url = airflow.url
         airflow.configure(
@@ -38,164 +26,115 @@ def airflow(browser, install):
         yield airflow
 
 
-@pytest.fixture(scope="module")
-def login(browser, airflow):
-    page = browser.new_page()
-    page.goto(f"{airflow.url}/")
-    page.locator("input[name=username]").fill("admin")
-    page.locator("input[name=password]").fill(airflow.password)
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("link", name="Delays")).to_be_visible()
-    yield page.context.storage_state()
-    page.close()
-
-
 @pytest.fixture
-def page(browser, airflow, login):
-    """A logged-in page, on which no script of ours may fail and nothing may load from elsewhere."""
-    page = browser.new_page(storage_state=login, timezone_id=ZONE, viewport={"width": 1440, "height": 900})
-    faults = []
-    page.on("pageerror", lambda error: "/delays/" in error.stack and faults.append(error))
-    page.on("request", lambda sent: is_foreign(sent, airflow) and faults.append(sent.url))
-    yield page
-    page.close()
-    assert faults == []
+def frame(page):
+    return page.frame_locator("iframe")
 
 
-def is_foreign(request, airflow):
-    return request.frame.url.startswith(f"{airflow.url}/delays/") and not request.url.startswith(airflow.url)
-
-
-def line_of(frame, row):
-    return frame.get_by_role("row").filter(has=frame.get_by_role("button", name=f"#{row.id}", exact=True))
-
-
-def test_a_user_finds_extends_resumes_and_cancels_delays_and_the_tasks_follow(airflow, page):
-    confs = [{"amount": 1, "unit": "hours", "key": key} for key in ("soak", "promote", HOSTILE)]
-    runs = airflow.park_all("plain", *confs)
+def test_a_user_finds_extends_resumes_and_cancels_delays_and_the_tasks_follow(airflow, page, frame):
+    runs = airflow.park_all("soak", *({"duration": "1h", "key": key} for key in ("soak", "promote", HOSTILE)))
     soak, promote, hostile = map(airflow.row, runs)
     page.goto(f"{airflow.url}/")
     page.get_by_role("link", name="Delays").click()
-    frame = page.frame_locator("iframe")
     expect(frame.get_by_text(re.compile("Times are in Asia/(Kolkata|Calcutta)"))).to_be_visible()
     expect(line_of(frame, soak)).to_contain_text(f"{soak.scheduled_at.astimezone(ZoneInfo(ZONE)):%F %T}")
     expect(line_of(frame, soak)).to_contain_text(re.compile(r"in 5\dm \d+s"))
 
-    frame.get_by_role("searchbox", name="Key").fill("soak")
-    expect(frame.get_by_role("heading", name="1 waiting delay")).to_be_visible()
-    line_of(frame, soak).get_by_role("button", name="Reschedule").click()
+    frame.get_by_role("searchbox", name="Key prefix").fill("so")
+    expect(heading(frame, "1 waiting delay")).to_be_visible()
+    with page.expect_download() as download:
+        button(frame, "Export CSV").click()
+    assert [line.split(",")[4] for line in download.value.path().read_text().splitlines()] == ["key", "soak"]
+    button(line_of(frame, soak), "Reschedule").click()
     frame.get_by_label("Amount").fill("2")
     frame.get_by_label("Reason").fill(HOSTILE)
-    frame.get_by_role("button", name="Reschedule delay").click()
+    button(frame, "Reschedule delay").click()
     expect(line_of(frame, soak)).to_contain_text("in 2h 5")
     assert airflow.row(runs[0]).scheduled_at == soak.scheduled_at + timedelta(hours=2)
-    line_of(frame, soak).get_by_role("button", name=f"#{soak.id}").click()
+    button(frame, f"#{soak.id}").click()
     expect(frame.get_by_role("dialog")).to_contain_text(f"Why the deadline moved{HOSTILE}")
     expect(frame.get_by_role("dialog")).to_contain_text("moved by admin")
     page.keyboard.press("Escape")
 
-    frame.get_by_role("button", name="Clear filters").click()
-    line_of(frame, promote).get_by_role("button", name="Resume").press("Enter")
+    button(frame, "Clear filters").click()
+    button(line_of(frame, promote), "Resume").press("Enter")
+    page.keyboard.press("Shift+Tab")
     page.keyboard.type("By keyboard\n")
-    airflow.assert_resumed_once(runs[1])
-
     expect(line_of(frame, hostile)).to_contain_text(HOSTILE)
-    line_of(frame, hostile).get_by_role("button", name="Cancel").click()
-    frame.get_by_role("button", name="Cancel delay").click()
-    runs[2].await_end()
-    assert runs[2].states() == {"wait": "skipped", "after": "skipped"}
-    assert runs[0].states()["after"] is None
+    button(line_of(frame, hostile), "Cancel").click()
+    button(frame, "Cancel delay").click()
+    assert [run.await_end() for run in runs[1:]] == ["success", "success"]
+    assert [run.states()["after"] for run in runs] == [None, "success", "skipped"]
     assert frame.locator("img").count() == 0
+    assert airflow.call("GET", "/eventLogs", event="delays.cancel")["event_logs"][0]["owner"] == "admin"
 
 
-def test_a_dag_a_run_and_a_task_each_have_a_tab_of_their_own_delays(airflow, page):
-    run = airflow.trigger("plain", {"amount": 1, "unit": "days"}, run_id="manual__2031-03-04T09:00:00+00:00")
-    run.await_task("wait", "deferred")
-    row, sibling, stranger = (
-        airflow.row(run),
-        arm(airflow.ledger, attempt(dag_id="plain")),
-        arm(airflow.ledger),
-    )
-    frame = page.frame_locator("iframe")
-    page.goto(f"{airflow.url}/dags/plain/plugin/dag_delays")
-    expect(line_of(frame, sibling)).to_be_visible()
-    expect(line_of(frame, stranger)).to_have_count(0)
-
-    line_of(frame, row).get_by_role("link", name=run.run_id).click()
-    page.locator("a[href$='/plugin/dag_run_delays']").click()
-    expect(frame.get_by_role("heading", name="1 delay")).to_be_visible()
-
-    line_of(frame, row).get_by_role("link", name="wait").click()
-    page.locator("a[href$='/plugin/task_instance_delays']").click()
-    expect(frame.get_by_role("heading", name=f"Delay #{row.id}")).to_be_visible()
-
-    page.goto(f"{airflow.url}{run.path.replace('dagRuns', 'runs')}/tasks/after/plugin/task_instance_delays")
-    expect(frame.get_by_text("This task has no delays")).to_be_visible()
+def test_a_hold_keeps_a_later_delay_from_firing_until_it_is_released(airflow, page, key):
+    page.goto(f"{airflow.url}/delays/?key_prefix={key}")
+    button(page, "Hold…").click()
+    page.get_by_label("Reason").fill("Mail is down")
+    button(page, "Hold delays").click()
+    expect(page.get_by_role("region", name="Holds")).to_contain_text(f"keys that start with {key}")
+    run = airflow.trigger("soak", {"duration": "3s", "key": f"{key}/1"})
+    row = wait_until(lambda: [row for row in airflow.rows(run) if row.hold_id], "the delay to be held")[0]
+    expect(line_of(page, row)).to_contain_text("It is held by admin: Mail is down")
+    expect(page.locator("#status-held")).to_contain_text("1")
+    assert airflow.records(run) == []
+    button(page, "Release").click()
+    button(page, "Release hold").click()
+    assert run.await_end() == "success"
+    assert len(airflow.records(run)) == 1
+    expect(button(page, "Release")).to_have_count(0)
 
 
-def test_a_selection_outlasts_a_refresh_and_a_lost_race_is_reported(airflow, page):
-    key = uuid4().hex
-    first, second = (arm(airflow.ledger, key=key) for _ in range(2))
-    page.goto(f"{airflow.url}/delays/?key={key}")
-    page.get_by_label("Select all on this page").check()
-    page.get_by_label(f"Select delay {second.id}").focus()
-    newcomer = arm(airflow.ledger, seconds=60 * 30, key=key)
-    expect(line_of(page, newcomer)).to_be_visible()
-    expect(page.get_by_label(f"Select delay {second.id}")).to_be_focused()
-
-    page.locator("#selection").get_by_role("button", name="Cancel").click()
-    steering.cancel(airflow.ledger, [first.id], utcnow(), "a rival", None)
-    page.get_by_role("button", name="Cancel 2 delays").click()
-    expect(page.get_by_role("dialog")).to_contain_text(f"Delay {first.id} has already ended as cancelled")
-    assert [queries.get(airflow.ledger, row.id).status for row in (second, newcomer)] == [
-        "cancelled",
-        "waiting",
-    ]
+def test_a_signal_takes_its_branch_and_shows_in_the_history(airflow, page, key):
+    run = airflow.park("approval", duration="1h", key=key)
+    page.goto(f"{airflow.url}/delays/?dag_id=approval&run_id={run.run_id}&task_id=wait")
+    button(page, "Signal").click()
+    page.get_by_label("Data (JSON").fill("yes")
+    button(page, "Send signal").click()
+    expect(page.get_by_role("dialog")).to_contain_text("Data is not JSON")
+    page.get_by_label("Data (JSON").fill(f'{{"by": {2**60 + 1}, "password": "hunter22"}}')
+    button(page, "Send signal").click()
+    expect(page.get_by_role("main")).to_contain_text("signalled by admin")
+    expect(page.get_by_role("main")).to_contain_text(f'"by": {2**60 + 1}, "password": "***"')
+    assert run.await_end() == "success"
+    assert run.states()["escalate"] == "skipped"
+    assert airflow.records(run)[0]["value"]["signal"] == {"by": 2**60 + 1, "password": "hunter22"}
 
 
-def test_rows_are_paged_sorted_and_found_from_the_chart(airflow, page):
-    key = uuid4().hex
-    rows = [arm(airflow.ledger, seconds=7200 if n else 36_000, key=key) for n in range(52)]
-    page.goto(f"{airflow.url}/delays/?key={key}")
-    page.get_by_role("button", name="Next").click()
-    expect(page.get_by_text("51 to 52")).to_be_visible()
-    page.get_by_role("button", name="Due", exact=True).click()
-    expect(page.get_by_role("row").nth(1)).to_contain_text(f"#{rows[0].id}")
-    page.get_by_role("button", name="1 delay due from").last.click()
-    expect(page.get_by_role("heading", name="1 waiting delay", exact=True)).to_be_visible()
-
-
-def test_a_delayed_run_links_both_runs_and_says_why_its_deadline_moved(airflow, page):
-    by = attempt(dag_id="source")
-    request = request_for(by, -1, target_dag_id="target", continuation_data=f'{{"id":{2**60 + 1}}}')
-    row = arming.arm(airflow.ledger, by, request, "Friday is Independence Day")
-    leases.complete(airflow.ledger, [row], utcnow())
-    page.goto(f"{airflow.url}/delays/?dag_id=source&run_id=run&task_id=wait&map_index=-1")
-    for dag_id, run_id in [("source", "run"), ("target", row.target_run_id)]:
-        link = page.get_by_role("link", name=run_id, exact=True).last
-        expect(link).to_have_attribute("href", f"/team/airflow/dags/{dag_id}/runs/{run_id}")
-    expect(page.get_by_role("main")).to_contain_text("Why the deadline movedFriday is Independence Day")
-    expect(page.get_by_role("main")).to_contain_text(str(2**60 + 1))
-
-
-def test_the_page_follows_airflows_theme_and_time_zone(airflow, page):
+def test_each_tab_shows_the_delays_of_its_heading_also_after_back(airflow, page, frame, key):
+    conf = {"duration": "1d", "key": key}
+    runs = [airflow.trigger("soak", conf, f"manual__2031-03-0{day}T09:00:00+00:00") for day in (4, 5)]
+    for run in runs:
+        run.await_task("wait", "deferred")
+    rows = list(map(airflow.row, runs))
+    page.goto(f"{airflow.url}/dags/approval/plugin/dag_delays")
+    expect(heading(frame, "0 waiting delays")).to_be_visible()
     page.goto(f"{airflow.url}/plugin/delays")
-    frame = page.frame_locator("iframe")
+    expect(button(line_of(frame, rows[0]), "Cancel")).to_be_in_viewport(ratio=1)
+
+    line_of(frame, rows[0]).get_by_role("link", name=runs[0].run_id).click()
+    page.locator("a[href$='/plugin/dag_run_delays']").click()
+    expect(heading(frame, "1 delay")).to_be_visible()
+    expect(frame.get_by_role("searchbox", name="Key", exact=True)).to_be_visible()
+    line_of(frame, rows[0]).get_by_role("link", name="wait").click()
+    page.locator("a[href$='/plugin/task_instance_delays']").click()
+    expect(heading(frame, f"Delay #{rows[0].id}")).to_be_visible()
+
+    page.locator("a[href*='/runs/manual__2031-03-05'][href*='/tasks/wait']").first.click()
+    expect(heading(frame, f"Delay #{rows[1].id}")).to_be_visible()
+    with page.expect_event("framenavigated"):
+        page.evaluate("history.back()")
+    button(frame, "Cancel").click()
+    in_heading = runs["2031-03-05" in page.url]
+    expect(frame.get_by_role("dialog")).to_contain_text(f"run {in_heading.run_id}")
+
+
+def test_the_page_follows_airflows_theme_and_time_zone(airflow, page, frame):
+    page.goto(f"{airflow.url}/plugin/delays")
     expect(frame.locator("html")).to_have_css("color-scheme", "light")
     page.emulate_media(color_scheme="dark")
     expect(frame.locator("html")).to_have_css("color-scheme", "dark")
     page.evaluate("localStorage.setItem('timezone', '\"Europe/Madrid\"')")
     expect(frame.get_by_text("Times are in Europe/Madrid")).to_be_visible()
-
-
-def test_an_outage_of_the_ledger_is_explained_and_passes_by_itself(airflow, page):
-    def rename(old, new):
-        with airflow.ledger.connect() as connection:
-            connection.exec_driver_sql(f"ALTER TABLE {old} RENAME TO {new}")
-
-    rename("workflow_delays", "away")
-    page.goto(f"{airflow.url}/delays/")
-    expect(page.get_by_role("alert")).to_contain_text("airflow delays migrate")
-    rename("away", "workflow_delays")
-    expect(page.get_by_role("heading", name="Falling due")).to_be_visible()
-    expect(page.get_by_role("alert")).to_have_count(0)

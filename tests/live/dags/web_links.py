@@ -1,6 +1,6 @@
-"""Each kind of task that gets the operators' link, and one that does not."""
+"""Each kind of task that gets the operators' link, one that does not, and a target with a param."""
 
-from airflow.sdk import DAG
+from airflow.sdk import DAG, Param
 from recording import after
 
 from airflow_delay_provider import DelayedRunOperator, DelayOperator
@@ -12,3 +12,6 @@ with DAG("links"):
         DelayOperator.partial(task_id="each", **day).expand(key=["a", "b"]),
         DelayedRunOperator(task_id="hand_off", trigger_dag_id="links", **day),
     ] >> after()
+
+with DAG("remind", params={"seats": Param(1, type="integer")}):
+    after()
