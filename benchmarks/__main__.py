@@ -6,7 +6,7 @@ import platform
 import tempfile
 from importlib.metadata import version
 
-from benchmarks import handoff, page, waits
+from benchmarks import handoff, ledger, rest, waits
 
 CASES = {
     case.__name__: case
@@ -21,8 +21,11 @@ CASES = {
         handoff.pending,
         handoff.draining,
         handoff.parked,
+        ledger.nightly,
+        ledger.purge,
+        rest.rest,
     )
-} | {"page": page.main}
+}
 
 parser = argparse.ArgumentParser(description="Measure the provider beside the stock sensor.")
 parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(CASES)} (default: all)")

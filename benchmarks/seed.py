@@ -20,7 +20,8 @@ CLIENTS = 50
 USUAL = {"waiting": 30, "executed": 64, "cancelled": 5, "error": 1}
 
 _NUMBERS = {
-    "sqlite": "(WITH RECURSIVE s(n) AS (SELECT {0} UNION ALL SELECT n + 1 FROM s WHERE n < {1}) SELECT n FROM s)",
+    "sqlite": "(WITH RECURSIVE s(n) AS (SELECT {0} UNION ALL SELECT n + 1 FROM s WHERE n < {1}) "
+    "SELECT n FROM s)",
     "postgresql": "(SELECT generate_series({0}, {1})::bigint AS n)",
     "mysql": "(SELECT seq AS n FROM seq_{0}_to_{1})",
 }
@@ -125,11 +126,20 @@ def seed(
     if with_history:
         statements.append(
             "INSERT INTO workflow_delays_history (delay_id, action, actor, happened_at, new_scheduled_at) "
-            f"SELECT id, 'armed', workflow_id, created_at, scheduled_at FROM workflow_delays WHERE id > {last}"
+            "SELECT id, 'armed', workflow_id, created_at, scheduled_at "
+            f"FROM workflow_delays WHERE id > {last}"
         )
-    # As a migration, which has no limit of time. Servers keep statistics by themselves, and SQLite does not.
+    # As a migration, which has no limit of time.
     with ledger.connect(migrating=True) as connection:
         if ledger.kind == "sqlite":
             connection.exec_driver_sql("PRAGMA cache_size = -500000")
-        for statement in filter(None, [*statements, _ANALYZE.get(ledger.kind)]):
+        for statement in statements:
             connection.execute(sa.text(statement))
+    refresh_statistics(ledger)
+
+
+def refresh_statistics(ledger: Ledger) -> None:
+    """Do now what a server soon would by itself. SQLite would not."""
+    if ledger.kind in _ANALYZE:
+        with ledger.connect(migrating=True) as connection:
+            connection.exec_driver_sql(_ANALYZE[ledger.kind])

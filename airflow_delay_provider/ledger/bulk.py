@@ -31,7 +31,9 @@ def _compile_among(element: _Among, compiler: SQLCompiler, **options: Any) -> st
     return form.format(compiler.process(column, **options), compiler.process(values, **options))
 
 
-def among(column: sa.ColumnElement[Any], values: Collection[int] | Collection[str]) -> sa.ColumnElement[bool]:
+def among(
+    column: sa.ColumnElement[Any], values: Collection[int] | Collection[str | None]
+) -> sa.ColumnElement[bool]:
     """``IN``, with one parameter for all values where a database limits the number of parameters."""
     if not (listed := list(values)):
         return sa.false()

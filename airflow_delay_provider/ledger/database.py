@@ -29,8 +29,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Observer = Callable[[str, Sequence[Delay]], None]
 
-# MariaDB stops using an index for an IN list of 1,000 values.
 BATCH_SIZE = 500
+# For long jobs, where a commit for each batch would cost as much as the rows.
+BULK_SIZE = 2000
 SELECT_DELAYS = sa.select(*(delays.c[name] for name in Delay._fields))
 # How long to wait for a lock, and for a server that has gone silent.
 LOCK_SECONDS = 4
@@ -102,7 +103,9 @@ def atomic(connection: sa.Connection) -> Iterator[None]:
 def _prepare_mysql(connection: Any, _: object) -> None:
     # MySQL's default level locks the gaps between rows, and neighbours then deadlock.
     connection.query("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-    connection.query(f"SET innodb_lock_wait_timeout = {LOCK_SECONDS}")
+    # MariaDB, which alone reads that comment, would stop using an index for an IN list of 1,000 values.
+    only_mariadb = "/*M!100318 , in_predicate_conversion_threshold = 0 */"
+    connection.query(f"SET innodb_lock_wait_timeout = {LOCK_SECONDS} {only_mariadb}")
 
 
 def _prepare_sqlite(connection: Any, _: object) -> None:
@@ -240,7 +243,7 @@ class Transaction:
     def lock(self, ids: Iterable[int], *, skip_locked: bool = False) -> list[Delay]:
         # In the order of their ids, so that two batches cannot deadlock.
         ordered = SELECT_DELAYS.order_by(delays.c.id)
-        queries = (ordered.where(among(delays.c.id, batch)) for batch in batched(sorted(ids)))
+        queries = (ordered.where(among(delays.c.id, batch)) for batch in batched(sorted(ids), BULK_SIZE))
         return [row for query in queries for row in self.lock_found(query, skip_locked=skip_locked)]
 
     def insert(self, table: sa.Table, values: Mapping[str, Any]) -> int:
@@ -250,7 +253,7 @@ class Transaction:
 
     def update(self, rows: Sequence[Delay], **values: Any) -> list[Delay]:
         """Change locked rows alike, and return them as changed."""
-        for batch in batched(rows):
+        for batch in batched(rows, BULK_SIZE):
             self.connection.execute(
                 delays.update().where(among(delays.c.id, [row.id for row in batch])).values(values)
             )

@@ -13,14 +13,13 @@ from airflow_delay_provider.ledger.database import (
     Transaction,
     transactional,
 )
-from airflow_delay_provider.ledger.filters import IS_WAITING
+from airflow_delay_provider.ledger.filters import IS_WAITING, from_queue
 from airflow_delay_provider.ledger.model import Delay, Status
 from airflow_delay_provider.ledger.schema import delays
 
 LEASE = timedelta(seconds=9)
 PATIENCE = timedelta(days=1)
 
-_IS_QUEUED = IS_WAITING & (delays.c.hold_id == 0)
 # Asked for as a range, with both columns in the order, so that every planner reads the queue's index.
 _QUEUE_ORDER = (delays.c.target_dag_id, delays.c.scheduled_at)
 
@@ -57,7 +56,7 @@ def outlook(ledger: Ledger, now: datetime) -> tuple[bool, datetime | None]:
 
 def due_targets(ledger: Ledger, now: datetime) -> Iterator[tuple[datetime, str]]:
     """Yield each target that has a row due, after that row's deadline. It reads one entry for each target."""
-    heads, target = sa.select(*_QUEUE_ORDER).where(_IS_QUEUED).order_by(*_QUEUE_ORDER).limit(1), ""
+    heads, target = from_queue(sa.select(*_QUEUE_ORDER)).order_by(*_QUEUE_ORDER).limit(1), ""
     while found := ledger.read(heads.where(delays.c.target_dag_id > target)):
         target, deadline = found[0]
         if deadline <= now:
@@ -66,7 +65,7 @@ def due_targets(ledger: Ledger, now: datetime) -> Iterator[tuple[datetime, str]]
 
 def due(ledger: Ledger, target: str, now: datetime, limit: int) -> list[Delay]:
     """Return the target's oldest rows that are due and pending."""
-    query = SELECT_DELAYS.where(_IS_QUEUED, delays.c.target_dag_id >= target, delays.c.lease_until.is_(None))
+    query = from_queue(SELECT_DELAYS).where(delays.c.target_dag_id >= target, delays.c.lease_until.is_(None))
     rows = ledger.read_delays(query.order_by(*_QUEUE_ORDER).limit(limit))
     return [row for row in rows if row.target_dag_id == target and row.scheduled_at <= now]
 
@@ -118,8 +117,7 @@ def explain(
     Return the ``start`` for the next batch, and whether there is more to do.
     """
     is_behind = sa.func.coalesce(delays.c.error_message, "") != why
-    query = sa.select(delays.c.id, delays.c.scheduled_at).where(
-        _IS_QUEUED,
+    query = from_queue(sa.select(delays.c.id, delays.c.scheduled_at)).where(
         delays.c.target_dag_id == target,
         delays.c.scheduled_at.between(start, now) if start else delays.c.scheduled_at <= now,
         delays.c.lease_until.is_(None),

@@ -21,6 +21,13 @@ IS_PAUSE = delays.c.target_dag_id.is_(None)
 IS_CHANGED = delays.c.changed_at.between(datetime(2000, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC))
 
 
+def from_queue(query: sa.Select[Any], hold: int | Condition = 0) -> sa.Select[Any]:
+    """Narrow a query to the waiting rows that are in their queues, or that a hold has set aside."""
+    query = query.where(IS_WAITING, delays.c.hold_id == hold if isinstance(hold, int) else hold)
+    # Left to itself, MariaDB reads that index from its start, past every pause.
+    return query.with_hint(delays, "FORCE INDEX (ix_workflow_delays_queue)", "mysql")
+
+
 def unindexed(column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
     """Hide a text column from planners, which can prefer its index to a far narrower one."""
     return column.concat("")

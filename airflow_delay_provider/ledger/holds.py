@@ -9,14 +9,13 @@ from datetime import datetime
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger, Transaction, transactional
-from airflow_delay_provider.ledger.filters import IS_WAITING, Hold
+from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, Transaction, transactional
+from airflow_delay_provider.ledger.filters import IS_WAITING, Hold, from_queue
 from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays, holds
 
 _SELECT = sa.select(*(holds.c[name] for name in Hold._fields)).order_by(holds.c.id)
-_PUT_BACK_AT_ONCE = 4 * BATCH_SIZE
 
 
 def active(source: Ledger | Transaction, now: datetime) -> tuple[Hold, ...]:
@@ -25,7 +24,8 @@ def active(source: Ledger | Transaction, now: datetime) -> tuple[Hold, ...]:
 
 
 def every(ledger: Ledger, *, hold_id: int | None = None) -> list[Hold]:
-    query = _SELECT if hold_id is None else _SELECT.where(holds.c.id == hold_id)
+    # No database takes a larger number, and no hold has this one.
+    query = _SELECT if hold_id is None else _SELECT.where(holds.c.id == max(0, min(hold_id, 2**63 - 1)))
     return [Hold._make(row) for row in ledger.read(query)]
 
 
@@ -77,13 +77,13 @@ def release(tx: Transaction, hold_id: int, now: datetime, actor: str) -> bool:
 
 def put_back(ledger: Ledger, now: datetime) -> bool:
     """Return the oldest rows of each hold that has ended to their queues. Tell whether there were any."""
-    waiting = sa.select(delays.c.hold_id).where(IS_WAITING).order_by(delays.c.hold_id).limit(1)
+    first = sa.select(delays.c.hold_id).order_by(delays.c.hold_id).limit(1)
     hold_id, were_any = 0, False
-    while found := ledger.read(waiting.where(delays.c.hold_id > hold_id)):
+    while found := ledger.read(from_queue(first, delays.c.hold_id > hold_id)):
         hold_id = found[0].hold_id
         if hold_id not in {hold.id for hold in active(ledger, now)}:
-            oldest = sa.select(delays.c.id).where(IS_WAITING, delays.c.hold_id == hold_id)
-            rows = ledger.read(oldest.order_by(delays.c.scheduled_at).limit(_PUT_BACK_AT_ONCE))
+            oldest = from_queue(sa.select(delays.c.id), hold_id)
+            rows = ledger.read(oldest.order_by(delays.c.scheduled_at).limit(BULK_SIZE))
             _put_back(ledger, [row.id for row in rows])
             were_any = True
     return were_any

@@ -7,6 +7,7 @@ or a cancel. An executed row keeps it until its task has ended, so that a task w
 from collections.abc import Collection, Mapping
 from datetime import datetime
 from enum import StrEnum
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -19,7 +20,7 @@ from airflow_delay_provider.ledger.database import (
     Transaction,
     transactional,
 )
-from airflow_delay_provider.ledger.filters import IS_CHANGED, IS_PAUSE, IS_WAITING, unindexed
+from airflow_delay_provider.ledger.filters import IS_CHANGED, IS_PAUSE, IS_WAITING, from_queue, unindexed
 from airflow_delay_provider.ledger.model import Attempt, Delay, Status
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays
@@ -48,17 +49,21 @@ def phase(row: Delay) -> Phase:
     return Phase.SIGNALLED if row.signalled_at else Phase.RESUMED if row.resumed_at else Phase.WAITING
 
 
+def _oldest_first(ledger: Ledger, query: sa.Select[Any]) -> sa.Select[Any]:
+    # Postgres reads an index in order only if the order names its empty column too.
+    order = [delays.c.target_dag_id] if ledger.kind == "postgresql" else []
+    return from_queue(query).where(IS_PAUSE).order_by(*order, delays.c.scheduled_at)
+
+
 def due(ledger: Ledger, by: datetime) -> list[Delay]:
     """Return the oldest pauses that are due ``by`` then, and that no hold has set aside."""
-    query = SELECT_DELAYS.where(IS_WAITING, delays.c.hold_id == 0, IS_PAUSE, delays.c.scheduled_at <= by)
-    return ledger.read_delays(query.order_by(delays.c.scheduled_at).limit(BATCH_SIZE))
+    query = _oldest_first(ledger, SELECT_DELAYS.where(delays.c.scheduled_at <= by))
+    return ledger.read_delays(query.limit(BATCH_SIZE))
 
 
 def next_deadline(ledger: Ledger) -> datetime | None:
-    query = sa.select(delays.c.scheduled_at).where(IS_WAITING, delays.c.hold_id == 0, IS_PAUSE)
-    # Postgres reads an index in order only if the order names its empty column too.
-    order = [delays.c.target_dag_id] if ledger.kind == "postgresql" else []
-    return next((at for (at,) in ledger.read(query.order_by(*order, delays.c.scheduled_at).limit(1))), None)
+    query = _oldest_first(ledger, sa.select(delays.c.scheduled_at))
+    return next((at for (at,) in ledger.read(query.limit(1))), None)
 
 
 def unsettled(ledger: Ledger) -> Selection:

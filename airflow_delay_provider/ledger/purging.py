@@ -9,7 +9,7 @@ import sqlalchemy as sa
 
 from airflow_delay_provider.ledger import locks, queries
 from airflow_delay_provider.ledger.bulk import among
-from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger, Transaction, transactional
+from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, Transaction, transactional
 from airflow_delay_provider.ledger.filters import Condition, Filter, starts_with
 from airflow_delay_provider.ledger.schema import delays, history, holds, notices
 from airflow_delay_provider.ledger.series import purge_mark
@@ -97,7 +97,7 @@ def _delete_delays(
 
 
 def _delete_all(ledger: Ledger, table: sa.Table, conditions: list[Condition]) -> int:
-    query = sa.select(table.c.id).where(*conditions).order_by(table.c.id).limit(BATCH_SIZE)
+    query = sa.select(table.c.id).where(*conditions).order_by(table.c.id).limit(BULK_SIZE)
     deleted = last_id = 0
     while ids := [row.id for row in ledger.read(query.where(table.c.id > last_id))]:
         _delete(ledger, table, ids)

@@ -13,8 +13,15 @@ import sqlalchemy as sa
 
 from airflow_delay_provider.errors import DelayNotFound
 from airflow_delay_provider.ledger.bulk import among
-from airflow_delay_provider.ledger.database import BATCH_SIZE, SELECT_DELAYS, Ledger, atomic, batched
-from airflow_delay_provider.ledger.filters import Condition, Filter, is_held, unindexed
+from airflow_delay_provider.ledger.database import (
+    BATCH_SIZE,
+    BULK_SIZE,
+    SELECT_DELAYS,
+    Ledger,
+    atomic,
+    batched,
+)
+from airflow_delay_provider.ledger.filters import EVERYTHING, Condition, Filter, Scope, is_held, unindexed
 from airflow_delay_provider.ledger.model import Delay, Event, Status
 from airflow_delay_provider.ledger.schema import delays, history
 
@@ -34,11 +41,19 @@ def not_found(delay_id: int) -> DelayNotFound:
     return DelayNotFound(f"there is no delay {delay_id}. Look its id up in the list of delays.")
 
 
-def get_many(ledger: Ledger, ids: Sequence[int]) -> list[Delay]:
-    """Return those of a batch of delays that exist, in the order of ``ids``."""
-    found = ledger.read_delays(SELECT_DELAYS.where(among(delays.c.id, ids))) if ids else []
+def get_many(ledger: Ledger, ids: Sequence[int], *conditions: Condition) -> list[Delay]:
+    """Return those of a batch of delays that exist and match, in the order of ``ids``."""
+    found = ledger.read_delays(SELECT_DELAYS.where(among(delays.c.id, ids), *conditions)) if ids else []
     rows = {row.id: row for row in found}
     return [rows[delay_id] for delay_id in ids if delay_id in rows]
+
+
+def within(ledger: Ledger, ids: Sequence[int], scope: Scope) -> Sequence[int]:
+    """Return those of a batch of ids whose delays are in ``scope``."""
+    if scope == EVERYTHING:
+        return ids
+    query = sa.select(delays.c.id).where(*Filter(ids=tuple(ids), scope=scope).conditions())
+    return [row.id for row in ledger.read(query)]
 
 
 def get(ledger: Ledger, delay_id: int) -> Delay:
@@ -134,13 +149,15 @@ class Selection(Sequence[Delay]):
             self._file.execute("SELECT id FROM chosen WHERE rowid = ?", [positions]).fetchone()[0],
         )
 
-    def id_batches(self, size: int = BATCH_SIZE) -> Iterator[list[int]]:
+    def id_batches(self, size: int | None = None) -> Iterator[list[int]]:
+        """Without a ``size``, only a long job gets large batches, so that a short one shows its progress."""
+        size = size or min(max(BATCH_SIZE, self._size // 20), BULK_SIZE)
         yield from batched(
             (row[0] for row in self._file.execute("SELECT id FROM chosen ORDER BY rowid")), size
         )
 
     def batches(self) -> Iterator[list[Delay]]:
-        return (get_many(self._ledger, ids) for ids in self.id_batches())
+        return (get_many(self._ledger, ids) for ids in self.id_batches(BATCH_SIZE))
 
     def __iter__(self) -> Iterator[Delay]:
         return (row for batch in self.batches() for row in batch)

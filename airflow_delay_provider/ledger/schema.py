@@ -1,5 +1,6 @@
 """The tables as the code uses them. A test holds the migrations to this."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -29,10 +30,13 @@ class Instant(sa.TypeDecorator[datetime]):
         # A plain datetime: MySQL's driver would write a subclass, such as pendulum's, as its str().
         return datetime.combine(value.date(), value.time(), UTC if dialect.name == "postgresql" else None)
 
-    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
-        if value is None:
-            return None
-        return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
+    def result_processor(self, dialect: sa.Dialect, coltype: object) -> Callable[[Any], datetime | None]:
+        # Not process_result_value, which takes several calls for each of a row's many times.
+        if dialect.name == "sqlite":
+            return lambda text: text and datetime.fromisoformat(f"{text}+00:00")
+        if dialect.name == "mysql":
+            return lambda value: value and value.replace(tzinfo=UTC)
+        return lambda value: value and value.astimezone(UTC)
 
 
 _ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")

@@ -122,7 +122,7 @@ def _lock(
     return series, data
 
 
-def _name(attempt: Attempt, entry: Request | Delay, token: str | None) -> str:
+def _name(attempt: Attempt, entry: Request | Delay, token: object) -> str:
     return node_id(f"{attempt.node_id}/{entry.target_dag_id}/{entry.key}#{str(token)[:12]}")
 
 

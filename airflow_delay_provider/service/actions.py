@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 
@@ -18,7 +18,15 @@ from airflow_delay_provider.errors import (
 )
 from airflow_delay_provider.ledger import holds, notices, queries, steering
 from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger
-from airflow_delay_provider.ledger.filters import EVERYTHING, IS_PAUSE, Condition, Filter, Hold, Scope
+from airflow_delay_provider.ledger.filters import (
+    EVERYTHING,
+    IS_PAUSE,
+    Condition,
+    Filter,
+    Hold,
+    Scope,
+    unindexed,
+)
 from airflow_delay_provider.ledger.model import Delay, Status, iso, utcnow
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays
@@ -154,9 +162,10 @@ def _candidates(order: Order, where: Filter, notice: notices.Notice | None) -> l
     return found
 
 
-def _close_ended(ledger: Ledger, rows: Collection[Delay], now: datetime) -> None:
+def _close_ended(ledger: Ledger, ids: Sequence[int], now: datetime) -> None:
     """Close the pauses whose tasks were marked a moment ago, so that no action on them seems to work."""
-    if not (pauses := [row for row in rows if row.is_waiting and not row.target_dag_id]):
+    found = queries.get_many(ledger, ids, unindexed(delays.c.target_dag_id).is_(None))
+    if not (pauses := [row for row in found if row.is_waiting]):
         return
     try:
         states = firing.task_states(pauses)
@@ -213,19 +222,21 @@ def steer(
     for delay_id in where.ids or ():
         if not matches.has(delay_id):
             outcome.miss(delay_id, "not_found")
-    for batch in matches.batches():
-        rows = [row for row in batch if caller.scope.covers(row)]
+    for batch in matches.id_batches():
+        ids = queries.within(ledger, batch, caller.scope)
         if dry_run:
-            changed = {row.id for row in rows if order.action in steering.allowed(row)}
+            changed = {
+                row.id for row in queries.get_many(ledger, ids) if order.action in steering.allowed(row)
+            }
         else:
-            _close_ended(ledger, rows, now)
-            changed = {row.id for row in _carry_out(ledger, order, [row.id for row in rows], caller, notice)}
-            rest = queries.get_many(ledger, [row.id for row in rows if row.id not in changed])
+            _close_ended(ledger, ids, now)
+            changed = {row.id for row in _carry_out(ledger, order, ids, caller, notice)}
+            rest = queries.get_many(ledger, [each for each in ids if each not in changed])
             if again := [row.id for row in rest if row.is_waiting and row.target_dag_id]:
                 _await_starts(ledger, again)
                 changed |= {row.id for row in _carry_out(ledger, order, again, caller, notice)}
-        outcome.changed.add(row.id for row in batch if row.id in changed)
-        for row in queries.get_many(ledger, [row.id for row in batch if row.id not in changed]):
+        outcome.changed.add(each for each in batch if each in changed)
+        for row in queries.get_many(ledger, [each for each in batch if each not in changed]):
             outcome.miss(row.id, _cause(row, order.action) if caller.scope.covers(row) else "forbidden")
         done += len(batch)
         if progress:
@@ -241,7 +252,7 @@ def insist(outcome: Outcome, delay_id: int | None = None) -> None:
             if cause == "starting":
                 raise DelayConflict(
                     f"delay {missed} is being started, so it was not changed. Try again. "
-                    f"Delays with this key that did change: {next(outcome.changed.id_batches(), 'none')}."
+                    f"Delays with this key that did change: {next(outcome.changed.id_batches(20), 'none')}."
                 )
         return
     match outcome.missed_ids.get(delay_id):
@@ -297,22 +308,23 @@ def hold(
     return placed
 
 
+def _may_apply(hold: Hold, scope: Scope) -> bool:
+    theirs = Scope.load(hold.scope)
+    if None not in (scope.team, theirs.team) and scope.team != theirs.team:
+        return False
+    dags = {hold.dag_id} if hold.dag_id else theirs.dags
+    return scope.dags is None or bool(scope.dags if dags is None else scope.dags & dags)
+
+
 def visible_holds(ledger: Ledger, scope: Scope, *, ended: bool = False) -> list[Hold]:
     """Return, oldest first, the holds that can apply to delays in ``scope``."""
-
-    def may_apply(hold: Hold) -> bool:
-        theirs = Scope.load(hold.scope)
-        if None not in (scope.team, theirs.team) and scope.team != theirs.team:
-            return False
-        dags = {hold.dag_id} if hold.dag_id else theirs.dags
-        return scope.dags is None or bool(scope.dags if dags is None else scope.dags & dags)
-
-    return list(filter(may_apply, holds.every(ledger) if ended else holds.active(ledger, ledger.now())))
+    found = holds.every(ledger) if ended else holds.active(ledger, ledger.now())
+    return [hold for hold in found if _may_apply(hold, scope)]
 
 
 def release(ledger: Ledger, caller: Caller, hold_id: int, sees: Scope = EVERYTHING) -> Hold:
     """End a hold. The caller must be able to steer all that it covers."""
-    found = next((hold for hold in visible_holds(ledger, sees, ended=True) if hold.id == hold_id), None)
+    found = next((hold for hold in holds.every(ledger, hold_id=hold_id) if _may_apply(hold, sees)), None)
     if found is None:
         raise HoldNotFound(f"there is no hold {hold_id}. Look its id up in the list of holds.")
     if not caller.scope.includes(Scope.load(found.scope)):

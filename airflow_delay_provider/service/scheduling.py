@@ -11,7 +11,7 @@ from airflow_delay_provider import settings
 from airflow_delay_provider.errors import InvalidArgument, InvalidExecutionTime, InvalidInput
 from airflow_delay_provider.ledger import notices, series
 from airflow_delay_provider.ledger.arming import new_columns
-from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger, without_data
+from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, without_data
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request, iso, utcnow
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.series import IfWaiting, Outcome, Result
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 # With one more row of 1 MiB, and escaped, this stays under MariaDB's default packet of 16 MiB.
 _BATCH_CHARACTERS = 1_000_000
-_LOG_EVERY = 20 * BATCH_SIZE
+_LOG_EVERY = 5 * BULK_SIZE
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,7 +85,7 @@ def _batches(ledger: Ledger, runs: Iterable[DelayedRun], zone: tzinfo) -> Iterat
             checked.add(request.target_dag_id)
         batch.append(request)
         characters += len(request.continuation_data)
-        if len(batch) == BATCH_SIZE or characters > _BATCH_CHARACTERS:
+        if len(batch) == BULK_SIZE or characters > _BATCH_CHARACTERS:
             yield batch
             batch, characters, now = [], 0, ledger.now()
         if number % _LOG_EVERY == 0:

@@ -72,7 +72,7 @@ def test_a_signal_is_kept_until_the_hold_ends(ledger):
 
 @pytest.mark.parametrize("end", ["release", "expiry"])
 def test_at_its_end_the_rows_that_are_due_come_back_oldest_first(ledger, monkeypatch, end):
-    monkeypatch.setattr(holds, "_PUT_BACK_AT_ONCE", 2)
+    monkeypatch.setattr(holds, "BULK_SIZE", 2)
     kinds = ["b", None, "a", "b", None]
     rows = [arm(ledger, seconds=n - 9, target_dag_id=kinds[n]) for n in (3, 1, 4, 0, 2)]
     oldest_first = ids(sorted(rows, key=lambda row: row.scheduled_at))

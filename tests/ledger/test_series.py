@@ -16,6 +16,11 @@ NOW = utcnow()
 hook = DelayHook("admin")
 
 
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(scheduling, "BULK_SIZE", 100)
+
+
 def run(key, hours=9, dag_id="target", **more):
     return DelayedRun(dag_id=dag_id, key=key, at=NOW + hours * HOUR, **more)
 
@@ -140,13 +145,13 @@ def test_a_key_that_went_missing_while_it_was_being_started_can_come_back(ledger
 
 def test_cancel_missing_cancels_nothing_unless_the_iterable_is_read_to_its_end(schedule):
     def broken():
-        yield from (run(f"k{number}") for number in range(501))
+        yield from (run(f"k{number}") for number in range(101))
         raise ConnectionError
 
     schedule([run("old")])
     with pytest.raises(ConnectionError):
         schedule(broken(), cancel_missing=True)
-    assert (len(hours_of()), hours_of("cancelled")) == (501, [])
+    assert (len(hours_of()), hours_of("cancelled")) == (101, [])
 
 
 def test_each_instance_of_a_mapped_caller_cancels_only_what_is_missing_from_its_share(schedule):
@@ -157,7 +162,7 @@ def test_each_instance_of_a_mapped_caller_cancels_only_what_is_missing_from_its_
 
 
 def test_calls_at_once_leave_one_row_for_each_key(schedule):
-    keys = [f"k{number:03}" for number in range(600)]
+    keys = [f"k{number:03}" for number in range(250)]
 
     def call(hours):
         schedule((run(key, hours) for key in keys[:: 1 if hours % 2 else -1]), cancel_missing=True)
@@ -211,7 +216,7 @@ def test_memory_does_not_grow_with_the_number_of_runs(schedule):
     def peak(count):
         return peak_memory(lambda: schedule((run(f"{count}/{n}") for n in range(count)), cancel_missing=True))
 
-    assert peak(1000) * 1.5 > peak(3000)
+    assert peak(600) * 1.5 > peak(2400)
 
 
 @on_sqlite
