@@ -120,8 +120,12 @@ class MariaDB(SqlServer):
     conn_type = "mysql"
     dialect = "mysql+mysqldb"
 
+    def _folders(self) -> list[str]:
+        # A server that starts deletes the temporary tables in its tmpdir, another server's too.
+        return ["--no-defaults", f"--datadir={self.folder}/data", f"--tmpdir={self.folder}"]
+
     def _initialize(self) -> None:
-        self._run("mariadb-install-db", "--no-defaults", f"--datadir={self.folder}/data", "--skip-test-db")
+        self._run("mariadb-install-db", *self._folders(), "--skip-test-db")
         (self.folder / "init.sql").write_text(
             f"CREATE USER IF NOT EXISTS delay IDENTIFIED BY '{PASSWORD}';\nGRANT ALL ON *.* TO delay;\n"
         )
@@ -129,8 +133,7 @@ class MariaDB(SqlServer):
     def _command(self) -> list[str]:
         return [
             "mariadbd",
-            "--no-defaults",
-            f"--datadir={self.folder}/data",
+            *self._folders(),
             f"--socket={self.folder}/socket",
             f"--init-file={self.folder}/init.sql",
             "--bind-address=127.0.0.1",
