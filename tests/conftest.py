@@ -5,6 +5,7 @@ import os
 import sqlite3
 import tempfile
 from contextlib import closing
+from functools import cached_property
 
 import pytest
 
@@ -14,6 +15,7 @@ for _name in [name for name in os.environ if name.startswith("AIRFLOW")]:
 os.environ.update(AIRFLOW_HOME=_home.name, AIRFLOW__CORE__LOAD_EXAMPLES="False")
 
 from airflow_delay_provider.ledger.migrations import migrate  # noqa: E402
+from airflow_delay_provider.ledger.schema import metadata  # noqa: E402
 from airflow_delay_provider.runtime import connection  # noqa: E402
 from devtools.servers import MariaDB, PgBouncer, Postgres, Redis  # noqa: E402
 from tests.support import require  # noqa: E402
@@ -58,14 +60,17 @@ class Database:
     """An empty database, as an Airflow Connection and as somewhere to run a script."""
 
     def __init__(self, kind, request, folder):
-        self.kind = kind
-        if kind == "sqlite":
-            self.connection = {"conn_type": "sqlite", "host": str(folder / "ledger.db")}
-        else:
-            self.server = request.getfixturevalue(kind)
-            self.connection = self.server.airflow_connection(self.server.create_database())
+        self.kind, self.folder, self.has_run_a_script = kind, folder, False
+        self.server = None if kind == "sqlite" else request.getfixturevalue(kind)
+
+    @cached_property
+    def connection(self):
+        if self.server:
+            return self.server.airflow_connection(self.server.create_database())
+        return {"conn_type": "sqlite", "host": str(self.folder / "ledger.db")}
 
     def run_script(self, script):
+        self.has_run_a_script = True
         if self.kind == "sqlite":
             with closing(sqlite3.connect(self.connection["host"])) as database:
                 database.executescript(script)
@@ -97,9 +102,23 @@ def use_connection(monkeypatch):
     connection._open.cache_clear()
 
 
+@pytest.fixture(scope="session")
+def spare_ledgers():
+    """Each server's migrated database from the last test. Making one takes longer than most tests."""
+    return {}
+
+
 @pytest.fixture
-def ledger(database, use_connection):
-    """A migrated ledger on each database, which ``DelayHook`` uses too."""
+def ledger(database, use_connection, spare_ledgers):
+    """An empty ledger on each database, which ``DelayHook`` uses too. Its ids may start anywhere."""
+    if spare := spare_ledgers.pop(database.kind, None):
+        database.connection = spare
     ledger = use_connection(database.connection)
-    migrate(ledger)
-    return ledger
+    if not spare:
+        migrate(ledger)
+    yield ledger
+    if database.server and not database.has_run_a_script:
+        with ledger.connect() as live:
+            for table in metadata.sorted_tables:
+                live.execute(table.delete())
+        spare_ledgers[database.kind] = database.connection

@@ -211,7 +211,7 @@ class Ledger:
         now = time.monotonic()
         if self.kind != "sqlite" or now - self._wrote_at > 0.1:
             self._writing_since = now
-        elif now - self._writing_since > 0.7:
+        elif now - self._writing_since > 0.5:
             time.sleep(0.12)
             self._writing_since = time.monotonic()
         yield

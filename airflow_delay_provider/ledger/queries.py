@@ -2,11 +2,14 @@
 
 import sqlite3
 import weakref
+from array import array
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import datetime
+from itertools import chain
+from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -127,9 +130,14 @@ class Selection(Sequence[Delay]):
     def where(cls, ledger: Ledger, *conditions: Condition) -> "Selection":
         """Select what matches at this moment, earliest deadline first."""
         query = sa.select(delays.c.id).where(*conditions).order_by(delays.c.scheduled_at, delays.c.id)
-        # Postgres streams only inside a transaction. SQLite would take its write lock for one.
-        with ledger.connect() as live, atomic(live) if ledger.kind == "postgresql" else nullcontext():
-            return cls(ledger, live.scalars(query.execution_options(yield_per=10_000)))
+        # The ids are first only copied, which is quick, because a read keeps SQLite's writers waiting.
+        with TemporaryFile() as copy:
+            # Postgres streams only inside a transaction. SQLite would take its write lock for one.
+            with ledger.connect() as live, atomic(live) if ledger.kind == "postgresql" else nullcontext():
+                for ids in live.scalars(query.execution_options(yield_per=10_000)).partitions():
+                    copy.write(array("q", ids))
+            copy.seek(0)
+            return cls(ledger, chain.from_iterable(iter(lambda: array("q", copy.read(80_000)), array("q"))))
 
     def add(self, ids: Iterable[int]) -> None:
         self._size += self._file.executemany("INSERT OR IGNORE INTO chosen VALUES (?)", zip(ids)).rowcount

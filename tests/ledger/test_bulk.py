@@ -10,6 +10,7 @@ from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.service import actions
 from tests.support import DAY, HOUR, arm, arm_many, attempt, end_task, fire, ids, on_sqlite, peak_memory
 
+NO_ID = 10**9
 hook = DelayHook("admin")
 
 
@@ -30,7 +31,7 @@ def test_every_filter_selects_the_same_for_a_list_and_for_a_dry_run(ledger):
         ({"key_prefix": "x/"}, [0, 1]),
         ({"status": "Overdue"}, [0]),
         ({"due_from": utcnow(), "due_before": utcnow() + 2 * HOUR}, [1]),
-        ({"ids": [rows[2].id, 999]}, [2]),
+        ({"ids": [rows[2].id, NO_ID]}, [2]),
         ({"ids": []}, []),
     ]:
         expected = [rows[n] for n in positions]
@@ -58,14 +59,14 @@ def test_an_outcome_accounts_for_every_id(ledger):
     free, fired = arm(ledger), fire(ledger, arm(ledger, seconds=-1))
     forbidden, hidden = (arm(ledger, attempt(dag_id=name)) for name in ("readable", "secret"))
     where = Filter(
-        ids=(*ids([free, fired, forbidden, hidden]), 999), scope=Scope(frozenset({"dag", "readable"}))
+        ids=(*ids([free, fired, forbidden, hidden]), NO_ID), scope=Scope(frozenset({"dag", "readable"}))
     )
     caller, progress = actions.Caller("limited", Scope(frozenset({"dag"}))), []
     outcome = actions.steer(
         ledger, actions.Order("cancel"), where, caller, progress=lambda *n: progress.append(n)
     )
     assert (ids(outcome.changed), progress) == ([free.id], [(3, 3)])
-    causes = {fired.id: "executed", forbidden.id: "forbidden", hidden.id: "not_found", 999: "not_found"}
+    causes = {fired.id: "executed", forbidden.id: "forbidden", hidden.id: "not_found", NO_ID: "not_found"}
     assert outcome.missed_ids == causes
 
 
