@@ -1,5 +1,6 @@
 """Builders that the tiers share."""
 
+import gc
 import json
 import os
 import random
@@ -106,12 +107,19 @@ def keep_keepers_off(ledger, length=timedelta(days=1)):
 
 
 def peak_memory(work):
+    """Garbage is collected at once, or the figure would depend on how much the tests before have loaded."""
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.collect()
+    gc.set_threshold(700, 0, 0)
     tracemalloc.start()
     try:
         work()
         return tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
 
 
 class Race:

@@ -36,12 +36,14 @@ SELECT_DELAYS = sa.select(*(delays.c[name] for name in Delay._fields))
 # How long to wait for a lock, and for a server that has gone silent.
 LOCK_SECONDS = 4
 SILENCE_SECONDS = 30
+# After this, a server takes the locks of a client that has frozen. MySQL cannot.
+IDLE_SECONDS = 10
 
-# SET LOCAL, because PgBouncer keeps no setting of a session. A frozen client loses its locks.
+# SET LOCAL, because PgBouncer keeps no setting of a session.
 _BEGIN = {
     "sqlite": "BEGIN IMMEDIATE",
     "postgresql": f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; "
-    "SET LOCAL idle_in_transaction_session_timeout = '10s'",
+    f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'",
     "mysql": "BEGIN",
 }
 _DATA = ("continuation_data", "signal_data")
@@ -103,9 +105,11 @@ def atomic(connection: sa.Connection) -> Iterator[None]:
 def _prepare_mysql(connection: Any, _: object) -> None:
     # MySQL's default level locks the gaps between rows, and neighbours then deadlock.
     connection.query("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-    # MariaDB, which alone reads that comment, would stop using an index for an IN list of 1,000 values.
-    only_mariadb = "/*M!100318 , in_predicate_conversion_threshold = 0 */"
-    connection.query(f"SET innodb_lock_wait_timeout = {LOCK_SECONDS} {only_mariadb}")
+    # MariaDB alone reads the comment. It would stop using an index for an IN list of 1,000 values.
+    connection.query(
+        f"SET innodb_lock_wait_timeout = {LOCK_SECONDS} "
+        f"/*M!100318 , in_predicate_conversion_threshold = 0, idle_transaction_timeout = {IDLE_SECONDS} */"
+    )
 
 
 def _prepare_sqlite(connection: Any, _: object) -> None:

@@ -214,7 +214,8 @@ def test_large_data_is_split_into_batches_that_the_server_takes(schedule):
 @on_sqlite
 def test_memory_does_not_grow_with_the_number_of_runs(schedule):
     def peak(count):
-        return peak_memory(lambda: schedule((run(f"{count}/{n}") for n in range(count)), cancel_missing=True))
+        runs = (run(f"k{number}") for number in range(count))
+        return peak_memory(lambda: schedule(runs, attempt(task_id=str(count)), cancel_missing=True))
 
     assert peak(600) * 1.5 > peak(2400)
 

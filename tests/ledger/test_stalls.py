@@ -17,6 +17,7 @@ from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.firing import Claim
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.service import health
+from devtools.processes import wait_until
 from tests.support import GRACE, HOUR, arm, arm_many, fire, ids, lease, on_sqlite
 
 hook = DelayHook("admin")
@@ -59,6 +60,16 @@ def test_a_frozen_server_is_given_up_on_and_used_again_once_it_thaws(impatient, 
     finally:
         database.server.child.signal(signal.SIGCONT)
     assert ids(hook.cancel(row.id)) == [row.id]
+
+
+@pytest.mark.parametrize("database", ["mariadb"], indirect=True)
+def test_a_client_that_freezes_loses_its_locks(ledger, monkeypatch):
+    monkeypatch.setattr(ledger_database, "IDLE_SECONDS", 1)
+    ledger.engine.dispose()
+    row = arm(ledger, seconds=-1)
+    with pytest.raises(DelayError, match=r"^SCHEDULE_ERROR: "), locked(ledger, row):
+        wait_until(lambda: not fire(ledger, row).is_waiting, "the row to fire", timeout=20)
+    assert hook.get(row.id).status == "executed"
 
 
 @on_sqlite

@@ -1,0 +1,53 @@
+"""How much work the databases do, which unlike a time is the same on every machine."""
+
+import sqlalchemy as sa
+
+from benchmarks.ledger import DAY, keepers_queries
+from benchmarks.seed import USUAL, seed
+from tests.support import arm_as_task, attempt
+
+
+def statements_of(ledger, work):
+    statements = []
+
+    def note(_connection, _cursor, statement, parameters, *_):
+        statements.append((statement, parameters))
+
+    sa.event.listen(ledger.engine, "before_cursor_execute", note)
+    work()
+    sa.event.remove(ledger.engine, "before_cursor_execute", note)
+    return statements
+
+
+def effort(ledger, statement, parameters):
+    """Return about how many entries of tables and indexes a query goes through."""
+    with ledger.connect() as live:
+        if ledger.kind == "sqlite":
+            steps = []
+            live.connection.set_progress_handler(lambda: steps.append(1), 10)
+            live.exec_driver_sql(statement, parameters).all()
+            return len(steps)
+        if ledger.kind == "mysql":
+            live.exec_driver_sql("FLUSH STATUS")
+            live.exec_driver_sql(statement, parameters).all()
+            counters = dict(live.exec_driver_sql("SHOW SESSION STATUS LIKE 'Handler%%'").all())
+            return sum(int(n) for name, n in counters.items() if "_read_" in name or "icp_attempts" in name)
+        explained = live.exec_driver_sql(f"EXPLAIN (ANALYZE, BUFFERS, FORMAT JSON) {statement}", parameters)
+        plan = explained.scalar()[0]["Plan"]
+        return 20 * (plan["Shared Hit Blocks"] + plan["Shared Read Blocks"])
+
+
+def test_the_keepers_queries_pass_over_no_closed_pending_or_held_back_rows(ledger):
+    seed(ledger, 10_000, percent=USUAL)
+    seed(ledger, 10_000, target_dag_id="pending")
+    seed(ledger, 10_000, target_dag_id="paused", first_due=-2 * DAY, spread=DAY)
+    seed(ledger, 20, target_dag_id="other", first_due=-DAY / 2, spread=DAY / 4)
+    efforts = {
+        name: max(effort(ledger, *each) for each in statements_of(ledger, query))
+        for name, query in keepers_queries(ledger).items()
+    }
+    assert {name: entries for name, entries in efforts.items() if entries > 1000} == {}
+
+
+def test_an_arming_with_a_key_takes_at_most_six_round_trips(ledger):
+    assert len(statements_of(ledger, lambda: arm_as_task(ledger, attempt()))) <= 6
