@@ -22,7 +22,7 @@ from airflow_delay_provider.ledger.database import (
     transactional,
     without_data,
 )
-from airflow_delay_provider.ledger.filters import IS_WAITING, unindexed
+from airflow_delay_provider.ledger.filters import IS_WAITING, Condition, unindexed
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request, Status, node_id
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays
@@ -102,14 +102,18 @@ def _withdraw(tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str,
     return len(cancelled)
 
 
+def _sharing_keys_with(requests: Sequence[Request]) -> list[Condition]:
+    keys, clients = {each.key for each in requests}, {each.client_id for each in requests}
+    return [among(delays.c.key, keys), among(delays.c.client_id, clients)]
+
+
 def _lock(
     tx: Transaction, attempt: Attempt, requests: Sequence[Request]
 ) -> tuple[dict[Any, list[Delay]], dict[int, str]]:
     """Return the rows of each request's series, and the data of those that wait."""
     locks.take(tx, f"series/{attempt.dag_id}/{attempt.task_id}")
     query = SELECT_DELAYS.add_columns(sa.case((IS_WAITING, delays.c.continuation_data))).where(
-        among(delays.c.key, {request.key for request in requests}),
-        among(delays.c.client_id, {request.client_id for request in requests}),
+        *_sharing_keys_with(requests),
         unindexed(delays.c.dag_id) == attempt.dag_id,
         delays.c.task_id == attempt.task_id,
         _IS_IN_A_SERIES,
@@ -129,15 +133,14 @@ def _name(attempt: Attempt, entry: Request | Delay, token: object) -> str:
 def _insert(tx: Transaction, attempt: Attempt, requests: Sequence[Request]) -> list[Delay]:
     if not requests:
         return []
-    fresh = {}
-    for request in requests:
-        columns = new_columns(attempt, request) | {"requested_at": request.scheduled_at}
-        name = _name(attempt, request, columns["token"])
-        fresh[name] = columns | {"delay_node_id": name}
-    bulk.insert(tx.connection, delays, list(fresh.values()))
-    own = delays.c.workflow_id == attempt.workflow_id, among(delays.c.delay_node_id, fresh)
-    ids = dict(tx.read(sa.select(delays.c.delay_node_id, delays.c.id).where(*own)))
-    return [Delay(id=ids[name], **without_data(columns)) for name, columns in fresh.items()]
+    fresh = [new_columns(attempt, request) for request in requests]
+    for request, columns in zip(requests, fresh, strict=True):
+        columns["requested_at"] = request.scheduled_at
+        columns["delay_node_id"] = _name(attempt, request, columns["token"])
+    bulk.insert(tx.connection, delays, fresh)
+    # By key, not by run: Postgres takes a run for a few rows, and would read all of them for each batch.
+    ids = dict(tx.read(sa.select(delays.c.token, delays.c.id).where(*_sharing_keys_with(requests))))
+    return [Delay(id=ids[columns["token"]], **without_data(columns)) for columns in fresh]
 
 
 def _was_purged(

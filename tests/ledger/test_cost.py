@@ -4,7 +4,7 @@ import sqlalchemy as sa
 
 from benchmarks.ledger import DAY, keepers_queries
 from benchmarks.seed import USUAL, seed
-from tests.support import arm_as_task, attempt
+from tests.support import arm_as_task, arm_many, attempt
 
 
 def statements_of(ledger, work):
@@ -51,3 +51,11 @@ def test_the_keepers_queries_pass_over_no_closed_pending_or_held_back_rows(ledge
 
 def test_an_arming_with_a_key_takes_at_most_six_round_trips(ledger):
     assert len(statements_of(ledger, lambda: arm_as_task(ledger, attempt()))) <= 6
+
+
+def test_a_batch_of_runs_reads_none_of_the_batches_before_it(ledger):
+    seed(ledger, 20_000, target_dag_id="pending")
+    arm_many(ledger, 5000, prefix="earlier")
+    statements = statements_of(ledger, lambda: arm_many(ledger, 5, prefix="last"))
+    reads = [each for each in statements if each[0].startswith("SELECT workflow_delays.")]
+    assert max(effort(ledger, *each) for each in reads) < 1000
