@@ -89,10 +89,6 @@ class Promises(RuleBasedStateMachine):
             by = attempt(run_id=f"run{number}", triggered_at=self.now)
             self.tasks[number] = Task(by, self.arm(number, by, span), self.now + span)
 
-    @rule(span=SPANS)
-    def time_passes(self, span):
-        self.now += span
-
     @rule(number=TASKS, span=SPANS, fails_early=st.booleans())
     def retry(self, number, span, fails_early):
         if (task := self.tasks[number]).has_ended:
@@ -158,7 +154,7 @@ class Promises(RuleBasedStateMachine):
 
     @rule(client=CLIENTS, span=SPANS)
     def hold(self, client, span):
-        wanted = Hold(0, client, None, None, None, "admin", None, self.tick(), self.now + span)
+        wanted = Hold(0, client, None, None, None, "admin", None, self.tick(), self.now + 5 * span)
         self.holds.append(holds.place(self.ledger, wanted)[0])
 
     @rule()
@@ -178,8 +174,9 @@ class Promises(RuleBasedStateMachine):
     def triggers_of_old_tries_fire(self):
         firing.fire(self.ledger, self.stale_claims, self.tick(), GRACE)
 
-    @rule(crash=st.sampled_from([None, None, "before the run exists", "after the run exists"]))
-    def keeper_works(self, crash):
+    @rule(after=SPANS, crash=st.sampled_from([None, "before the run exists", "after the run exists"]))
+    def keeper_works(self, after, crash):
+        self.now += after
         ledger, now = self.ledger, self.tick()
         abandoned = delayed_runs.abandoned(ledger, now)
         delayed_runs.complete(ledger, [row for row in abandoned if row.token in self.runs], now)
@@ -210,14 +207,14 @@ class Promises(RuleBasedStateMachine):
 
     def teardown(self):
         """Nothing is lost: given time and a keeper, all that waits fires."""
-        self.now += timedelta(days=1)
-        self.keeper_works(crash=None)
-        self.the_ledger_keeps_the_promises()
+        for after in (timedelta(seconds=10), timedelta(seconds=60), timedelta(days=1)):
+            self.keeper_works(after, crash=None)
+            self.the_ledger_keeps_the_promises()
         assert {task.state for task in self.tasks.values()} <= {"executed", "cancelled"}
 
 
 @on_sqlite
 def test_no_delay_is_early_lost_doubled_or_fired_after_a_cancel(ledger):
-    limits = {"max_examples": 40, "stateful_step_count": 30, "deadline": None}
+    limits = {"max_examples": 60, "stateful_step_count": 15, "deadline": None}
     seeded = settings(**limits, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
     run_state_machine_as_test(lambda: Promises(ledger), settings=seeded)
