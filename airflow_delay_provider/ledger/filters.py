@@ -21,11 +21,16 @@ IS_PAUSE = delays.c.target_dag_id.is_(None)
 IS_CHANGED = delays.c.changed_at.between(datetime(2000, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC))
 
 
+def _by_queue_index(query: sa.Select[Any]) -> sa.Select[Any]:
+    # Left to itself, MariaDB takes another index, or reads this one from its start, past every pause.
+    return query.with_hint(delays, "FORCE INDEX (ix_workflow_delays_queue)", "mysql")
+
+
 def from_queue(query: sa.Select[Any], hold: int | Condition = 0) -> sa.Select[Any]:
     """Narrow a query to the waiting rows that are in their queues, or that a hold has set aside."""
-    query = query.where(IS_WAITING, delays.c.hold_id == hold if isinstance(hold, int) else hold)
-    # Left to itself, MariaDB reads that index from its start, past every pause.
-    return query.with_hint(delays, "FORCE INDEX (ix_workflow_delays_queue)", "mysql")
+    return _by_queue_index(query).where(
+        IS_WAITING, delays.c.hold_id == hold if isinstance(hold, int) else hold
+    )
 
 
 def unindexed(column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
@@ -205,14 +210,20 @@ class Filter:
             [self] if self.status or self.is_narrow else [replace(self, status=each.value) for each in Status]
         )
 
-    def parts(self) -> list[list[Condition]]:
-        """Split the matches into parts that each lie in one index, where no index serves an OR."""
+    def parts(self, query: sa.Select[Any], most: int | None = None) -> list[sa.Select[Any]]:
+        """Split a query of the matches into parts that each read one index, since no index serves an OR.
+
+        :param most: How many rows are needed of each part, in the query's order.
+        """
         if self.is_narrow or (self.dag_id is None and self.target_dag_id is None):
-            return [self.conditions()]
-        rest, parts = replace(self, dag_id=None).conditions(), []
+            return [query.where(*self.conditions()).limit(most)]
+        query, parts = query.where(*replace(self, dag_id=None).conditions()), []
         if self.dag_id is not None:
-            parts.append([*rest, delays.c.dag_id == self.dag_id])
-            rest += [delays.c.target_dag_id == self.dag_id, delays.c.dag_id != self.dag_id]
+            parts.append(query.where(delays.c.dag_id == self.dag_id).limit(most))
+            query = query.where(delays.c.target_dag_id == self.dag_id, delays.c.dag_id != self.dag_id)
         # The index of targets begins with the status and the hold.
-        rest += [] if self.status else [delays.c.status.in_([status.value for status in Status])]
-        return [*parts, [*rest, delays.c.hold_id == 0], [*rest, delays.c.hold_id > 0]]
+        statuses = [self.status] if self.status else [status.value for status in Status]
+        query = _by_queue_index(query).where(delays.c.status.in_(statuses))
+        # It has no order across holds. Asked for one, planners would search another index to its end.
+        set_aside = query.where(delays.c.hold_id > 0).order_by(None)
+        return [*parts, query.where(delays.c.hold_id == 0).limit(most), set_aside]

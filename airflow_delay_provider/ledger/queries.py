@@ -103,12 +103,13 @@ def search(
         return ledger.read_delays(ordered(SELECT_DELAYS.where(*where.conditions())).offset(offset))
     # The page is picked from indexes alone, by merging the heads of sorted lists. Only its rows are read.
     filters = where.by_status() if names[0] == "scheduled_at" else [where]
-    entries = ordered(sa.select(*(delays.c[name] for name in names))).limit(offset + limit)
-    if names[0] == "key" and where.status and not (where.due_from or where.due_before or where.held):
+    entries = ordered(sa.select(*(delays.c[name] for name in names)))
+    has_a_range = where.dag_id or where.target_dag_id or where.due_from or where.due_before or where.held
+    if names[0] == "key" and where.status and not has_a_range:
         # Planners would read every row of the status for its key, where the keys' index has the status too.
         entries = entries.where(unindexed(delays.c.status) == where.status)
         filters = [replace(where, status=None)]
-    heads = (entries.where(*part).subquery().select() for each in filters for part in each.parts())
+    heads = (part.subquery().select() for each in filters for part in each.parts(entries, offset + limit))
     merged = sa.union_all(*heads).subquery()
     page = ordered(merged.select(), merged).limit(limit).offset(offset).subquery()
     query = SELECT_DELAYS.join_from(delays, page, page.c.id == delays.c.id)
@@ -182,7 +183,7 @@ def _tallies(
         query = sa.select(sa.literal(str(group)), sa.func.count())
     else:
         query = sa.select(group.label("tally"), sa.func.count()).group_by(sa.text("tally"))
-    return [query.select_from(delays).where(*part, *conditions) for part in where.parts()]
+    return where.parts(query.select_from(delays).where(*conditions))
 
 
 def _add_up(ledger: Ledger, tallies: Sequence[sa.Select[Any]]) -> Counter[Any]:
