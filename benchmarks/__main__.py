@@ -6,23 +6,23 @@ import platform
 import tempfile
 from importlib.metadata import version
 
-from benchmarks import handoff, page, waits
+from benchmarks import handoff, keeper, waits
 
 CASES = {
     case.__name__: case
     for case in (
         waits.one,
-        waits.together,
+        keeper.together,
+        keeper.parked,
+        keeper.without_triggerer,
         waits.cpu,
         waits.waiting,
-        waits.full,
         waits.steered,
         waits.imports,
         handoff.pending,
         handoff.draining,
-        handoff.parked,
     )
-} | {"page": page.main}
+}
 
 parser = argparse.ArgumentParser(description="Measure the provider beside the stock sensor.")
 parser.add_argument("cases", nargs="*", metavar="CASE", help=f"any of: {', '.join(CASES)} (default: all)")

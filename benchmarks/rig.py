@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,8 @@ import psutil
 import sqlalchemy as sa
 
 import airflow_delay_provider
-from airflow_delay_provider.ledger import arming
+from airflow_delay_provider.ledger import arming, queries, steering
+from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import Attempt, Request, utcnow
 from benchmarks.seed import new_ledger
 from devtools.airflow import Airflow, Run
@@ -36,6 +37,9 @@ def cpu_seconds(*children: Child) -> float:
 
 
 class Rig:
+    # A little over what a worker launch takes on two cores.
+    seconds_per_launch = 0.2
+
     def __init__(self, airflow: Airflow, postgres: Postgres, mariadb: MariaDB) -> None:
         self.airflow, self.postgres, self.mariadb = airflow, postgres, mariadb
         url = postgres.url(postgres.create_database())
@@ -69,6 +73,56 @@ class Rig:
         query = "SELECT * FROM task_instance WHERE run_id = :run AND task_id = :task"
         return self.sql(query, run=run.run_id, task=task_id)[0]
 
+    def deadline(self, run: Run) -> datetime:
+        """Wait until the run's task has deferred, and return the deadline in its trigger."""
+        query = (
+            "SELECT kwargs FROM trigger t JOIN task_instance ti ON ti.trigger_id = t.id WHERE run_id = :run"
+        )
+        kwargs = json.loads(wait_until(lambda: self.sql(query, run=run.run_id), "the deferral")[0][0])
+        if "scheduled_at" in kwargs:
+            return datetime.fromisoformat(kwargs["scheduled_at"])
+        return datetime.fromtimestamp(kwargs["moment"]["__data__"]["timestamp"], UTC)
+
+    def lateness(self, run: Run, deadline: datetime) -> float:
+        started = wait_until(lambda: self.task(run, "after").start_date, "the next task", 300)
+        return float((started - deadline).total_seconds())
+
+    def time_action(self, action: str, phase: float) -> float:
+        """Return the seconds from an action on a long delay to the end of its task."""
+        run = self.airflow.trigger("long_ours")
+        self.deadline(run)
+        time.sleep(2 + phase)
+        (row,) = queries.search(self.ledger, Filter(dag_id=run.dag_id, run_id=run.run_id))
+        getattr(steering, action)(self.ledger, [row.id], acted := utcnow(), "bench", None)
+        self.await_end(run)
+        return float((self.task(run, "wait").end_date - acted).total_seconds())
+
+    def copy_parked_runs(self, dag_id: str, copies: int) -> None:
+        """Multiply a DAG's parked runs in Airflow's database. The copies share a trigger that never runs."""
+
+        def copy(table: str, changes: Mapping[str, str]) -> None:
+            names = [column["name"] for column in sa.inspect(self.metadata).get_columns(table)]
+            names = [name for name in names if name != "id" or name in changes]
+            values = ({"run_id": "run_id || '_' || copy", **changes}.get(name, name) for name in names)
+            self.sql(
+                f"INSERT INTO {table} ({', '.join(names)}) SELECT {', '.join(values)} "
+                f"FROM {table}, generate_series(1, {copies}) AS copy WHERE dag_id = :dag",
+                dag=dag_id,
+            )
+
+        trigger = self.one(
+            "INSERT INTO trigger (classpath, kwargs, created_date, queue) "
+            "VALUES ('', '{}', now(), 'none') RETURNING id"
+        )
+        self.airflow.kill("scheduler")
+        copy("dag_run", {})
+        copy(
+            "task_instance",
+            {"id": "gen_random_uuid()", "trigger_id": f"CASE WHEN state = 'deferred' THEN {trigger} END"},
+        )
+        self.sql("ANALYZE")
+        self.airflow.launch("scheduler")
+
     def forget_runs(self, dag_id: str) -> None:
         self.sql("DELETE FROM dag_run WHERE dag_id = :dag", dag=dag_id)
 
@@ -93,7 +147,7 @@ class Rig:
             trigger: Any = DateTimeTrigger(deadline, end_from_trigger=True)
             if side == "ours":
                 by = Attempt(dag_id, ti.run_id, "wait", ti.map_index, str(ti.id), 1, 0, deadline)
-                row = arming.arm(self.ledger, by, Request(by.node_id, utcnow(), deadline, 1, "days", "{}", 0))
+                row = arming.arm(self.ledger, by, Request(utcnow(), deadline, 1, "days", "{}", 0))
                 trigger = DelayTrigger(row.id, row.ti_id, deadline.isoformat(), True, False)
             classpath, kwargs = trigger.serialize()
             parked.append({"id": ti.id, "classpath": classpath, "kwargs": json.dumps(serialize(kwargs))})
@@ -135,7 +189,6 @@ def running_rig(settings: Mapping[str, object] | None = None) -> Iterator[Rig]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536), most))
     settings = {
         "core.max_map_length": 10_000,
-        "dag_processor.min_file_process_interval": 3600,
         **(settings or {}),
     }
     with (

@@ -1,4 +1,4 @@
-"""``make soak``: many delays under seeded random kills. Lost, doubled and early must all be 0."""
+"""``make soak``: many delays under seeded random kills and actions. Every fault's count must be 0."""
 
 import argparse
 import json
@@ -8,13 +8,14 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from pathlib import Path
 
 from airflow_delay_provider.ledger import queries, steering
+from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from benchmarks.rig import Rig
-from devtools.airflow import COMPONENTS, Airflow
+from devtools.airflow import COMPONENTS, Airflow, Run
 from devtools.processes import wait_until
 from devtools.servers import MariaDB, Postgres
 
@@ -25,8 +26,6 @@ SETTINGS = {
     "scheduler.task_instance_heartbeat_timeout": 45,
     "scheduler.task_queued_timeout": 90,
     "scheduler.task_queued_timeout_check_interval": 15,
-    "scheduler.max_dagruns_per_loop_to_schedule": 60,
-    "dag_processor.min_file_process_interval": 3600,
 }
 WAVE = 50
 
@@ -37,26 +36,44 @@ class Soak:
         self.keys: list[str] = []
         self.cancelled: set[str] = set()
         self.kills: Counter[str] = Counter()
+        self.actions: Counter[str] = Counter()
+        # What the soak itself knows of each deadline, apart from what the ledger says.
+        self.not_before: dict[str, datetime] = {}
+        self.seconds: dict[str, float] = {}
 
     def launch_wave(self, size: int) -> None:
         """Start delays: half of them pause a run, and half are delayed runs."""
         seconds = {f"d{len(self.keys) + n}": round(self.dice.uniform(1, 40), 2) for n in range(size)}
         keys = list(seconds)
+        self.seconds |= seconds
+        self.not_before |= {key: utcnow() + timedelta(seconds=seconds[key]) for key in keys}
         for key in keys[::2]:
             self.rig.airflow.trigger("soak_pause", {"seconds": seconds[key]}, run_id=key)
         self.rig.airflow.trigger("soak_schedule", {"delays": {key: seconds[key] for key in keys[1::2]}})
         self.keys += keys
 
-    def cancel_the_next_due(self) -> None:
-        rows = queries.search(self.rig.ledger, queries.Filter(status="waiting"), limit=2)
-        ids = [row.id for row in rows]
-        self.cancelled |= {
-            str(row.key) for row in steering.cancel(self.rig.ledger, ids, utcnow(), "soak", None)
-        }
+    def steer(self) -> None:
+        """Act on the delays that are next due, so that the actions race their deadlines."""
+        ledger = self.rig.ledger
+        for row in queries.search(ledger, Filter(status="waiting"), limit=8):
+            action, key, now = self.dice.choice(["cancel", "resume", "reschedule"]), str(row.key), utcnow()
+            to = [now + timedelta(seconds=self.dice.uniform(1, 20))] if action == "reschedule" else []
+            if getattr(steering, action)(ledger, [row.id], *to, now, "soak", None):
+                self.actions[action] += 1
+                self.not_before[key] = to[0] if to else min(now, self.not_before[key])
+                if action == "cancel":
+                    self.cancelled.add(key)
+        # A clear after the firing rightly fires again, so these are far enough from their deadlines.
+        later = Filter(status="waiting", dag_id="soak_pause", due_from=utcnow() + timedelta(seconds=15))
+        for row in [row for row in queries.search(ledger, later) if not row.changed_at][:2]:
+            now = utcnow()
+            Run(self.rig.airflow, row.dag_id, row.run_id).clear("wait")
+            self.actions["clear"] += 1
+            self.not_before[str(row.key)] = now + timedelta(seconds=self.seconds[str(row.key)])
 
     def kill_something(self) -> None:
         victim = self.dice.choice(
-            ["triggerer", "triggerer", "scheduler", "api-server", "ledger", "everything"]
+            ["triggerer", "scheduler", "api-server", "api-server", "ledger", "everything"]
         )
         names = {"ledger": (), "everything": COMPONENTS}.get(victim, (victim,))
         hits_ledger = victim in ("ledger", "everything")
@@ -72,10 +89,10 @@ class Soak:
 
     def unfinished(self) -> int:
         runs = "SELECT count(*) FROM dag_run WHERE dag_id LIKE 'soak%' AND state IN ('queued', 'running')"
-        return self.rig.one(runs) + queries.count(self.rig.ledger, queries.Filter(status="waiting"))
+        return self.rig.one(runs) + queries.count(self.rig.ledger, Filter(status="waiting"))
 
     def verdict(self, records: Path) -> dict[str, int]:
-        rows = {row.key: row for row in queries.search(self.rig.ledger, queries.Filter())}
+        rows = {row.key: row for row in queries.search(self.rig.ledger, Filter())}
         lines = defaultdict(list)
         for line in map(json.loads, records.read_text().splitlines()):
             lines[line["key"]].append(line)
@@ -93,7 +110,7 @@ class Soak:
             "lost": sum(not lines.get(key) or rows[key].status != "executed" for key in expected),
             "doubled": doubled,
             "early": sum(
-                datetime.fromisoformat(line["at"]) < rows[key].scheduled_at
+                datetime.fromisoformat(line["at"]) < max(rows[key].scheduled_at, self.not_before[key])
                 for key, found in lines.items()
                 for line in found
             ),
@@ -117,7 +134,7 @@ def main() -> int:
             while len(soak.keys) < arguments.delays:
                 soak.launch_wave(min(WAVE, arguments.delays - len(soak.keys)))
                 time.sleep(soak.dice.uniform(5, 20))
-                soak.cancel_the_next_due()
+                soak.steer()
                 soak.kill_something()
                 # Keeps a slow machine from doing all its work after the last kill.
                 with suppress(TimeoutError):
@@ -127,7 +144,7 @@ def main() -> int:
             with suppress(TimeoutError):
                 wait_until(lambda: not soak.unfinished(), "the last delays", 600, every=2)
             counts = soak.verdict(records)
-    print(f"{len(soak.keys)} delays, {len(soak.cancelled)} of them cancelled. Kills: {dict(soak.kills)}")
+    print(f"{len(soak.keys)} delays. Actions: {dict(soak.actions)}. Kills: {dict(soak.kills)}")
     print("\n".join(f"{name}: {count}" for name, count in counts.items()))
     return int(any(counts[name] for name in ("lost", "doubled", "early", "ran after a cancel")))
 

@@ -1,14 +1,11 @@
 """A bystander, the DAG that holds many waits in one run, and the DAGs around delayed runs."""
 
 import os
-import time
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from uuid import uuid4
 
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG, task
-
-from airflow_delay_provider import dispatcher_dag
 
 
 @task
@@ -22,24 +19,15 @@ def items(dag_run):
 
 
 @task
-def schedule(dag_run):
-    from airflow_delay_provider import DelayedRun, DelayHook
-
-    count, started = dag_run.conf["count"], time.monotonic()
-    at = datetime.now(UTC) + timedelta(days=3)
-    DelayHook().schedule_runs(
-        DelayedRun(dag_id="target", key=f"customer/{n}", at=at + timedelta(seconds=n), data={"customer": n})
-        for n in range(count)
-    )
-    return count / (time.monotonic() - started)
-
-
-@task
 def request_runs(dag_run):
-    from airflow_delay_provider.runtime.supervisor import start_run
+    """Ask for runs as TriggerDagRunOperator does."""
+    from airflow.sdk.execution_time import comms, task_runner
 
     for number in range(dag_run.conf["count"]):
-        start_run(dag_run.conf["target"], uuid4().hex, {"customer": number}, "From a bare loop.")
+        request = comms.TriggerDagRun(
+            dag_id="target", run_id=uuid4().hex, conf={"customer": number}, note="By a loop."
+        )
+        task_runner.SUPERVISOR_COMMS.send(request)
 
 
 with DAG("bystander"):
@@ -48,17 +36,16 @@ with DAG("bystander"):
 with DAG("many"):
     step.override(task_id="wait", pool="held").expand(item=items()) >> EmptyOperator(task_id="after")
 
-with DAG("bulk"):
-    schedule()
-
 with DAG("bare_loop"):
     request_runs()
 
-with DAG("target"):
+with DAG("target", max_active_runs=int(os.environ.get("TARGET_RUNS", 16))):
     EmptyOperator(task_id="receive")
 
-with DAG("paused_target", is_paused_upon_creation=True):
-    EmptyOperator(task_id="receive")
-
-if "MAX_QUEUED_RUNS" in os.environ:
-    dispatcher_dag(max_queued_runs=int(os.environ["MAX_QUEUED_RUNS"]))
+with DAG(
+    "daily",
+    schedule="@daily",
+    start_date=datetime(2026, 1, 1, tzinfo=UTC),
+    end_date=datetime(2026, 1, 10, tzinfo=UTC),
+):
+    step.override(task_id="first")() >> step.override(task_id="second")()

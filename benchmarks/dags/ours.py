@@ -9,6 +9,11 @@ def after():
     pass
 
 
+@task
+def deadlines(dag_run):
+    return [dag_run.conf["until"]] * dag_run.conf["count"]
+
+
 with DAG("one_ours"):
     DelayOperator(task_id="wait", delay_amount=5, delay_unit="seconds") >> after()
 
@@ -18,3 +23,6 @@ with DAG("long_ours"):
 with DAG("batch_ours"):
     waits = DelayOperator.partial(task_id="wait", delay_unit="seconds").expand(delay_amount=[5] * 50)
     waits >> EmptyOperator(task_id="after")
+
+with DAG("together_ours"):
+    DelayOperator.partial(task_id="wait").expand(until=deadlines()) >> after()

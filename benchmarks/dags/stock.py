@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.providers.standard.sensors.date_time import DateTimeSensorAsync
 from airflow.providers.standard.sensors.time_delta import WaitSensor
 from airflow.sdk import DAG, task
 
@@ -12,6 +13,11 @@ SHORT = timedelta(seconds=5)
 @task
 def after():
     pass
+
+
+@task
+def deadlines(dag_run):
+    return [dag_run.conf["until"]] * dag_run.conf["count"]
 
 
 class WaitSensorWithOutput(WaitSensor):
@@ -31,7 +37,6 @@ for name, sensor in [("stock", WaitSensor), ("stock_with_xcoms", WaitSensorWithO
         waits = sensor.partial(task_id="wait", deferrable=True).expand(time_to_wait=[SHORT] * 50)
         waits >> EmptyOperator(task_id="after")
 
-with DAG("parked_stock", max_active_runs=10_000):
-    WaitSensor(task_id="wait", time_to_wait=SHORT, deferrable=True, pool="held") >> EmptyOperator(
-        task_id="after"
-    )
+with DAG("together_stock"):
+    waits = DateTimeSensorAsync.partial(task_id="wait", end_from_trigger=True).expand(target_time=deadlines())
+    waits >> after()

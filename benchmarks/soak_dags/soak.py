@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta
 
 from airflow.sdk import DAG, task
 
-from airflow_delay_provider import DelayedRun, DelayHook, DelayOperator, dispatcher_dag, monitor_dag
+from airflow_delay_provider import DelayedRun, DelayHook, DelayOperator, monitor_dag
 
 RETRIES = {"retries": 20, "retry_delay": timedelta(seconds=3)}
 
@@ -27,7 +27,7 @@ def schedule(dag_run):
     )
 
 
-with DAG("soak_pause", default_args=RETRIES, max_active_runs=1000):
+with DAG("soak_pause", default_args=RETRIES):
     wait = DelayOperator(
         task_id="wait",
         delay_amount="{{ dag_run.conf.seconds }}",
@@ -40,8 +40,7 @@ with DAG("soak_pause", default_args=RETRIES, max_active_runs=1000):
 with DAG("soak_schedule", default_args=RETRIES):
     schedule()
 
-with DAG("soak_target", default_args=RETRIES, max_active_runs=100):
+with DAG("soak_target", default_args=RETRIES):
     after({"key": "{{ dag_run.conf.key }}"})
 
 monitor_dag(timedelta(seconds=60))
-dispatcher_dag()

@@ -20,8 +20,17 @@ def at_the_back(airflow):
 
 
 def await_parked(airflow, run):
-    """Wait until the run is behind all others, so that the scheduler's spare places do not reach it."""
-    wait_until(lambda: run.run_id in at_the_back(airflow), f"{run.path} to be sent to the back", every=0.1)
+    """Wait until the run is at the back. It is sent there only once a working run needs its place."""
+    passer_by = None
+
+    def is_at_the_back():
+        nonlocal passer_by
+        if run.run_id in at_the_back(airflow):
+            return True
+        if passer_by is None or passer_by.info()["state"] == "success":
+            passer_by = airflow.trigger("passer_by")
+
+    wait_until(is_at_the_back, f"{run.path} to be sent to the back", timeout=45)
 
 
 def limit(airflow, dag_id):

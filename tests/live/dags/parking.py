@@ -20,6 +20,9 @@ def fail_once(ti):
     assert ti.try_number > 1
 
 
+with DAG("passer_by"):
+    after() >> after()
+
 with DAG("unlimited"):
     after(wait().output)
 

@@ -1,0 +1,151 @@
+"""What parked runs do to the rest of an Airflow on default settings, and what the keeper costs."""
+
+import random
+import time
+from collections import defaultdict
+from datetime import datetime, timedelta
+from statistics import quantiles
+
+import psutil
+
+from airflow_delay_provider.ledger.model import utcnow
+from benchmarks.report import REPEATS, show
+from benchmarks.rig import SIDES, Rig, running_rig
+from devtools.processes import wait_until
+
+Results = dict[str, dict[str, list[float]]]
+GAP = "Another DAG, task to task, s"
+SHORT = "A short delay: deadline to next task, s"
+BACKFILL = "A backfill of 10 runs, s"
+API = "Airflow's own API, p95 of 100 requests, ms"
+CPU = "API server's CPU with no requests, % of a core"
+
+
+def task_to_task(rig: Rig, runs: int) -> list[float]:
+    gaps, dice = [], random.Random(0)
+    for _ in range(runs):
+        time.sleep(dice.random())
+        run = rig.airflow.trigger("bystander")
+        started = wait_until(lambda run=run: rig.task(run, "second").start_date, "the second task", 900)
+        gaps.append((started - rig.task(run, "first").end_date).total_seconds())
+    return gaps
+
+
+def _short_delays(rig: Rig, count: int) -> list[float]:
+    runs = []
+    for _ in range(count):
+        runs.append(run := rig.airflow.trigger("one_ours"))
+        runs[-1] = run, rig.deadline(run)
+    return [rig.lateness(run, deadline) for run, deadline in runs]
+
+
+def _backfill(rig: Rig) -> float:
+    began = utcnow()
+    dates = {"from_date": "2026-01-01T00:00:00Z", "to_date": "2026-01-10T00:00:00Z"}
+    made = rig.airflow.call("POST", "/backfills", {"dag_id": "daily", **dates})
+    ends = "SELECT end_date FROM dag_run WHERE backfill_id = :id"
+    wait_until(lambda: all(end for (end,) in rig.sql(ends, id=made["id"])), "the backfill", 300)
+    took = (max(rig.sql(ends, id=made["id"]))[0] - began).total_seconds()
+    rig.sql("DELETE FROM backfill_dag_run; DELETE FROM dag_run WHERE dag_id = 'daily'; DELETE FROM backfill")
+    return took
+
+
+def _api_p95(rig: Rig) -> float:
+    times = []
+    for _ in range(100):
+        began = time.perf_counter()
+        rig.airflow.call("GET", "/pools/default_pool")
+        times.append(1000 * (time.perf_counter() - began))
+        time.sleep(0.02)
+    return quantiles(times, n=20)[-1]
+
+
+def idle_cpu(rig: Rig, seconds: float = 8) -> float:
+    server = psutil.Process(rig.airflow.children["api-server"].process.pid)
+    before = sum(server.cpu_times()[:2])
+    time.sleep(seconds)
+    return 100 * (sum(server.cpu_times()[:2]) - before) / seconds
+
+
+def _measure(rig: Rig, results: Results, name: str, *, backfill: bool = True) -> None:
+    results[CPU][name] = [idle_cpu(rig) for _ in range(REPEATS)]
+    results[API][name] = [_api_p95(rig) for _ in range(REPEATS)]
+    results[GAP][name] = task_to_task(rig, 4 * REPEATS)
+    results[SHORT][name] = _short_delays(rig, 3 * REPEATS)
+    if backfill:
+        results[BACKFILL][name] = [_backfill(rig) for _ in range(REPEATS)]
+
+
+def _await_rest(rig: Rig, count: int) -> None:
+    query = "SELECT count(*) FROM dag_run WHERE last_scheduling_decision > now()"
+    wait_until(lambda: rig.one(query) >= count - 20, "the runs to be sent to the back", 600, every=1)
+
+
+def _park_by_workers(rig: Rig, results: Results, count: int) -> None:
+    began, working = time.monotonic(), []
+    for _ in range(count):
+        rig.airflow.call("POST", "/dags/long_ours/dagRuns", {"logical_date": None})
+    query = """SELECT count(*) FILTER (WHERE t.state = 'deferred'), count(*) FROM dag_run r
+        JOIN task_instance t USING (dag_id, run_id)
+        WHERE dag_id = 'long_ours' AND r.state = 'running' AND task_id = 'wait'"""
+
+    def have_arrived() -> bool:
+        deferred, running = rig.sql(query)[0]
+        working.append(running - deferred)
+        return bool(deferred == count)
+
+    wait_until(have_arrived, "every run to reach its delay", 1800, every=1)
+    results[f"{count:,} runs of a DAG with no settings"] = {
+        "seconds until all wait": [time.monotonic() - began],
+    }
+    results["Runs that worked at once meanwhile"] = {"each second": working}
+
+
+def parked() -> None:
+    """1,000 runs that workers have parked, and then 9,000 more by SQL."""
+    results: Results = defaultdict(dict)
+    with running_rig() as rig:
+        _measure(rig, results, "idle")
+        _park_by_workers(rig, results, 1000)
+        _await_rest(rig, 1000)
+        _measure(rig, results, "1,000 parked")
+        rig.copy_parked_runs("long_ours", 9)
+        _await_rest(rig, 10_000)
+        _measure(rig, results, "10,000 parked", backfill=False)
+    for case, samples in results.items():
+        show(case, samples)
+
+
+def _due_together(rig: Rig, side: str, count: int) -> float:
+    """Have workers arm ``count`` waits in one run, all for one deadline."""
+    deadline: datetime = utcnow() + timedelta(seconds=10 + count * rig.seconds_per_launch)
+    run = rig.airflow.trigger(f"together_{side}", {"count": count, "until": deadline.isoformat()})
+    time.sleep((deadline - utcnow()).total_seconds() - 2)
+    waiting = """SELECT count(*) FROM task_instance ti JOIN trigger t ON t.id = ti.trigger_id
+        WHERE run_id = :run AND t.triggerer_id IS NOT NULL"""
+    if (armed := rig.one(waiting, run=run.run_id)) < count:
+        raise RuntimeError(f"Only {armed} of {count} were waiting in time. Raise Rig.seconds_per_launch.")
+    late = rig.lateness(run, deadline)
+    rig.await_end(run)
+    rig.forget_runs(run.dag_id)
+    return late
+
+
+def together() -> None:
+    """Each side once for each size, since arming 1,000 takes minutes."""
+    with running_rig() as rig:
+        for count in (500, 1000):
+            late = {side: [_due_together(rig, side, count)] for side in SIDES}
+            show(f"{count:,} due together: deadline to next task started, s", late)
+
+
+def without_triggerer() -> None:
+    """Deadlines and actions, with the triggerer dead."""
+    took, dice = defaultdict(list), random.Random(0)
+    with running_rig() as rig:
+        rig.airflow.kill("triggerer")
+        took["deadline to next task"] = _short_delays(rig, 2 * REPEATS)
+        for action in ("resume", "cancel") * REPEATS:
+            took[f"{action} to task ended"].append(rig.time_action(action, dice.random()))
+    for name, samples in took.items():
+        show(f"With no triggerer: {name}, s", {"ours": samples})
