@@ -20,7 +20,7 @@ from airflow_delay_provider.web.rights import START, Rights, RightsDep
 
 router = APIRouter(responses=problems(409, 413))
 _NOTHING_MORE = inputs.Action.model_validate({})
-_RequestId = Annotated[str | None, Header(description="The same as `request_id`.", **inputs.REQUEST_ID)]
+_RequestId = Annotated[inputs.RequestId | None, Header(description="The same as `request_id`.")]
 
 
 def _move(body: inputs.Reschedule, idempotency_key: str | None) -> Order:

@@ -17,7 +17,7 @@ from airflow_delay_provider.web.chart import Span
 MAX_PAGE_SIZE = 500
 MAX_OFFSET = 1_000_000
 # What the history's column holds.
-REQUEST_ID: dict[str, Any] = {"max_length": 64, "pattern": r"^[ -~]+$"}
+RequestId = Annotated[str, Field(max_length=64, pattern=r"^[ -~]+$")]
 
 _ANY_CASE = BeforeValidator(lambda value: str(value).strip().lower())
 _AirflowId = Annotated[str, Field(max_length=250)]
@@ -109,7 +109,7 @@ class Reschedule(Action, _Timed):
 
     until: _Short | None = None
     extend: bool = Field(False, description="Count the length from the deadline, and not from now.")
-    request_id: str | None = Field(None, description="A repeat moves no delay twice.", **REQUEST_ID)
+    request_id: RequestId | None = Field(None, description="A repeat moves no delay twice.")
 
 
 class RescheduleMany(Reschedule, ActionOnMany):

@@ -352,6 +352,16 @@ def test_a_repeated_extension_extends_once(airflow, admin, row, route):
     assert queries.get(airflow.ledger, row.id).scheduled_at == row.scheduled_at + timedelta(hours=2)
 
 
+def test_a_dry_run_gives_the_new_deadlines_and_misses_what_the_action_would(airflow, admin, row):
+    late = arm(airflow.ledger, seconds=-7200)
+    body = {"ids": [row.id, late.id], "duration": "1h", "extend": True}
+    dry, real = (
+        admin.post("/delays/reschedule", json=body | {"dry_run": is_dry}).json() for is_dry in (True, False)
+    )
+    assert dry["missed"] == real["missed"] == {"out_of_range": 1}
+    assert dry["new_deadlines"] == {str(row.id): real["delays"][0]["scheduled_at"]}
+
+
 def test_a_signal_takes_a_mebibyte_and_is_shown_masked(airflow, admin, row):
     data = {"password": "hunter22", "text": "é" * 520_000}
 

@@ -62,7 +62,7 @@ async function send(action, target, fields, onProgress) {
   return outcome(answer, ACTIONS[action].done);
 }
 
-const line = (delay, more) => [el("b", {}, `#${delay.id} `), delay.key, el("small", {}, origin(delay)), more];
+const line = (delay, more) => [el("b", {}, `#${delay.id}`), " ", delay.key, el("small", {}, origin(delay)), more];
 
 /** The server works the new deadlines out, because it alone knows the working hours. */
 async function withDeadlines(delays, fields) {
@@ -110,7 +110,7 @@ function confirmSignal(delay) {
   ask({
     label: "Send signal",
     subject: `Send a signal to ${key}`,
-    effect: `The wait ends now, and ${delay.on_signal} runs. The signal reaches each run of ${dag_id} that waits on this key for client ${clientOf(delay)}.`,
+    effect: `The wait ends ${delay.held ? "with its hold" : "now"}, and the task ${delay.on_signal} runs. The signal reaches each run of ${dag_id} that waits on this key for client ${clientOf(delay)}.`,
     lines: [line(delay)],
     fields: ["with-data", "why"],
     onRepeat: "Look at the delay's history first, because a second signal would answer the run's next wait.",
