@@ -25,6 +25,7 @@ from airflow_delay_provider.ledger.schema import delays
 from airflow_delay_provider.runtime.supervisor import GONE
 from airflow_delay_provider.service import firing
 from airflow_delay_provider.service.inputs import read_text
+from airflow_delay_provider.timing.amounts import MAX_SPAN
 from airflow_delay_provider.values import parse_client_id, parse_dag_id, parse_reason
 
 log = logging.getLogger(__name__)
@@ -177,6 +178,12 @@ def _await_starts(ledger: Ledger, ids: list[int]) -> list[int]:
     return ids
 
 
+def _would_change(order: Order, row: Delay, now: datetime) -> bool:
+    if isinstance(order.to, timedelta) and not now < steering.extended(row, order.to) <= now + MAX_SPAN:
+        return False
+    return order.action in steering.allowed(row)
+
+
 def _carry_out(
     ledger: Ledger, order: Order, ids: Sequence[int], caller: Caller, notice: notices.Notice | None
 ) -> list[Delay]:
@@ -215,7 +222,7 @@ def steer(
     for batch in matches.batches():
         rows = [row for row in batch if caller.scope.covers(row)]
         if dry_run:
-            changed = {row.id for row in rows if order.action in steering.allowed(row)}
+            changed = {row.id for row in rows if _would_change(order, row, now)}
         else:
             _close_ended(ledger, rows, now)
             changed = {row.id for row in _carry_out(ledger, order, [row.id for row in rows], caller, notice)}
