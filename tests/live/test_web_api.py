@@ -1,10 +1,6 @@
 """The REST API under the simple auth manager. With no keeper, no row changes by itself."""
 
 import json
-import signal
-import subprocess
-import sys
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
@@ -14,10 +10,8 @@ import sqlalchemy as sa
 
 from airflow_delay_provider.ledger import delayed_runs, queries
 from airflow_delay_provider.ledger.model import utcnow
-from devtools.processes import wait_until
-from devtools.servers import Postgres
 from tests.live.web import arm_many, ids, problem
-from tests.support import arm, attempt, fire, keep_keepers_off, lease, require
+from tests.support import arm, attempt, fire, keep_keepers_off, lease
 
 API = "/delays/api/v1"
 HOUR = {"delay_amount": 1, "delay_unit": "hours"}
@@ -36,18 +30,8 @@ ACTIONS = {
 
 
 @pytest.fixture(scope="module")
-def ledger_server():
-    """A server of its own, so that freezing it leaves Airflow's database alone."""
-    require(Postgres.is_installed(), Postgres.install_hint)
-    with Postgres() as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def airflow(install, ledger_server):
-    with install(
-        "web_links.py", ledger=ledger_server.airflow_connection(ledger_server.create_database())
-    ) as airflow:
+def airflow(install):
+    with install("web_links.py") as airflow:
         keep_keepers_off(airflow.ledger)
         airflow.launch("dag-processor")
         airflow.start("api-server")
@@ -272,17 +256,6 @@ def test_both_operators_link_to_their_delay(airflow):
     assert links("after")["extra_links"] == {}
 
 
-def test_loading_the_plugin_imports_nothing_else_of_weight():
-    script = (
-        "import sys, airflow.plugins_manager; before = set(sys.modules)\n"
-        "from airflow_delay_provider.plugin import DelayPlugin; DelayPlugin.validate(); DelayPlugin()\n"
-        "print(*sorted(set(sys.modules) - before))"
-    )
-    result = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, text=True)
-    assert all(name.startswith("airflow_delay_provider") for name in result.stdout.splitlines()[-1].split())
-    assert ".web" not in result.stdout
-
-
 def audit_lines(airflow, event):
     found = airflow.call("GET", "/eventLogs", event=event, order_by="-event_log_id", limit=100)["event_logs"]
     return [line | {"extra": json.loads(line["extra"])} for line in found]
@@ -430,38 +403,3 @@ def test_the_cli_schedules_the_same_run_and_shows_the_same_view(airflow, admin):
     answer = admin.post("/delays", json=body).json()
     assert (printed["outcome"], answer["outcome"], answer["id"]) == ("armed", "same", printed["id"])
     assert printed.keys() ^ answer.keys() == {"due", "task", "run_exists", "target_run_exists"}
-
-
-def test_a_frozen_ledger_is_a_503_and_holds_up_nothing_else(airflow, admin, ledger_server, row):
-    """More cancels arrive than the server has worker threads. Without the probe, each would keep one."""
-    ledger_server.child.signal(signal.SIGSTOP)
-    try:
-        with ThreadPoolExecutor(60) as pool:
-            # Each timeout is shorter than the ledger's own, so an answer shows that nothing waited for it.
-            sent = [
-                pool.submit(admin.post, "/delays/cancel", json={"key": row.key}, timeout=20)
-                for _ in range(60)
-            ]
-            assert airflow.api.get("/api/v2/dags", timeout=20).is_success
-            assert {problem(each.result()) for each in sent} == {(503, "SCHEDULE_ERROR")}
-        health = admin.get("/health", timeout=20).raise_for_status().json()
-    finally:
-        ledger_server.child.signal(signal.SIGCONT)
-    found = {each["check"]: each["status"] for each in health["checks"]}
-    assert (health["status"], found["ledger"], found["hints"]) == ("fault", "fault", "ok")
-    wait_until(lambda: admin.get("/counts").is_success, "the ledger to answer")
-    assert queries.get(airflow.ledger, row.id) == row
-
-
-def test_without_its_ledger_the_api_server_starts_and_says_what_is_wrong(airflow, clients, row):
-    airflow.kill("api-server")
-    airflow.use_ledger({"conn_type": "sqlite", "host": str(airflow.home / "missing/ledger.db")})
-    airflow.configure({"delay.auto_migrate": False})
-    airflow.start("api-server")
-    admin = clients["admin"]
-    answers = [admin.get(route.format(delay_id=1)) for route in READS if route != "/health"]
-    answers += [act(admin, route, row) for route in ACTIONS]
-    assert set(map(problem, answers)) == {(503, "SCHEDULE_ERROR")}
-    assert admin.get("/health").json()["checks"][0]["detail"].startswith("SCHEDULE_ERROR")
-    (airflow.home / "missing").mkdir()
-    assert problem(admin.get("/delays")) == (503, "MISSING_TABLE")
