@@ -284,7 +284,7 @@ def test_a_mistake_is_worded_in_the_pages_own_names_and_zone(ledger, page, visit
     expect(page.locator("#confirm-status")).to_contain_text("The new deadline 2020-03-04 09:00:00 has passed")
 
 
-@pytest.mark.parametrize("width", [1200, 375])
+@pytest.mark.parametrize("width", [1200, 900, 375])
 def test_the_buttons_fit_and_the_charts_labels_do_not_overlap(ledger, page, visit, key, width):
     by = attempt(dag_id="customer_onboarding_mails", run_id=f"scheduled__2031-03-04T09:00:00.{width}00+00:00")
     arm(ledger, by, seconds=-600, key=f"{key}/{key}", on_signal="go", client_id=123456)
