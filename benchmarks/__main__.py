@@ -6,7 +6,7 @@ import platform
 import tempfile
 from importlib.metadata import version
 
-from benchmarks import handoff, keeper, waits
+from benchmarks import handoff, keeper, ledger, rest, waits
 
 CASES = {
     case.__name__: case
@@ -21,6 +21,9 @@ CASES = {
         waits.imports,
         handoff.pending,
         handoff.draining,
+        ledger.nightly,
+        ledger.purge,
+        rest.rest,
     )
 }
 

@@ -17,9 +17,11 @@ from itertools import islice
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
-from tenacity import retry, retry_if_exception, stop_after_attempt, wait_random
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random
 
 from airflow_delay_provider.errors import InvalidTableStructure, LedgerUnavailable, MissingTable
+from airflow_delay_provider.ledger import bulk
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.model import Delay, Status, utcnow
 from airflow_delay_provider.ledger.schema import REVISION, Instant, delays, history, metadata, revision_of
 
@@ -27,8 +29,9 @@ P = ParamSpec("P")
 T = TypeVar("T")
 Observer = Callable[[str, Sequence[Delay]], None]
 
-# MariaDB stops using an index for an IN list of 1,000 values.
 BATCH_SIZE = 500
+# For long jobs, where a commit for each batch would cost as much as the rows.
+BULK_SIZE = 2000
 SELECT_DELAYS = sa.select(*(delays.c[name] for name in Delay._fields))
 # How long to wait for a lock, and for a server that has gone silent.
 LOCK_SECONDS = 4
@@ -41,6 +44,7 @@ _BEGIN = {
     "SET LOCAL idle_in_transaction_session_timeout = '10s'",
     "mysql": "BEGIN",
 }
+_DATA = ("continuation_data", "signal_data")
 _CLOCKS = {"postgresql": "clock_timestamp()", "mysql": "UTC_TIMESTAMP(6)"}
 
 
@@ -99,11 +103,18 @@ def atomic(connection: sa.Connection) -> Iterator[None]:
 def _prepare_mysql(connection: Any, _: object) -> None:
     # MySQL's default level locks the gaps between rows, and neighbours then deadlock.
     connection.query("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-    connection.query(f"SET innodb_lock_wait_timeout = {LOCK_SECONDS}")
+    # MariaDB, which alone reads that comment, would stop using an index for an IN list of 1,000 values.
+    only_mariadb = "/*M!100318 , in_predicate_conversion_threshold = 0 */"
+    connection.query(f"SET innodb_lock_wait_timeout = {LOCK_SECONDS} {only_mariadb}")
+
+
+def _prepare_sqlite(connection: Any, _: object) -> None:
+    # Up to 64 MiB. A batch that outgrows the cache locks readers out, and writes its pages many times.
+    connection.execute("PRAGMA cache_size = -65536")
 
 
 def _drop_if_closed(connection: Any, *_: object) -> None:
-    """An idle Postgres connection has something to read only when its server has hung up."""
+    """An idle connection has something to read only when its server has hung up."""
     with selectors.DefaultSelector() as selector:
         selector.register(connection.fileno(), selectors.EVENT_READ)
         if selector.select(0):
@@ -112,19 +123,21 @@ def _drop_if_closed(connection: Any, *_: object) -> None:
 
 @contextmanager
 def _hanging_up_on_silence(connection: Any) -> Iterator[None]:
-    """Postgres's drivers have no read timeout, and a frozen server still answers TCP's keepalives."""
+    """A frozen server still answers TCP's keepalives. A driver's timeout would also cut a migration short."""
 
     def hang_up() -> None:
-        with suppress(Exception), socket.socket(fileno=os.dup(connection.fileno())) as line:
-            line.shutdown(socket.SHUT_RDWR)
+        with suppress(OSError, ValueError), socket.socket(fileno=os.dup(line.fileno())) as end:
+            end.shutdown(socket.SHUT_RDWR)
 
-    timer = threading.Timer(SILENCE_SECONDS, hang_up)
-    timer.daemon = True
-    timer.start()
-    try:
-        yield
-    finally:
-        timer.cancel()
+    # Taken now, because a driver need not answer a second thread while it waits.
+    with open(os.dup(connection.fileno()), "rb", buffering=0) as line:
+        timer = threading.Timer(SILENCE_SECONDS, hang_up)
+        timer.daemon = True
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
 
 
 class Ledger:
@@ -146,19 +159,20 @@ class Ledger:
             creator=connect,
             isolation_level="AUTOCOMMIT",
             skip_autocommit_rollback=True,
-            pool_pre_ping=self.kind == "mysql",
             hide_parameters=True,
             # A SQLite connection that was kept would go on using a file that has been replaced.
             **({"poolclass": sa.NullPool} if self.kind == "sqlite" else pool),
         )
         if self.kind == "mysql":
             sa.event.listen(self.engine, "connect", _prepare_mysql)
-        elif self.kind == "postgresql":
+        if self.kind == "sqlite":
+            sa.event.listen(self.engine, "connect", _prepare_sqlite)
+        else:
             sa.event.listen(self.engine, "checkout", _drop_if_closed)
 
     @contextmanager
     def connect(self, *, migrating: bool = False) -> Iterator[sa.Connection]:
-        is_timed = self.kind == "postgresql" and not migrating
+        is_timed = self.kind != "sqlite" and not migrating
         try:
             with (
                 self.engine.connect() as connection,
@@ -210,23 +224,27 @@ def _cause(error: Exception) -> str:
 
 
 class Transaction:
-    """The few writes that every change is made of."""
+    """The few writes that every change is made of.
 
-    def __init__(self, connection: sa.Connection) -> None:
+    :param is_repeat: Whether the change has been tried before, and met a rival.
+    """
+
+    def __init__(self, connection: sa.Connection, *, is_repeat: bool = False) -> None:
         self.connection = connection
+        self.is_repeat = is_repeat
         self.outcomes: list[tuple[str, Sequence[Delay]]] = []
 
     def read(self, query: sa.Executable) -> Sequence[Any]:
         return self.connection.execute(query).all()
 
-    def lock_where(self, *conditions: sa.ColumnElement[bool], skip_locked: bool = False) -> list[Delay]:
-        query = SELECT_DELAYS.where(*conditions).with_for_update(skip_locked=skip_locked)
-        return [Delay._make(row) for row in self.read(query)]
+    def lock_found(self, query: sa.Select[Any], *, skip_locked: bool = False) -> list[Delay]:
+        return [Delay._make(row) for row in self.read(query.with_for_update(skip_locked=skip_locked))]
 
     def lock(self, ids: Iterable[int], *, skip_locked: bool = False) -> list[Delay]:
         # In the order of their ids, so that two batches cannot deadlock.
-        batches = (delays.c.id.in_(batch) for batch in batched(sorted(ids)))
-        return [row for batch in batches for row in self.lock_where(batch, skip_locked=skip_locked)]
+        ordered = SELECT_DELAYS.order_by(delays.c.id)
+        queries = (ordered.where(among(delays.c.id, batch)) for batch in batched(sorted(ids), BULK_SIZE))
+        return [row for query in queries for row in self.lock_found(query, skip_locked=skip_locked)]
 
     def insert(self, table: sa.Table, values: Mapping[str, Any]) -> int:
         """Add one row, and return its id."""
@@ -235,18 +253,16 @@ class Transaction:
 
     def update(self, rows: Sequence[Delay], **values: Any) -> list[Delay]:
         """Change locked rows alike, and return them as changed."""
-        for batch in batched(rows):
+        for batch in batched(rows, BULK_SIZE):
             self.connection.execute(
-                delays.update().where(delays.c.id.in_([row.id for row in batch])).values(values)
+                delays.update().where(among(delays.c.id, [row.id for row in batch])).values(values)
             )
         fields = without_data(values)
         return [row._replace(**fields) for row in rows]
 
     def update_each(self, changes: Sequence[tuple[Delay, Mapping[str, Any]]]) -> list[Delay]:
         """Give locked rows values of their own, for the same columns, and return them as changed."""
-        if changes:
-            statement = delays.update().where(delays.c.id == sa.bindparam("row_id"))
-            self.connection.execute(statement, [{**values, "row_id": row.id} for row, values in changes])
+        bulk.update(self.connection, delays, [{**values, "id": row.id} for row, values in changes])
         return [row._replace(**without_data(values)) for row, values in changes]
 
     def close(self, rows: Sequence[Delay], status: Status, now: datetime, **values: Any) -> list[Delay]:
@@ -280,13 +296,12 @@ class Transaction:
             }
             for row in rows
         ]
-        if lines:
-            self.connection.execute(history.insert(), lines)
+        bulk.insert(self.connection, history, lines)
 
 
 def without_data(columns: Mapping[str, Any]) -> dict[str, Any]:
     """Keep the columns that are fields of ``Delay``."""
-    return {name: value for name, value in columns.items() if not name.endswith("_data")}
+    return {name: value for name, value in columns.items() if name not in _DATA}
 
 
 def _lost_a_race(error: BaseException) -> bool:
@@ -296,24 +311,24 @@ def _lost_a_race(error: BaseException) -> bool:
     return isinstance(error, sa.exc.IntegrityError) or "deadlock" in str(error.orig).lower()
 
 
+_UNTIL_WON = Retrying(
+    retry=retry_if_exception(_lost_a_race),
+    stop=stop_after_attempt(6),
+    wait=wait_random(0, 0.05),
+    reraise=True,
+)
+
+
 def transactional(change: Callable[Concatenate[Transaction, P], T]) -> Callable[Concatenate[Ledger, P], T]:
     """Let ``change`` be called with a ledger, and run it as one transaction."""
-
-    @retry(
-        retry=retry_if_exception(_lost_a_race),
-        stop=stop_after_attempt(6),
-        wait=wait_random(0, 0.05),
-        reraise=True,
-    )
-    def commit(connection: sa.Connection, /, *args: P.args, **kwargs: P.kwargs) -> tuple[Transaction, T]:
-        transaction = Transaction(connection)
-        with atomic(connection):
-            return transaction, change(transaction, *args, **kwargs)
 
     @wraps(change)
     def run(ledger: Ledger, /, *args: P.args, **kwargs: P.kwargs) -> T:
         with ledger.taking_turns(), ledger.connect() as connection:
-            transaction, result = commit(connection, *args, **kwargs)
+            for trial in _UNTIL_WON.copy():
+                transaction = Transaction(connection, is_repeat=trial.retry_state.attempt_number > 1)
+                with trial, atomic(connection):
+                    result = change(transaction, *args, **kwargs)
         for outcome, rows in transaction.outcomes:
             if rows and ledger.observer:
                 ledger.observer(outcome, rows)

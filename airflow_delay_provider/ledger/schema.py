@@ -1,5 +1,6 @@
 """The tables as the code uses them. A test holds the migrations to this."""
 
+from collections.abc import Callable
 from datetime import UTC, datetime
 from typing import Any
 
@@ -29,16 +30,20 @@ class Instant(sa.TypeDecorator[datetime]):
         # A plain datetime: MySQL's driver would write a subclass, such as pendulum's, as its str().
         return datetime.combine(value.date(), value.time(), UTC if dialect.name == "postgresql" else None)
 
-    def process_result_value(self, value: datetime | None, dialect: sa.Dialect) -> datetime | None:
-        if value is None:
-            return None
-        return value.astimezone(UTC) if value.tzinfo else value.replace(tzinfo=UTC)
+    def result_processor(self, dialect: sa.Dialect, coltype: object) -> Callable[[Any], datetime | None]:
+        # Not process_result_value, which takes several calls for each of a row's many times.
+        if dialect.name == "sqlite":
+            return lambda text: text and datetime.fromisoformat(f"{text}+00:00")
+        if dialect.name == "mysql":
+            return lambda value: value and value.replace(tzinfo=UTC)
+        return lambda value: value and value.astimezone(UTC)
 
 
 _ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 _LONG_TEXT = sa.Text().with_variant(mysql.MEDIUMTEXT(), "mysql")
 # Postgres would sort keys by a language's rules, under which a prefix is no range of the index.
 _KEY = sa.String(255).with_variant(sa.String(255, collation="C"), "postgresql")
+_BY_DEADLINE = ("status", "scheduled_at", "id")
 
 metadata = sa.MetaData()
 
@@ -101,13 +106,24 @@ delays = _table(
     # The time that `series` was last asked for. Empty in an operator's rows, and in withdrawn ones.
     sa.Column("requested_at", Instant),
     sa.UniqueConstraint("workflow_id", "delay_node_id", name="unique_workflow_delay"),
-    # With the id third, a page needs no sort. The last two let filters pass over rows without reading them.
-    sa.Index("ix_workflow_delays_due", "status", "scheduled_at", "id", "target_dag_id", "client_id"),
-    sa.Index("ix_workflow_delays_dag", "dag_id", "status", "scheduled_at"),
+    # Up to the id, each of these four gives an order. The rest lets a filter pass over rows unread.
+    sa.Index(
+        "ix_workflow_delays_by_status", *_BY_DEADLINE, "client_id", "dag_id", "target_dag_id", "resumed_at"
+    ),
+    sa.Index("ix_workflow_delays_by_dag", "dag_id", *_BY_DEADLINE, "client_id"),
+    sa.Index("ix_workflow_delays_by_key", "key", *_BY_DEADLINE, "client_id"),
     # A queue for each target and one for pauses, so that rows which cannot fire are in nobody's way.
-    sa.Index("ix_workflow_delays_queue", "status", "hold_id", "target_dag_id", "scheduled_at"),
-    sa.Index("ix_workflow_delays_key", "key"),
-    sa.Index("ix_workflow_delays_changed", "changed_at"),
+    sa.Index(
+        "ix_workflow_delays_queue",
+        "status",
+        "hold_id",
+        "target_dag_id",
+        "scheduled_at",
+        "id",
+        "client_id",
+        "dag_id",
+    ),
+    sa.Index("ix_workflow_delays_marked", "changed_at"),
     sa.Index("ix_workflow_delays_lease", "lease_until"),
 )
 
@@ -143,7 +159,7 @@ def _reach_and_sender() -> list[sa.Column[Any]]:
 notices = _table(
     "workflow_delays_notices",
     sa.Column("action", sa.String(16), nullable=False),
-    sa.Column("delay_key", sa.String(255), key="key", nullable=False),
+    sa.Column("delay_key", _KEY, key="key", nullable=False),
     *_reach_and_sender(),
     sa.Column("workflow_id", sa.String(501)),
     sa.Column("signal_data", _LONG_TEXT),
@@ -152,7 +168,7 @@ notices = _table(
 
 holds = _table(
     "workflow_delays_holds",
-    sa.Column("key_prefix", sa.String(255)),
+    sa.Column("key_prefix", _KEY),
     *_reach_and_sender(),
     sa.Column("ends_at", Instant, nullable=False),
     sa.Column("released_by", sa.Text),

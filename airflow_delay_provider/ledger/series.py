@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger import locks, steering
+from airflow_delay_provider.ledger import bulk, locks, steering
 from airflow_delay_provider.ledger.arming import new_columns
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import (
     SELECT_DELAYS,
     Ledger,
@@ -87,18 +88,11 @@ def decide(
 
 def _surplus(rows: Sequence[Delay], kept: Delay | None, at: datetime, if_waiting: IfWaiting) -> list[Delay]:
     """Return the waiting rows that the request makes one too many."""
-    takes_their_place = kept is None or kept.is_waiting
-    return [
-        row
-        for row in rows
-        if row.is_waiting
-        and row is not kept
-        # Release 0.1.0, which left triggered_at empty, wrote a row in every run of the caller.
-        and (
-            row.requested_at == at
-            or (takes_their_place and (if_waiting is IfWaiting.REPLACE or not row.triggered_at))
-        )
-    ]
+    others = [row for row in rows if row.is_waiting and row is not kept]
+    if if_waiting is IfWaiting.ADD or (kept and not kept.is_waiting):
+        return [row for row in others if row.requested_at == at]
+    # Release 0.1.0, which left triggered_at empty, wrote a row in every run of the caller.
+    return [row for row in others if if_waiting is IfWaiting.REPLACE or not row.triggered_at]
 
 
 def _withdraw(tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str) -> int:
@@ -114,8 +108,8 @@ def _lock(
     """Return the rows of each request's series, and the data of those that wait."""
     locks.take(tx, f"series/{attempt.dag_id}/{attempt.task_id}")
     query = SELECT_DELAYS.add_columns(sa.case((IS_WAITING, delays.c.continuation_data))).where(
-        delays.c.key.in_({request.key for request in requests}),
-        delays.c.client_id.in_({request.client_id for request in requests}),
+        among(delays.c.key, {request.key for request in requests}),
+        among(delays.c.client_id, {request.client_id for request in requests}),
         unindexed(delays.c.dag_id) == attempt.dag_id,
         delays.c.task_id == attempt.task_id,
         _IS_IN_A_SERIES,
@@ -128,16 +122,20 @@ def _lock(
     return series, data
 
 
+def _name(attempt: Attempt, entry: Request | Delay, token: object) -> str:
+    return node_id(f"{attempt.node_id}/{entry.target_dag_id}/{entry.key}#{str(token)[:12]}")
+
+
 def _insert(tx: Transaction, attempt: Attempt, requests: Sequence[Request]) -> list[Delay]:
     if not requests:
         return []
     fresh = {}
     for request in requests:
         columns = new_columns(attempt, request) | {"requested_at": request.scheduled_at}
-        name = node_id(f"{attempt.node_id}/{request.target_dag_id}/{request.key}#{columns['token'][:12]}")
+        name = _name(attempt, request, columns["token"])
         fresh[name] = columns | {"delay_node_id": name}
-    tx.connection.execute(delays.insert(), list(fresh.values()))
-    own = delays.c.workflow_id == attempt.workflow_id, delays.c.delay_node_id.in_(fresh)
+    bulk.insert(tx.connection, delays, list(fresh.values()))
+    own = delays.c.workflow_id == attempt.workflow_id, among(delays.c.delay_node_id, fresh)
     ids = dict(tx.read(sa.select(delays.c.delay_node_id, delays.c.id).where(*own)))
     return [Delay(id=ids[name], **without_data(columns)) for name, columns in fresh.items()]
 
@@ -177,7 +175,8 @@ def schedule(
     tx.record("armed", armed, actor, now)
     before = [row for row, _ in groups[Outcome.REPLACED]]
     shared = {**attempt.columns(), **steering.REQUEUED, "resumed_at": None, "created_at": now}
-    replaced = tx.update_each([(row, shared | _moved(request)) for row, request in groups[Outcome.REPLACED]])
+    moves = [(row, shared | _moved(attempt, row, request)) for row, request in groups[Outcome.REPLACED]]
+    replaced = tx.update_each(moves)
     tx.record("replaced", replaced, actor, now, before=before)
     tx.outcomes.append(("armed", armed + replaced))
 
@@ -190,19 +189,24 @@ def schedule(
         if request.continuation_data != data[row.id]
     ]
     tx.update_each([(row, {"continuation_data": text}) for row, text in news])
-    kept = tx.update_each(
-        [(row, {"requested_at": request.scheduled_at}) for row, request in groups[Outcome.KEPT]]
-    )
+    kept = [row for row, _ in groups[Outcome.KEPT]]
+    # A time that a retry passed over is still to be taken up. One that `keep` declined is not.
+    if if_waiting is IfWaiting.KEEP:
+        kept = tx.update_each(
+            [(row, {"requested_at": new.scheduled_at}) for row, new in groups[Outcome.KEPT]]
+        )
     same = [row for row, _ in groups[Outcome.SAME]]
     _take_over(tx, attempt, kept + same)
 
     found = {Outcome.ARMED: armed, Outcome.REPLACED: replaced, Outcome.KEPT: kept, Outcome.SAME: same}
     results = [Result(outcome, row) for outcome, rows in found.items() for row in rows]
-    return results + [Result(Outcome.PURGED, None)] * len(groups[Outcome.PURGED])
+    return results + [Result(Outcome.PURGED, None) for _ in groups[Outcome.PURGED]]
 
 
-def _moved(request: Request) -> dict[str, Any]:
+def _moved(attempt: Attempt, row: Delay, request: Request) -> dict[str, Any]:
     return {
+        # Release 0.1.0 put no token in the name, so the row could clash with one that this run has.
+        "delay_node_id": _name(attempt, row, row.token),
         "scheduled_at": request.scheduled_at,
         "requested_at": request.scheduled_at,
         "delay_amount": request.delay_amount,

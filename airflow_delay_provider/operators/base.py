@@ -149,6 +149,9 @@ class BaseDelayOperator(LenientRendering):
         """The data plus ``delayInfo``. ``output["email"]`` is one field of it."""
         return Output(self)
 
+    def check_rendered(self) -> None:
+        encode_data(self.data)
+
     def render_field(self, name: str, value: Any, context: Context, jinja_env: Any, seen: set[int]) -> Any:
         if (
             name == "key"

@@ -27,6 +27,7 @@ QUICK = {
     "triggerer.triggerer_health_check_threshold": 6,
     # A worker that misses its task's exit lingers this long, which can cost a task that resumes a retry.
     "workers.min_heartbeat_interval": 1,
+    "core.min_serialized_dag_update_interval": 0,
     "dag_processor.min_file_process_interval": 600,
 }
 

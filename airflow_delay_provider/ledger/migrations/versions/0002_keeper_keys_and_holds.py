@@ -11,12 +11,19 @@ down_revision = "0001"
 
 _INSTANT = sa.DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), "mysql")
 _LONG_TEXT = sa.Text().with_variant(mysql.MEDIUMTEXT(), "mysql")
+_KEY = sa.String(255).with_variant(sa.String(255, collation="C"), "postgresql")
 _CHECKS = {
     "closed": "(status = 'waiting') = (closed_at IS NULL)",
     "executed": "status <> 'executed' OR executed_at IS NOT NULL",
     "token": "(token IS NULL) = (target_dag_id IS NULL)",
     "lease": "lease_until IS NULL OR (status = 'waiting' AND token IS NOT NULL)",
     "signal": "(signalled_at IS NULL) = (signal_data IS NULL)",
+}
+_INDEXES = {
+    "by_status": "status scheduled_at id client_id dag_id target_dag_id resumed_at",
+    "by_dag": "dag_id status scheduled_at id client_id",
+    "by_key": "delay_key status scheduled_at id client_id",
+    "queue": "status hold_id target_dag_id scheduled_at id client_id dag_id",
 }
 
 
@@ -76,6 +83,12 @@ def _reach_and_sender() -> list[sa.Column[Any]]:
 
 
 def upgrade() -> None:
+    # First, so that no step below has to keep them up.
+    for name in ("due", "dag", "key", "changed"):
+        if not _is_live() or sa.inspect(op.get_bind()).has_index(
+            "workflow_delays", f"ix_workflow_delays_{name}"
+        ):
+            op.drop_index(f"ix_workflow_delays_{name}", "workflow_delays")
     _extend(
         "workflow_delays",
         sa.Column("team", sa.String(50)),
@@ -117,17 +130,22 @@ WHERE target_dag_id IS NOT NULL AND triggered_at IS NULL
         "WHERE lease_until IS NOT NULL AND triggered_at IS NULL"
     )
 
-    _index(
-        "workflow_delays", "ix_workflow_delays_queue", "status", "hold_id", "target_dag_id", "scheduled_at"
-    )
-    is_leased = sa.text("lease_until IS NOT NULL")
-    only_leased = {"postgresql_where": is_leased, "sqlite_where": is_leased}
-    _index("workflow_delays", "ix_workflow_delays_lease", "lease_until", **only_leased)
+    for name, columns in _INDEXES.items():
+        _index("workflow_delays", f"ix_workflow_delays_{name}", *columns.split())
+    for name, column in [("marked", "changed_at"), ("lease", "lease_until")]:
+        is_set = sa.text(f"{column} IS NOT NULL")
+        _index(
+            "workflow_delays",
+            f"ix_workflow_delays_{name}",
+            column,
+            postgresql_where=is_set,
+            sqlite_where=is_set,
+        )
 
     _create(
         "workflow_delays_notices",
         sa.Column("action", sa.String(16), nullable=False),
-        sa.Column("delay_key", sa.String(255), nullable=False),
+        sa.Column("delay_key", _KEY, nullable=False),
         *_reach_and_sender(),
         sa.Column("workflow_id", sa.String(501)),
         sa.Column("signal_data", _LONG_TEXT),
@@ -135,7 +153,7 @@ WHERE target_dag_id IS NOT NULL AND triggered_at IS NULL
     _index("workflow_delays_notices", "ix_workflow_delays_notices_key", "delay_key")
     _create(
         "workflow_delays_holds",
-        sa.Column("key_prefix", sa.String(255)),
+        sa.Column("key_prefix", _KEY),
         *_reach_and_sender(),
         sa.Column("ends_at", _INSTANT, nullable=False),
         sa.Column("released_by", sa.Text),
