@@ -27,6 +27,7 @@ lint: $(WITH)test$(MYSQL)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/lint-imports --no-logo
+	$(BIN)/deptry airflow_delay_provider
 	$(BIN)/mypy
 
 quick: lint

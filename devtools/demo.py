@@ -138,7 +138,8 @@ def main() -> int:
     shutil.rmtree(home, ignore_errors=True)
     for number in _STOP_SIGNALS:
         signal.signal(number, _stop)
-    with Airflow(home, ROOT / "dags", port=port) as airflow:
+    # So that a DAG file which you add shows within seconds.
+    with Airflow(home, ROOT / "dags", {"dag_processor.refresh_interval": 5}, port=port) as airflow:
         try:
             say(f"Creating Airflow's database in {home}")
             airflow.cli("db", "migrate")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from datetime import timedelta
 from types import FunctionType
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from airflow.sdk import Context, XComArg
 
@@ -14,6 +14,9 @@ from airflow_delay_provider.timing.days_off import without_calendars
 from airflow_delay_provider.timing.deadline import TimeRules, check
 from airflow_delay_provider.timing.window import Window
 from airflow_delay_provider.values import Moment, encode_data, parse_client_id, parse_key, parse_shared_key
+
+if TYPE_CHECKING:
+    from airflow_delay_provider.operators.arguments import PartialArguments
 
 
 def is_literal(value: object) -> bool:
@@ -75,7 +78,7 @@ class BaseDelayOperator(LenientRendering):
     :param delay_amount: A positive number, counted from the moment that the task first runs.
     :param delay_unit: ``seconds``, ``minutes``, ``hours`` or ``days``.
     :param duration: A ``timedelta``, or text such as ``90m``, ``3 days`` or ``PT90M``.
-    :param until: A datetime, a date, ISO 8601 text or an HTTP date.
+    :param until: A datetime, a date, a Unix time, or text such as ``2031-03-04 09:00 Europe/Madrid``.
     :param if_past: ``fail`` or ``continue``, when ``until`` has passed.
     :param window: The deadline moves on to this window's first open moment.
     :param business_time: Count only the time during which the window is open.
@@ -140,7 +143,7 @@ class BaseDelayOperator(LenientRendering):
                 XComArg.apply_upstream_relationship(self, vars(window))
 
     @classmethod
-    def partial(cls, **kwargs: Any) -> Any:
+    def partial(cls, **kwargs: "Unpack[PartialArguments]") -> Any:
         _check_literals(_with_stand_ins(kwargs))
         return partial(cls, **_with_own_limits(kwargs))
 

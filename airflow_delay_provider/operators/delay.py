@@ -1,13 +1,16 @@
 """``DelayOperator``."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from airflow.sdk import Context, XComArg
 
 from airflow_delay_provider.errors import MissingNextModule
 from airflow_delay_provider.operators.base import BaseDelayOperator, is_literal, read_key
 from airflow_delay_provider.runtime.operator import AbstractOperator, SkipMixin, skip_when_announced
+
+if TYPE_CHECKING:
+    from airflow_delay_provider.operators.arguments import DelayArguments, PartialArguments
 
 _BRANCHES = ("next_module", "on_signal")
 # In a mapped group, Airflow makes the instances of a task with one of these too late for a delay to skip one.
@@ -37,7 +40,7 @@ class DelayOperator(BaseDelayOperator, SkipMixin):
         *,
         next_module: str | AbstractOperator | XComArg | None = None,
         on_signal: str | AbstractOperator | XComArg | None = None,
-        **kwargs: Any,
+        **kwargs: "Unpack[DelayArguments]",
     ) -> None:
         super().__init__(**kwargs)
         self.next_module = _as_id(next_module)
@@ -46,10 +49,11 @@ class DelayOperator(BaseDelayOperator, SkipMixin):
             read_key(vars(self))
 
     @classmethod
-    def partial(cls, **kwargs: Any) -> Any:
-        return super().partial(
-            **kwargs | {name: _as_id(kwargs[name]) for name in _BRANCHES if name in kwargs}
-        )
+    def partial(cls, **kwargs: "Unpack[PartialArguments]") -> Any:
+        given: dict[str, Any] = {
+            name: _as_id(value) if name in _BRANCHES else value for name, value in kwargs.items()
+        }
+        return super().partial(**given)
 
     def prepare_template(self) -> None:
         # Airflow calls this on the finished graph, so a mistake in it is an import error.

@@ -1,12 +1,15 @@
 """``DelayedRunOperator``."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from airflow.sdk import Context, XComArg
 
 from airflow_delay_provider.operators.base import BaseDelayOperator, is_literal
 from airflow_delay_provider.values import parse_dag_id
+
+if TYPE_CHECKING:
+    from airflow_delay_provider.operators.arguments import DelayArguments
 
 
 class DelayedRunOperator(BaseDelayOperator):
@@ -20,7 +23,7 @@ class DelayedRunOperator(BaseDelayOperator):
 
     template_fields: Sequence[str] = (*BaseDelayOperator.template_fields, "trigger_dag_id")
 
-    def __init__(self, *, trigger_dag_id: str | XComArg, **kwargs: Any) -> None:
+    def __init__(self, *, trigger_dag_id: str | XComArg, **kwargs: "Unpack[DelayArguments]") -> None:
         super().__init__(**kwargs)
         self.trigger_dag_id = trigger_dag_id
         if not self.is_mapped_instance and is_literal(trigger_dag_id):

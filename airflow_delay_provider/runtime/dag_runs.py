@@ -14,7 +14,6 @@ from airflow_delay_provider.errors import RunRefused
 from airflow_delay_provider.ledger.model import Delay, utcnow
 from airflow_delay_provider.runtime import database
 
-
 # Airflow 3.2 counts the runs that operators start as manual.
 _RUN_TYPE: Any = getattr(DagRunType, "OPERATOR_TRIGGERED", DagRunType.MANUAL)
 

@@ -1,5 +1,6 @@
 """Running Airflows. One runs at a time: a module has one, or starts one for each test."""
 
+import re
 import shutil
 import sys
 from contextlib import contextmanager
@@ -30,6 +31,10 @@ QUICK = {
     "core.min_serialized_dag_update_interval": 0,
     "dag_processor.min_file_process_interval": 600,
 }
+
+
+def code_blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,7 @@
 
 import json
 import random
+import subprocess
 import threading
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
@@ -18,6 +19,7 @@ from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from devtools.airflow import Run
 from devtools.processes import free_port, wait_until
+from tests.live.conftest import code_blocks
 
 EXAMPLES = sorted((Path(__file__).parents[2] / "dags").glob("*.py"))
 SHORT = {"delay_amount": 2, "delay_unit": "seconds"}
@@ -66,6 +68,7 @@ def airflow(install, web, mail):
     settings = {
         "AIRFLOW_CONN_EXAMPLE_HTTP": f"http://127.0.0.1:{web.server_port}",
         "AIRFLOW_CONN_EXAMPLE_SMTP": json.dumps(smtp),
+        "dag_processor.refresh_interval": 3,
     }
     with install(*EXAMPLES, settings=settings) as airflow:
         airflow.start()
@@ -255,6 +258,21 @@ def test_an_approval_takes_the_right_branch_when_answered_early_in_time_never_or
         )
         assert run.xcom("proceed") == output["signal"] == answer
         assert output["delayInfo"]["endedBy"] == ("signal" if answer else "deadline")
+
+
+def test_the_tutorials_dag_and_commands_do_what_it_says(airflow):
+    (airflow.dags / "welcome.py").write_text(code_blocks("docs/tutorial.md")[0])
+    airflow.await_dag("welcome")
+    for commands in code_blocks("docs/tutorial.md", "sh"):
+        if commands.startswith("airflow "):
+            subprocess.run(["sh", "-ec", commands], env=airflow.env, cwd=airflow.home, check=True)
+    unanswered, answered = (Run(airflow, "welcome", run_id) for run_id in ("ana", "bo"))
+    assert [run.await_end() for run in (unanswered, answered)] == ["success"] * 2
+    assert [(run.states()["thank"], run.states()["remind"]) for run in (unanswered, answered)] == [
+        ("skipped", "success"),
+        ("success", "skipped"),
+    ]
+    assert "Thanks for choosing pro" in answered.log("thank")
 
 
 def test_every_file_imports(airflow):

@@ -1,12 +1,10 @@
 """The built package, set up as the README says, on the oldest, the newest and the coming Airflow."""
 
 import json
-import re
 import shutil
 import subprocess
 import sys
 from datetime import timedelta
-from pathlib import Path
 
 import pytest
 
@@ -14,10 +12,10 @@ from airflow_delay_provider.ledger import queries
 from devtools.airflow import Run
 from devtools.processes import wait_until
 from devtools.servers import Postgres
+from tests.live.conftest import ROOT, code_blocks
 from tests.live.parking import SMALL, at_the_back, backfill, park_a_crowd
 from tests.support import arm
 
-ROOT = Path(__file__).parents[2]
 VERSIONS = {
     # It sets no upper bound on these two, and cannot run a task with their newest releases.
     "oldest": ("git", ["apache-airflow==3.2.2", "cadwyn==7.0.0", "fastapi==0.136.3"]),
@@ -73,12 +71,8 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
     )
     with install(*files, ledger=ledger, settings=settings, python=python, migrated=False) as airflow:
         airflow.cli("db", "migrate")
-        monitor = re.search(
-            r"```python\n(from airflow_delay_provider import monitor_dag.*?)```",
-            (ROOT / "README.md").read_text(),
-            re.DOTALL,
-        )
-        (airflow.dags / "delay_monitor.py").write_text(monitor[1])
+        for name, code in zip(("sequence", "delay_monitor"), code_blocks("README.md"), strict=True):
+            (airflow.dags / f"{name}.py").write_text(code)
         airflow.start()
         airflow.keeper()
         delayed, handed = airflow.trigger("plain", {"amount": 3}), airflow.trigger("hand_off", {"amount": 1})
@@ -99,6 +93,7 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
             message = wait_until(lambda row=row: queries.get(airflow.ledger, row.id).error_message, code)
             assert message.startswith(code)
         assert airflow.trigger("delay_monitor").await_end() == "success"
+        assert airflow.await_status(airflow.trigger("welcome"), "waiting").key == "customer/17"
         if version == "coming":
             assert_each_pass_of_a_loop_waits(airflow)
 
