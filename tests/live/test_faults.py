@@ -292,10 +292,10 @@ def test_a_task_that_is_cleared_while_it_runs_and_then_loses_its_worker_waits_ag
     run = airflow.trigger("faulty_branch", {"amount": 3, "fault": "hangs on resuming"})
     wait_until(lambda: len(airflow.records(run, "launch")) == 2, "the second launch")
     first = airflow.row(run)
-    airflow.children["scheduler"].signal(signal.SIGSTOP)
-    run.clear("wait")
-    cleared_at = utcnow()
+    # The worker is the scheduler's child. Its task still reads "running".
     airflow.kill("scheduler")
+    cleared_at = utcnow()
+    run.clear("wait")
     airflow.revive()
     airflow.assert_resumed_once(run)
     assert airflow.row(run).scheduled_at >= cleared_at + timedelta(seconds=3) > first.scheduled_at
