@@ -6,21 +6,21 @@ import platform
 import tempfile
 from importlib.metadata import version
 
-from benchmarks import handoff, ledger, rest, waits
+from benchmarks import handoff, keeper, ledger, rest, waits
 
 CASES = {
     case.__name__: case
     for case in (
         waits.one,
-        waits.together,
+        keeper.together,
+        keeper.parked,
+        keeper.without_triggerer,
         waits.cpu,
         waits.waiting,
-        waits.full,
         waits.steered,
         waits.imports,
         handoff.pending,
         handoff.draining,
-        handoff.parked,
         ledger.nightly,
         ledger.purge,
         rest.rest,

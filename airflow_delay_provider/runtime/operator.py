@@ -16,45 +16,36 @@ _RETURN_VALUE = "return_value"
 class Output(PlainXComArg):
     """A delay's output. ``output["email"]`` is a field of it, for which no XCom has to be written."""
 
-    def __getitem__(self, item: str) -> XComArg:
+    def __getitem__(self, item: str) -> "Output":
         super().__getitem__(item)
-        return _Field(self.operator, item, self.path)
-
-    @property
-    def path(self) -> tuple[str, ...]:
-        return ()
+        return _Field(self, item)
 
 
 class _Field(Output):
-    def __init__(self, operator: Any, key: str, parents: tuple[str, ...]) -> None:
-        super().__init__(operator, key)
-        self._parents = parents
-
-    @property
-    def path(self) -> tuple[str, ...]:
-        return (*self._parents, self.key)
+    def __init__(self, parent: Output, name: str) -> None:
+        super().__init__(parent.operator, name)
+        self._parent = parent
+        # `delay` is an XCom of its own.
+        self._is_xcom = name == "delay" and type(parent) is Output
 
     def __str__(self) -> str:
-        fields = "".join(f"[{name!r}]" for name in self.path)
-        whole = str(PlainXComArg(self.operator))
-        return super().__str__() if self.path == ("delay",) else whole.replace(" }}", f"{fields} }}}}")
+        return super().__str__() if self._is_xcom else f"{str(self._parent)[:-3]}[{self.key!r}] }}}}"
 
     def resolve(self, context: Mapping[str, Any]) -> Any:
-        def pick(value: Any) -> Any:
-            for name in self.path:
-                # A cancelled delay has no output, and one that reached its deadline has no signal.
-                value = None if value is None else value[name]
-            return value
-
-        whole = PlainXComArg(self.operator).resolve(context)
+        whole = self._parent.resolve(context)
         try:
-            # From outside a mapped group, there is an output for each item.
-            return pick(whole) if whole is None or isinstance(whole, Mapping) else list(map(pick, whole))
+            return self._pick(whole)
         except KeyError:
-            if self._parents:
+            if isinstance(self._parent, _Field):
                 raise
-            # It may be an XCom of its own, such as `delay`.
             return super().resolve(context)
+
+    def _pick(self, whole: Any) -> Any:
+        # A cancelled delay has no output, and one that reached its deadline has no signal.
+        if whole is None or isinstance(whole, Mapping):
+            return None if whole is None else whole[self.key]
+        # From outside a mapped group, there is an output for each item.
+        return [item[self.key] for item in whole]
 
 
 def keys_read_downstream(operator: Any) -> set[str]:
@@ -90,11 +81,15 @@ class LenientRendering(BaseOperator):
                 # A mapped argument is a value, and no template.
                 if id(value := getattr(self, name)) not in seen_oids:
                     setattr(self, name, self.render_field(name, value, context, jinja_env, seen_oids))
+            self.check_rendered()
         except Exception as error:
             # With no fields to store, Airflow keeps those of the launch that armed the delay.
             self.rendering_error, self.template_fields = error, ()
         # Airflow builds a validator for each rendered field that it stores, and most of ours are unused.
         self.template_fields = [name for name in self.template_fields if getattr(self, name) is not None]
+
+    def check_rendered(self) -> None:
+        """Raise for values that Airflow would fail on as it stores the rendered fields."""
 
     def render_field(self, name: str, value: Any, context: Context, jinja_env: Any, seen: set[int]) -> Any:
         if callable(value):

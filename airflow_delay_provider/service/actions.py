@@ -33,6 +33,7 @@ from airflow_delay_provider.ledger.schema import delays
 from airflow_delay_provider.runtime.supervisor import GONE
 from airflow_delay_provider.service import firing
 from airflow_delay_provider.service.inputs import read_request_id, read_text
+from airflow_delay_provider.timing.amounts import MAX_SPAN
 from airflow_delay_provider.values import parse_client_id, parse_dag_id, parse_reason
 
 log = logging.getLogger(__name__)
@@ -186,6 +187,12 @@ def _await_starts(ledger: Ledger, ids: list[int]) -> list[int]:
     return ids
 
 
+def _would_change(order: Order, row: Delay, now: datetime) -> bool:
+    if isinstance(order.to, timedelta) and not now < steering.extended(row, order.to) <= now + MAX_SPAN:
+        return False
+    return order.action in steering.allowed(row)
+
+
 def _carry_out(
     ledger: Ledger, order: Order, ids: Sequence[int], caller: Caller, notice: notices.Notice | None
 ) -> list[Delay]:
@@ -225,9 +232,7 @@ def steer(
     for batch in matches.id_batches():
         ids = queries.within(ledger, batch, caller.scope)
         if dry_run:
-            changed = {
-                row.id for row in queries.get_many(ledger, ids) if order.action in steering.allowed(row)
-            }
+            changed = {row.id for row in queries.get_many(ledger, ids) if _would_change(order, row, now)}
         else:
             _close_ended(ledger, ids, now)
             changed = {row.id for row in _carry_out(ledger, order, ids, caller, notice)}

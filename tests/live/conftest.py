@@ -1,5 +1,6 @@
 """Running Airflows. One runs at a time: a module has one, or starts one for each test."""
 
+import re
 import shutil
 import sys
 from contextlib import contextmanager
@@ -27,8 +28,13 @@ QUICK = {
     "triggerer.triggerer_health_check_threshold": 6,
     # A worker that misses its task's exit lingers this long, which can cost a task that resumes a retry.
     "workers.min_heartbeat_interval": 1,
+    "core.min_serialized_dag_update_interval": 0,
     "dag_processor.min_file_process_interval": 600,
 }
+
+
+def code_blocks(page, language="python"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 @pytest.fixture(scope="session")
