@@ -210,7 +210,7 @@ class Filter:
             [self] if self.status or self.is_narrow else [replace(self, status=each.value) for each in Status]
         )
 
-    def parts(self, query: sa.Select[Any], most: int | None = None) -> list[sa.Select[Any]]:
+    def parts(self, query: sa.Select[*tuple[Any, ...]], most: int | None = None) -> list[sa.Select[Any]]:
         """Split a query of the matches into parts that each read one index, since no index serves an OR.
 
         :param most: How many rows are needed of each part, in the query's order.
