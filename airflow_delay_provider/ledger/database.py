@@ -47,6 +47,8 @@ _BEGIN = {
     "mysql": "BEGIN",
 }
 _DATA = ("continuation_data", "signal_data")
+# Longer than the 0.1 s at which SQLite polls, by enough for a busy machine.
+_GAP_SECONDS = 0.15
 _CLOCKS = {"postgresql": "clock_timestamp()", "mysql": "UTC_TIMESTAMP(6)"}
 
 
@@ -213,10 +215,10 @@ class Ledger:
     def taking_turns(self) -> Iterator[None]:
         """SQLite has one lock and no queue for it: others poll every 0.1 s. So long work leaves gaps."""
         now = time.monotonic()
-        if self.kind != "sqlite" or now - self._wrote_at > 0.1:
+        if self.kind != "sqlite" or now - self._wrote_at > _GAP_SECONDS:
             self._writing_since = now
         elif now - self._writing_since > 0.5:
-            time.sleep(0.12)
+            time.sleep(_GAP_SECONDS)
             self._writing_since = time.monotonic()
         yield
         self._wrote_at = time.monotonic()
