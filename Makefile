@@ -34,7 +34,7 @@ quick: lint
 	$(BIN)/pytest -q -m "not server" $(ARGS)
 
 test: lint
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 sql: $(WITH)examples
 	$(BIN)/python -m devtools.write_sql

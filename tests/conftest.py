@@ -28,6 +28,8 @@ def pytest_collection_modifyitems(items):
         uses = [*item.fixturenames, *(value for value in parameters if isinstance(value, str))]
         if item.path.parent.name == "live" or {"mariadb", "postgres", "pgbouncer"}.intersection(uses):
             item.add_marker("server")
+        # The live tests mostly wait, so the others run beside them. One Airflow runs at a time.
+        item.add_marker(pytest.mark.xdist_group("live" if item.path.parent.name == "live" else "others"))
 
 
 def _serve(kind, *arguments):
