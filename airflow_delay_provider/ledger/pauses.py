@@ -56,8 +56,9 @@ def _oldest_first(ledger: Ledger, query: sa.Select[Any]) -> sa.Select[Any]:
 
 
 def due(ledger: Ledger, by: datetime) -> list[Delay]:
-    """Return the oldest pauses that are due ``by`` then, and that no hold has set aside."""
-    query = _oldest_first(ledger, SELECT_DELAYS.where(delays.c.scheduled_at <= by))
+    """Return the oldest pauses that are due ``by`` then, and are neither marked nor set aside."""
+    is_unmarked = sa.case((delays.c.changed_at.is_(None), 1)) == 1
+    query = _oldest_first(ledger, SELECT_DELAYS.where(delays.c.scheduled_at <= by, is_unmarked))
     return ledger.read_delays(query.limit(BATCH_SIZE))
 
 

@@ -33,7 +33,7 @@ def _ids(delays: Collection[Delay]) -> list[UUID]:
 
 
 def states(delays: Collection[Delay]) -> dict[int, str | None]:
-    """Return the state of each delay's task instance, of a newer try if there is one, or ``GONE``."""
+    """Return the state of each delay's task instance, or ``GONE``. A newer try that lives is ``None``."""
     own = database.read(
         sa.select(TaskInstance.id, TaskInstance.state).where(TaskInstance.id.in_(_ids(delays)))
     )
@@ -55,7 +55,7 @@ def states(delays: Collection[Delay]) -> dict[int, str | None]:
             # The passes of a loop have indexes of their own. While one of them lives, the task does.
             same = instances[delay.dag_id, delay.run_id, delay.task_id]
             tries = [state for index, state in same if delay.map_index in (index, -1)]
-            found[delay.id] = min(tries, key=lambda state: state in State.finished, default=GONE)
+            found[delay.id] = next(iter(tries), GONE) if State.finished.issuperset(tries) else None
     return found
 
 

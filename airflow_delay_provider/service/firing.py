@@ -64,5 +64,7 @@ def fire_late(
         and not delay.target_dag_id
         and delay.scheduled_at <= by
         and states[delay.id] not in ENDINGS
+        # An action that came after a clear is left for the new try, which would not keep a fired row.
+        and not (delay.changed_at and states[delay.id] is None)
     ]
     return [delay for delay in fire(ledger, late, now).values() if delay.status == Status.EXECUTED]

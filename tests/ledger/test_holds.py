@@ -56,7 +56,8 @@ def test_cancel_and_resume_now_work_during_a_hold_but_a_later_hold_holds(ledger)
     hook.hold(dag_id="dag", duration="1h")
     assert hook.cancel(cancelled.id)[0].status == "cancelled"
     hook.resume(ids=[resumed.id, held_again.id])
-    assert ids(pauses.due(ledger, utcnow())) == [resumed.id, held_again.id]
+    assert [hook.get(row.id).hold_id for row in (resumed, held_again)] == [0, 0]
+    assert {resumed.id, held_again.id} <= set(pauses.changed(ledger))
     assert fire(ledger, resumed).status == "executed"
     hook.hold(dag_id="dag", duration="1h")
     assert fire(ledger, held_again).is_waiting

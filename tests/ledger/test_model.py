@@ -182,7 +182,8 @@ class Promises(RuleBasedStateMachine):
         delayed_runs.complete(ledger, [row for row in abandoned if row.token in self.runs], now)
         delayed_runs.release(ledger, abandoned, now)
         holds.put_back(ledger, now)
-        firing.fire(ledger, [*map(firing.Claim.of, pauses.due(ledger, now))], now, GRACE)
+        marked = [row for row in queries.get_many(ledger, pauses.changed(ledger)) if not row.target_dag_id]
+        firing.fire(ledger, [*map(firing.Claim.of, pauses.due(ledger, now) + marked)], now, GRACE)
         existing = set(self.runs)
         leased, _ = firing.lease(ledger, delayed_runs.due(ledger, "target", now, 9), now, GRACE, 9)
         if crash != "before the run exists":

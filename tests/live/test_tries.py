@@ -84,6 +84,15 @@ def test_an_action_after_a_clear_holds_though_the_new_try_fails_before_the_ledge
     airflow.await_status(cancelled, "waiting")
 
 
+def test_a_resume_after_a_clear_waits_for_the_new_try_however_late_that_comes(airflow):
+    run = airflow.park("flaky")
+    with failing_before_the_ledger(airflow, run):
+        run.clear("wait")
+        airflow.act("resume", run)
+        airflow.await_time(utcnow(), 3)
+    airflow.assert_resumed_once(run)
+
+
 def test_a_clear_arms_a_delayed_run_again_that_was_cancelled_before_it(airflow):
     run = airflow.trigger("flaky_hand_off")
     assert run.await_end() == "success"
