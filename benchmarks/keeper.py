@@ -11,6 +11,7 @@ import psutil
 from airflow_delay_provider.ledger.model import utcnow
 from benchmarks.report import REPEATS, show
 from benchmarks.rig import SIDES, Rig, running_rig
+from devtools.airflow import Run
 from devtools.processes import wait_until
 
 Results = dict[str, dict[str, list[float]]]
@@ -104,7 +105,7 @@ def _park_by_workers(rig: Rig, results: Results, count: int) -> None:
 def parked() -> None:
     """1,000 runs that workers have parked, and then 9,000 more by SQL."""
     results: Results = defaultdict(dict)
-    with running_rig() as rig:
+    with running_rig({"core.parallelism": 16}) as rig:
         _measure(rig, results, "idle")
         _park_by_workers(rig, results, 1000)
         _await_rest(rig, 1000)
@@ -116,26 +117,29 @@ def parked() -> None:
         show(case, samples)
 
 
-def _due_together(rig: Rig, side: str, count: int) -> float:
-    """Have workers arm ``count`` waits in one run, all for one deadline."""
-    deadline: datetime = utcnow() + timedelta(seconds=10 + count * rig.seconds_per_launch)
+def _arm_together(rig: Rig, side: str, count: int, deadline: datetime) -> Run:
+    """Have workers arm ``count`` waits in one run, all for one deadline, and the triggerer take them."""
     run = rig.airflow.trigger(f"together_{side}", {"count": count, "until": deadline.isoformat()})
-    time.sleep((deadline - utcnow()).total_seconds() - 2)
     waiting = """SELECT count(*) FROM task_instance ti JOIN trigger t ON t.id = ti.trigger_id
         WHERE run_id = :run AND t.triggerer_id IS NOT NULL"""
-    if (armed := rig.one(waiting, run=run.run_id)) < count:
-        raise RuntimeError(f"Only {armed} of {count} were waiting in time. Raise Rig.seconds_per_launch.")
-    late = rig.lateness(run, deadline)
-    rig.await_end(run)
-    rig.forget_runs(run.dag_id)
-    return late
+    in_time = (deadline - utcnow()).total_seconds() - 2
+    wait_until(lambda: rig.one(waiting, run=run.run_id) == count, "all to wait in time", in_time, every=1)
+    return run
 
 
 def together() -> None:
     """Each side once for each size, since arming 1,000 takes minutes."""
-    with running_rig() as rig:
+    with running_rig({"core.parallelism": 16}) as rig:
+        began = utcnow()
+        _arm_together(rig, "ours", 100, began + timedelta(hours=1))
+        each = (utcnow() - began) / 100
+        rig.forget_runs("together_ours")
         for count in (500, 1000):
-            late = {side: [_due_together(rig, side, count)] for side in SIDES}
+            late = {}
+            for side in SIDES:
+                deadline = utcnow() + timedelta(seconds=10) + count * each * 1.1
+                late[side] = [rig.lateness(_arm_together(rig, side, count, deadline), deadline)]
+                rig.forget_runs(f"together_{side}")
             show(f"{count:,} due together: deadline to next task started, s", late)
 
 

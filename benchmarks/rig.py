@@ -37,9 +37,6 @@ def cpu_seconds(*children: Child) -> float:
 
 
 class Rig:
-    # A little over what a worker launch takes on two cores.
-    seconds_per_launch = 0.2
-
     def __init__(self, airflow: Airflow, postgres: Postgres, mariadb: MariaDB) -> None:
         self.airflow, self.postgres, self.mariadb = airflow, postgres, mariadb
         url = postgres.url(postgres.create_database())

@@ -22,7 +22,7 @@ def one() -> None:
     """One delay at a time: from its deadline to the next task's start."""
     late, dice = defaultdict(list), random.Random(0)
     with running_rig() as rig:
-        for side in SIDES * 6 * REPEATS:
+        for side in SIDES * 4 * REPEATS:
             # Airflow's loops tick once a second. Without this, every sample would meet them in one phase.
             time.sleep(dice.random())
             run = rig.airflow.trigger(f"one_{side}")
@@ -55,7 +55,7 @@ def cpu() -> None:
         parts = {name: [child] for name, child in rig.airflow.children.items()}
         parts |= {"all components": list(rig.airflow.children.values())}
         parts |= {"both database servers": [rig.postgres.child, rig.mariadb.child]}
-        for side in (*SIDES, "stock_with_xcoms") * 2 * REPEATS:
+        for side in (*SIDES, "stock_with_xcoms") * REPEATS:
             before = {name: cpu_seconds(*children) for name, children in parts.items()}
             run = rig.airflow.trigger(f"batch_{side}")
             rig.await_end(run)

@@ -64,7 +64,7 @@ def _hints() -> Finding:
 def _triggerer() -> Finding:
     alive, triggers = database.triggerer_load()
     if not alive:
-        return Finding("fault", "None is alive, so delays end a few seconds late. Start `airflow triggerer`.")
+        return Finding("fault", "None is alive, so only the keeper ends delays. Start `airflow triggerer`.")
     slots = alive * conf.getint("triggerer", "capacity")
     load = f"{alive} alive, with {triggers:,} triggers for {slots:,} slots."
     if triggers >= slots:
