@@ -91,8 +91,8 @@ def one_night(ledger: Ledger, runs: int, shift: Callable[[int], int]) -> None:
         scheduling.schedule_runs(ledger, _new_run(), reminders(), UTC, cancel_missing=True)
 
 
-def nightly(runs: int = 200_000) -> None:
-    """Each night names ``runs`` customers, and other delayed runs fill the ledger up to ``ROWS``."""
+def nightly(runs: int = ROWS) -> None:
+    """Three nights, each of which names ``runs`` customers."""
     nights = {"First write": lambda _: 0, "1% changed": lambda n: n % 100 == 0, "All moved": lambda _: 2}
     results = new_results()
     for kind in ("Postgres", "SQLite"):
@@ -101,11 +101,9 @@ def nightly(runs: int = 200_000) -> None:
                 results["Arming: round trips, of which 0.1.0 had 6"][f"{kind}, {name}"] = [
                     _round_trips(ledger, key)
                 ]
-            if runs < ROWS:
-                seed(ledger, ROWS - runs, target_dag_id="remind", with_history=True)
             for name, shift in nights.items():
                 seconds, growth = with_memory(lambda: one_night(ledger, runs, shift), psutil.Process())  # noqa: B023
-                results[f"{kind}, a night of {runs:,} among {ROWS:,}: rows a second"][name] = [runs / seconds]
+                results[f"{kind}, a night of {runs:,}: rows a second"][name] = [runs / seconds]
                 results[f"{kind}, a night of {runs:,}: growth in MB"][name] = [growth]
     show_all(results)
 

@@ -28,6 +28,10 @@ class _Field(Output):
         # `delay` is an XCom of its own.
         self._is_xcom = name == "delay" and type(parent) is Output
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A copy of the base class would keep only that class's own fields.
+        return _Field, (self._parent, self.key)
+
     def __str__(self) -> str:
         return super().__str__() if self._is_xcom else f"{str(self._parent)[:-3]}[{self.key!r}] }}}}"
 

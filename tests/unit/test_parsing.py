@@ -1,5 +1,6 @@
 """What happens while a DAG file is parsed."""
 
+import copy
 import os
 import subprocess
 import sys
@@ -82,6 +83,13 @@ def test_xcom_arguments_become_dependencies_also_inside_a_window():
             window=Window(timezone=zone),
         )
     assert wait.upstream_task_ids == {"amount", "order", "zone"}
+
+
+def test_a_field_of_the_output_survives_a_copy_of_the_dag():
+    with DAG("dag") as dag:
+        wait = DelayOperator(task_id="wait", **MINUTE)
+        DelayOperator(task_id="next", data=wait.output["order"]["email"], **MINUTE)
+    assert str(copy.deepcopy(dag).get_task("next").data).endswith("key='return_value')['order']['email'] }}")
 
 
 def limits_of(**arguments):
