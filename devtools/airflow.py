@@ -203,6 +203,9 @@ class Run:
             f"/dags/{self.dag_id}/clearTaskInstances",
             {**body, "dry_run": False, "only_failed": False},
         )
+        # The scheduler can end the run just as it is cleared, and the task then never runs.
+        if self.info()["state"] in FINISHED and self.states().get(task_id, "mapped") is None:
+            self.clear(task_id, downstream=downstream)
 
     def mark(self, task_id: str, state: str) -> None:
         self.airflow.call("PATCH", f"{self.path}/taskInstances/{task_id}", {"new_state": state})
