@@ -39,7 +39,7 @@ test: lint
 sql: $(WITH)examples
 	$(BIN)/python -m devtools.write_sql
 
-bench: $(WITH)test+bench$(MYSQL)
+bench: $(WITH)test$(MYSQL)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 soak: $(WITH)test$(MYSQL)

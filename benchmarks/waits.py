@@ -6,13 +6,11 @@ import sys
 import time
 from collections import defaultdict
 from datetime import timedelta
-from pathlib import Path
 
 from airflow_delay_provider.ledger.model import utcnow
 from benchmarks.report import REPEATS, show
 from benchmarks.rig import SIDES, Rig, cpu_seconds, running_rig
 
-PLOT = Path("build/lateness.png")
 NO_PARSING = {"dag_processor.min_file_process_interval": 3600}
 # Airflow hands a triggerer 50 new triggers a loop, which only makes the set-up long.
 QUICK_LOADING = {"triggerer.max_trigger_to_select_per_loop": 1000}
@@ -28,24 +26,6 @@ def one() -> None:
             run = rig.airflow.trigger(f"one_{side}")
             late[side].append(rig.lateness(run, rig.deadline(run)))
     show("One delay: deadline to next task started, s", late)
-    _plot(late)
-
-
-def _plot(late: dict[str, list[float]]) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(7, 3.2), layout="constrained")
-    axes = figure.subplots()
-    for side, label in zip(SIDES, ["WaitSensor", "DelayOperator"], strict=True):
-        axes.ecdf(late[side], label=f"{label} (n={len(late[side])})", linewidth=2)
-    axes.set(
-        xlabel="Seconds from the deadline to the next task's start", ylabel="Share of delays", xlim=(0, None)
-    )
-    axes.legend(loc="upper left")
-    axes.grid(alpha=0.3)
-    PLOT.parent.mkdir(exist_ok=True)
-    figure.savefig(PLOT, dpi=110)
-    print(f"  Plotted in {PLOT}.")
 
 
 def cpu() -> None:
