@@ -77,8 +77,11 @@ def skip_delays(
     def observe(outcome: str, delays: Sequence[Delay]) -> None:
         for delay in delays:
             if outcome == "armed":
-                positions[delay.id] = len(records)
-                records.append(_record(ledger, delay))
+                # A request that replaces a waiting one keeps its row, and so its place.
+                position = positions.get(delay.id)
+                if position is None or records[position].status != "waiting":
+                    position = positions[delay.id] = len(records)
+                records[position : position + 1] = [_record(ledger, delay)]
                 if delay.task_id in cancels:
                     actions.steer(ledger, actions.Order("cancel"), Filter(ids=(delay.id,)), tester)
             else:

@@ -1,10 +1,12 @@
-"""Named rows: the keeper's lease, and what makes the calls of one series take turns."""
+"""Named rows: the keeper's lease, what makes the calls of one series take turns, and a purge's marks."""
 
+from collections.abc import Collection
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import Ledger, Transaction, transactional
 from airflow_delay_provider.ledger.schema import locks
 
@@ -20,8 +22,13 @@ def _select(name: str) -> sa.Select[str | None, datetime | None]:
     return sa.select(locks.c.holder, locks.c.ends_at).where(locks.c.name == name)
 
 
-def look(source: Ledger | Transaction, name: str) -> Lock | None:
-    return next(map(Lock._make, source.read(_select(name))), None)
+def look(ledger: Ledger, name: str) -> Lock | None:
+    return next(map(Lock._make, ledger.read(_select(name))), None)
+
+
+def ends(tx: Transaction, names: Collection[str]) -> dict[str, datetime]:
+    query = sa.select(locks.c.name, locks.c.ends_at).where(among(locks.c.name, names))
+    return {name: ends_at for name, ends_at in tx.read(query) if ends_at}
 
 
 def take(tx: Transaction, name: str) -> Lock:

@@ -60,8 +60,10 @@ def purge(
             queries.count(ledger, Filter(), *closed), *(ledger.read(query)[0][0] for query in counted)
         )
     chosen, deleted, notices_of_rows = queries.Selection.where(ledger, *closed), 0, 0
+    # Erasing some keys must not make the past times of all the others doubtful.
+    by_key = before is None and bool(where.key or where.key_prefix)
     for ids in chosen.id_batches():
-        rows, their_notices = _delete_delays(ledger, ids, now, before)
+        rows, their_notices = _delete_delays(ledger, ids, now, before, by_key)
         deleted, notices_of_rows = deleted + rows, notices_of_rows + their_notices
         if progress:
             progress(deleted, len(chosen))
@@ -71,7 +73,7 @@ def purge(
 
 @transactional
 def _delete_delays(
-    tx: Transaction, ids: Collection[int], now: datetime, before: datetime | None
+    tx: Transaction, ids: Collection[int], now: datetime, before: datetime | None, by_key: bool
 ) -> tuple[int, int]:
     rows = [
         row
@@ -81,7 +83,7 @@ def _delete_delays(
     latest: dict[str, datetime] = {}
     for row in rows:
         if row.requested_at and row.requested_at <= now:
-            name = purge_mark(row.dag_id, row.task_id, row.client_id)
+            name = purge_mark(row, row.client_id, row.key if by_key else None)
             latest[name] = max(row.requested_at, latest.get(name, row.requested_at))
     for name, at in sorted(latest.items()):
         locks.write(tx, name, locks.Lock(None, max(at, locks.take(tx, name).ends_at or at)))

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from datetime import datetime
 from enum import StrEnum
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -56,9 +57,13 @@ def identity(entry: Request | Delay) -> tuple[str | None, int, str | None]:
     return entry.target_dag_id, entry.client_id, entry.key
 
 
-def purge_mark(dag_id: str, task_id: str, client_id: int) -> str:
-    """Name the lock whose ``ends_at`` is the latest time that a purged row of this caller had asked for."""
-    return f"purged/{dag_id}/{task_id}/{client_id}"
+def purge_mark(caller: Attempt | Delay, client_id: int, key: str | None = None) -> str:
+    """Name the lock whose ``ends_at`` is the latest time that a purged row of this caller had asked for.
+
+    :param key: Narrows the mark to one key, of which it keeps only a digest.
+    """
+    name = f"purged/{caller.dag_id}/{caller.task_id}/{client_id}"
+    return name if key is None else f"{name}/{sha256(key.encode()).hexdigest()}"
 
 
 def decide(
@@ -143,16 +148,19 @@ def _insert(tx: Transaction, attempt: Attempt, requests: Sequence[Request]) -> l
     return [Delay(id=ids[columns["token"]], **without_data(columns)) for columns in fresh]
 
 
-def _was_purged(
-    tx: Transaction, attempt: Attempt, request: Request, marks: dict[int, datetime | None]
-) -> bool:
-    if request.scheduled_at > request.created_at:
-        return False
-    if request.client_id not in marks:
-        mark = locks.look(tx, purge_mark(attempt.dag_id, attempt.task_id, request.client_id))
-        marks[request.client_id] = mark.ends_at if mark else None
-    latest = marks[request.client_id]
-    return latest is not None and request.scheduled_at <= latest
+def _maybe_purged(tx: Transaction, attempt: Attempt, requests: Sequence[Request]) -> set[Request]:
+    """Return the requests for a past time whose row a purge may have deleted."""
+    marks = {
+        request: [purge_mark(attempt, request.client_id, key) for key in (None, request.key)]
+        for request in requests
+        if request.scheduled_at <= request.created_at
+    }
+    latest = locks.ends(tx, set().union(*marks.values())) if marks else {}
+    return {
+        request
+        for request, names in marks.items()
+        if any(request.scheduled_at <= latest[name] for name in names if name in latest)
+    }
 
 
 @transactional
@@ -161,14 +169,14 @@ def schedule(
 ) -> list[Result]:
     """Carry out a batch of requests, of which no two are of one series."""
     series, data = _lock(tx, attempt, requests)
-    now, marks = requests[0].created_at, dict[int, datetime | None]()
+    now, purged = requests[0].created_at, _maybe_purged(tx, attempt, requests)
     groups: dict[Outcome, list[tuple[Any, Request]]] = defaultdict(list)
     surplus: list[Delay] = []
     for request in requests:
         rows = series[identity(request)]
         outcome, row = decide(rows, request.scheduled_at, if_waiting, attempt)
-        if outcome in (Outcome.ARMED, Outcome.REPLACED) and _was_purged(tx, attempt, request, marks):
-            outcome, row = Outcome.PURGED, None
+        if outcome in (Outcome.ARMED, Outcome.REPLACED) and purged and request in purged:
+            outcome = Outcome.PURGED
         else:
             surplus += _surplus(rows, row, request.scheduled_at, if_waiting)
         groups[outcome].append((row, request))
@@ -203,7 +211,7 @@ def schedule(
 
     found = {Outcome.ARMED: armed, Outcome.REPLACED: replaced, Outcome.KEPT: kept, Outcome.SAME: same}
     results = [Result(outcome, row) for outcome, rows in found.items() for row in rows]
-    return results + [Result(Outcome.PURGED, None) for _ in groups[Outcome.PURGED]]
+    return results + [Result(Outcome.PURGED, row) for row, _ in groups[Outcome.PURGED]]
 
 
 def _moved(attempt: Attempt, row: Delay, request: Request) -> dict[str, Any]:

@@ -158,7 +158,7 @@ def schedule_one(
     draft = Delay(id=0, **without_data(new_columns(nobody, request)))
     targets.require_startable(ledger, target, draft.output(request.continuation_data))
     ((outcome, delay),) = _write(ledger, nobody, [request], _read_if_waiting(if_waiting), actor)
-    if delay is None:
+    if outcome is Outcome.PURGED or delay is None:
         raise InvalidExecutionTime(
             f"{iso(request.scheduled_at)} lies before a purge, so it may have fired. Give a later time."
         )

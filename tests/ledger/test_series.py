@@ -10,6 +10,7 @@ from airflow_delay_provider.ledger import delayed_runs, purging
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.service import scheduling
+from airflow_delay_provider.testing import skip_delays
 from tests.support import HOUR, attempt, clear_of, ids, lease, on_sqlite, peak_memory, retry_of, start
 
 NOW = utcnow()
@@ -180,6 +181,29 @@ def test_a_purge_makes_no_past_time_fire_again_and_keeps_a_cancel_of_a_coming_on
     assert purging.purge(ledger, Filter(), utcnow(), before=utcnow()).delays == 1
     assert schedule([*night, run("new", -1)]) == 1
     assert hours_of() == [("new", -1)]
+
+
+def test_erasing_a_key_keeps_only_that_key_from_firing_again(ledger, schedule):
+    schedule([erased := run("erased", -1)])
+    start(ledger, *hook.list())
+    assert purging.purge(ledger, Filter(key="erased"), utcnow()).delays == 1
+    assert schedule([erased, run("new", -2)]) == 1
+    assert hours_of() == [("new", -2)]
+
+
+def test_a_key_whose_past_time_is_skipped_after_a_purge_is_not_missing(ledger, schedule):
+    schedule([run("sent", -1), run("waits", 5)])
+    start(ledger, *hook.list(key="sent"))
+    purging.purge(ledger, Filter(), utcnow(), before=utcnow())
+    assert schedule([run("waits", -2)], cancel_missing=True) == 0
+    assert hours_of() == [("waits", 5)]
+
+
+@on_sqlite
+def test_skip_delays_records_a_replaced_run_once(database, in_task):
+    with skip_delays() as delays, in_task():
+        hook.schedule_runs([run("k", 1), later := run("k", 2)])
+    assert [(delay.key, delay.scheduled_at) for delay in delays] == [("k", later.at)]
 
 
 def test_a_dag_id_matches_the_caller_and_the_target(schedule):
