@@ -19,6 +19,8 @@ from airflow_delay_provider.ledger.schema import delays
 
 LEASE = timedelta(seconds=9)
 PATIENCE = timedelta(days=1)
+# Of a due row: its target is paused or busy, which is no fault.
+IS_HELD_BACK = delays.c.error_message.is_not(None) & delays.c.failing_since.is_(None)
 
 # Asked for as a range, with both columns in the order, so that every planner reads the queue's index.
 _QUEUE_ORDER = (delays.c.target_dag_id, delays.c.scheduled_at)

@@ -4,14 +4,15 @@ import logging
 from collections import Counter, defaultdict
 
 from airflow_delay_provider.errors import LedgerError
-from airflow_delay_provider.ledger import holds, pauses, queries
+from airflow_delay_provider.ledger import pauses, queries
 from airflow_delay_provider.ledger.database import Ledger
+from airflow_delay_provider.ledger.delayed_runs import IS_HELD_BACK
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.runtime.metrics import report_backlog
 from airflow_delay_provider.service import firing
-from airflow_delay_provider.service.inputs import overdue_before
+from airflow_delay_provider.service.inputs import overdue_before, read_filter
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +46,7 @@ def reconcile() -> dict[str, int]:
             except Exception:
                 log.exception("Left the delays of %s in %s alone: their state is unknown.", task_id, dag_id)
                 counts["unknown"] += len(delays)
-    now = ledger.now()
-    backlog = queries.counts(
-        ledger, Filter(status="waiting", holds=holds.active(ledger, now)), overdue_before(now)
-    )
-    report_backlog(waiting=backlog.waiting, overdue=backlog.overdue)
+    overdue = queries.count(ledger, read_filter(ledger, ledger.now(), status="overdue"), ~IS_HELD_BACK)
+    report_backlog(waiting=queries.count(ledger, Filter(status="waiting")), overdue=overdue)
     log.info("Done: %s.", ", ".join(f"{count} {name}" for name, count in counts.items()))
     return dict(counts)

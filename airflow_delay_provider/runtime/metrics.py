@@ -11,7 +11,7 @@ def report_changes(outcome: str, delays: Sequence[Delay]) -> None:
     """Count delays that were just ``armed``, or ended as ``executed``, ``cancelled`` or ``error``."""
     Stats.incr("delay.armed" if outcome == "armed" else f"delay.ended.{outcome}", len(delays))
     for delay in delays:
-        if delay.lateness is not None:
+        if outcome == "executed" and delay.lateness is not None:
             Stats.timing("delay.lateness", delay.lateness)
 
 

@@ -10,14 +10,14 @@ from airflow.sdk.configuration import conf
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import DelayError
-from airflow_delay_provider.ledger import holds, locks, queries
+from airflow_delay_provider.ledger import locks, queries
 from airflow_delay_provider.ledger.database import Ledger, check_tables
 from airflow_delay_provider.ledger.filters import EVERYTHING, IS_PAUSE, Filter, Scope
 from airflow_delay_provider.ledger.model import Status, iso
 from airflow_delay_provider.ledger.schema import REVISION, delays
 from airflow_delay_provider.runtime import database, scheduler
 from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.service.inputs import overdue_before
+from airflow_delay_provider.service.inputs import read_filter
 
 
 class Finding(NamedTuple):
@@ -88,13 +88,7 @@ def _monitor() -> Finding:
 
 
 def _overdue(ledger: Ledger, now: datetime, scope: Scope) -> Finding:
-    late = Filter(
-        status=Status.WAITING,
-        due_before=overdue_before(now),
-        held=False,
-        holds=holds.active(ledger, now),
-        scope=scope,
-    )
+    late = read_filter(ledger, now, scope, status="overdue")
     # The keeper gives a reason to the rows that it holds back, and "delayed runs" reports the bad reasons.
     if unexplained := queries.count(ledger, late, delays.c.error_message.is_(None)):
         return Finding(

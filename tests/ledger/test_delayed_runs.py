@@ -8,6 +8,7 @@ import pytest
 from airflow_delay_provider import DelayError, DelayHook
 from airflow_delay_provider.ledger import delayed_runs, firing
 from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.monitor.reconcile import reconcile
 from airflow_delay_provider.service import actions
 from tests.support import DAY, GRACE, HOUR, OFFICE_HOURS, arm, arm_many, attempt, clear_of, ids, lease, start
 
@@ -99,6 +100,16 @@ def test_a_missing_target_is_tried_for_a_day_and_resume_tries_again(ledger):
     (resumed,) = hook.resume(row.id)
     assert due(ledger) == [resumed]
     assert (resumed.failing_since, resumed.token) == (None, row.token)
+
+
+def test_the_overdue_gauge_leaves_out_runs_that_wait_for_a_paused_target(ledger, mocker):
+    stats = mocker.patch("airflow_delay_provider.runtime.metrics.Stats")
+    for target in ("paused", "failing", "forgotten"):
+        arm(ledger, seconds=-600, target_dag_id=target)
+    delayed_runs.explain(ledger, "paused", utcnow(), "Paused.", False)
+    delayed_runs.explain(ledger, "failing", utcnow(), "It is missing.", True)
+    reconcile()
+    assert [call.args for call in stats.gauge.mock_calls] == [("delay.waiting", 3), ("delay.overdue", 2)]
 
 
 def test_the_rows_of_a_paused_target_say_why_they_wait_and_never_fail(ledger):

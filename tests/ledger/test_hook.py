@@ -9,7 +9,7 @@ from airflow_delay_provider.ledger import database, firing
 from airflow_delay_provider.ledger.filters import Filter, Scope
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.service import actions
-from tests.support import DAY, GRACE, HOUR, OFFICE_HOURS, arm, attempt, fire, ids, lease, on_sqlite
+from tests.support import DAY, GRACE, HOUR, OFFICE_HOURS, arm, attempt, end_task, fire, ids, lease, on_sqlite
 
 hook = DelayHook("admin")
 
@@ -120,14 +120,15 @@ def test_metrics_count_each_arming_and_ending_once(ledger, mocker):
     hook.cancel(rows[0].id)
     for _ in range(2):
         firing.fire(ledger, [firing.Claim.of(row) for row in rows], utcnow(), GRACE)
+    lateness = [hook.get(row.id).lateness for row in rows[1:]]
+    end_task(ledger, rows[1], has_failed=True)
     assert [call.args for call in stats.incr.mock_calls] == [
         *[("delay.armed", 1)] * 3,
         ("delay.ended.cancelled", 1),
         ("delay.ended.executed", 2),
+        ("delay.ended.error", 1),
     ]
-    assert [call.args for call in stats.timing.mock_calls] == [
-        ("delay.lateness", hook.get(row.id).lateness) for row in rows[1:]
-    ]
+    assert [call.args for call in stats.timing.mock_calls] == [("delay.lateness", each) for each in lateness]
 
 
 def test_an_extension_keeps_the_window_and_a_stated_time_overrides_it(ledger):
