@@ -92,7 +92,7 @@ def _deadline(args: Namespace, extend: bool = False) -> datetime | timedelta:
 
 def _data(args: Namespace) -> Any:
     try:
-        return args.data and json.loads(sys.stdin.read() if args.data == "-" else args.data)
+        return None if args.data is None else json.loads(sys.stdin.read() if args.data == "-" else args.data)
     except (ValueError, RecursionError) as error:
         raise InvalidData(f"""--data is not JSON: {error}. Write it as '{{"approved": true}}'.""") from None
 

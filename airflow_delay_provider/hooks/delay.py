@@ -147,13 +147,13 @@ class DelayHook(BaseHook):
         )
         if outcome.missed:
             self.log.info("These matches did not change: %s.", dict(outcome.missed))
+        if outcome.remembered:
+            self.log.info("The %s is remembered for the runs that were triggered before it.", order.action)
         if every:
             return outcome.changed
         actions.insist(outcome, one)
         changed = Changed(outcome.changed)
         changed.remembered = outcome.remembered
-        if outcome.remembered:
-            self.log.info("The %s is remembered for the runs that were triggered before it.", order.action)
         return changed
 
     def schedule_runs(

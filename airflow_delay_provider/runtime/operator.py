@@ -49,7 +49,7 @@ class _Field(Output):
         if whole is None or isinstance(whole, Mapping):
             return None if whole is None else whole[self.key]
         # From outside a mapped group, there is an output for each item.
-        return [item[self.key] for item in whole]
+        return [self._pick(item) for item in whole]
 
 
 def keys_read_downstream(operator: Any) -> set[str]:

@@ -1,5 +1,6 @@
 """From an operator's rendered arguments to its row."""
 
+import json
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -7,6 +8,7 @@ from datetime import datetime, tzinfo
 from typing import Any, NamedTuple
 
 from airflow_delay_provider import settings
+from airflow_delay_provider.errors import InvalidData
 from airflow_delay_provider.ledger import arming, notices, queries, steering
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request
@@ -64,6 +66,8 @@ def _write(
         time_window=deadline.window,
         target_dag_id=terms.target_dag_id,
     )
+    if terms.on_signal and "signal" in json.loads(request.continuation_data):
+        raise InvalidData("data has a field 'signal', which the signal's data would overwrite. Rename it.")
     if terms.target_dag_id:
         targets.require_startable(ledger, terms.target_dag_id)
     why = "; ".join(deadline.notes) or None

@@ -24,6 +24,7 @@ _AirflowId = Annotated[str, Field(max_length=250)]
 _Short = Annotated[str, Field(max_length=100)]
 _Key = Annotated[str, Field(max_length=MAX_KEY_LENGTH)] | StrictInt
 _Integer = _Short | StrictInt
+_Moment = _Short | StrictInt | StrictFloat
 
 
 class _Input(BaseModel):
@@ -64,8 +65,8 @@ class Search(_Zoned):
     key: _Key | None = Field(None, description="The whole key.")
     key_prefix: _Key | None = None
     client_id: _Integer | None = None
-    due_from: _Short | None = Field(None, description="Due at or after this moment.")
-    due_before: _Short | None = None
+    due_from: _Moment | None = Field(None, description="Due at or after this moment.")
+    due_before: _Moment | None = None
 
 
 class PageSearch(Search):
@@ -99,7 +100,7 @@ class _Timed(_Zoned):
     delay_amount: StrictInt | StrictFloat | _Short | None = None
     delay_unit: _Short | None = Field(None, description="`seconds`, `minutes`, `hours` or `days`.")
 
-    def deadline(self, moment: str | None, extend: bool = False) -> datetime | timedelta:
+    def deadline(self, moment: str | float | None, extend: bool = False) -> datetime | timedelta:
         length = self.model_dump(include={"duration", "delay_amount", "delay_unit"})
         return read_deadline(open_ledger().now(), until=moment, extend=extend, zone=self.zone(), **length)
 
@@ -107,7 +108,7 @@ class _Timed(_Zoned):
 class Reschedule(Action, _Timed):
     """Give `until`, or `duration`, or `delay_amount` and `delay_unit`."""
 
-    until: _Short | None = None
+    until: _Moment | None = None
     extend: bool = Field(False, description="Count the length from the deadline, and not from now.")
     request_id: RequestId | None = Field(None, description="A repeat moves no delay twice.")
 
@@ -128,7 +129,7 @@ class Schedule(_Timed):
 
     target_dag_id: _AirflowId
     key: _Key
-    at: _Short | None = None
+    at: _Moment | None = None
     data: Any = None
     client_id: _Integer | None = None
     if_waiting: _Short = Field("replace", description="`replace`, `keep` or `add`.")
@@ -140,4 +141,4 @@ class NewHold(_Reasoned, _Timed):
     client_id: _Integer | None = None
     dag_id: _AirflowId | None = None
     key_prefix: _Key | None = None
-    until: _Short | None = None
+    until: _Moment | None = None

@@ -17,11 +17,9 @@ from airflow_delay_provider import DelayHook
 from airflow_delay_provider.ledger import delayed_runs, queries, steering
 from airflow_delay_provider.ledger.model import Status, iso, utcnow
 from devtools.processes import free_port
-from tests.live.web import arm_many
-from tests.support import arm, attempt, end_task, fire
+from tests.support import arm, arm_many, attempt, end_task, fire, on_sqlite
 
 HOSTILE = "[bold red]x[/nothing] :smile: \x1b[2J\x9b\u202e\r\nforged"
-on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
 
 
 class Result(NamedTuple):
@@ -213,6 +211,7 @@ def test_without_yes_a_change_waits_for_consent(cli, ledger, line, answer, agree
         ("cancel -y --all 1", "INVALID_ARGUMENT"),
         ("cancel -y --all --key-prefix ''", "INVALID_ARGUMENT"),
         ("signal -y --key k --data yes", "INVALID_DATA"),
+        ("signal -y --key k --data ''", "INVALID_DATA"),
         ("hold -y --duration 1h", "INVALID_ARGUMENT"),
         ("hold -y --client-id 1", "INVALID_ARGUMENT"),
         ("release -y 9", "HOLD_NOT_FOUND"),
@@ -301,7 +300,7 @@ def test_every_command_masks_reasons_and_errors(cli, ledger):
 
 
 def test_all_acts_on_a_filter_counts_first_and_tells_its_progress(cli, ledger):
-    arm_many(ledger, 501, "bulk")
+    arm_many(ledger, 501, "bulk/")
     other = arm(ledger, key="bulky")
     line = "cancel --all --key-prefix bulk/ -o json"
     assert json.loads(cli(f"{line} --dry-run").out) == {"would_change": 501, "missed": {}}

@@ -25,6 +25,13 @@ def output(ledger, row):
     return found["delayInfo"]["endedBy"], found["signal"]
 
 
+def test_data_that_the_signal_would_overwrite_is_refused(ledger):
+    with pytest.raises(DelayError, match=r"^INVALID_DATA: .*'signal'"):
+        arm_as_task(ledger, attempt(), on_signal="go", data={"signal": "weak"})
+    assert hook.list() == []
+    assert arm_as_task(ledger, attempt(), data={"signal": "weak"}).is_waiting
+
+
 @pytest.mark.parametrize("target", [None, "target"])
 def test_a_cancel_reaches_every_delay_that_an_earlier_run_arms_later(ledger, any_target, target):
     answer = hook.cancel(key="k", reason="Converted")

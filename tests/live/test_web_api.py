@@ -10,7 +10,7 @@ import sqlalchemy as sa
 
 from airflow_delay_provider.ledger import delayed_runs, queries
 from airflow_delay_provider.ledger.model import utcnow
-from tests.live.web import arm_many, ids, problem
+from tests.live.web import ids, insert_many, problem
 from tests.support import arm, attempt, fire, keep_keepers_off, lease
 
 API = "/delays/api/v1"
@@ -140,6 +140,7 @@ def test_a_deadline_is_extended_or_set_and_the_history_says_why(admin, row):
 
     assert move(delay_amount=" 2", delay_unit="Hour", extend=True) == row.scheduled_at + timedelta(hours=2)
     assert move(until="2090-01-01 09:00") == datetime(2090, 1, 1, 9, tzinfo=UTC)
+    assert move(until=3786998400) == move(until=3786998400_000.0) == datetime(2090, 1, 2, tzinfo=UTC)
     in_delhi = move(until="2090-01-01 09:00", timezone="Asia/Kolkata", reason="<b>Asked</b>")
     assert in_delhi == datetime(2090, 1, 1, 3, 30, tzinfo=UTC)
     last = admin.get(f"/delays/{row.id}").json()["history"][-1]
@@ -296,7 +297,7 @@ def test_a_filter_needs_all_and_all_needs_a_filter(airflow, admin, row):
 
 
 def test_an_action_on_a_filter_counts_all_lists_500_and_tells_its_progress(airflow, admin):
-    arm_many(airflow.ledger, 1200, "bulk")
+    insert_many(airflow.ledger, 1200, "bulk")
     body = {"key_prefix": "bulk/", "all": True}
     dry = admin.post("/delays/cancel", json=body | {"dry_run": True}).json()
     assert (dry["count"], len(dry["delays"]), dry["delays"][0]["status"]) == (1200, 500, "waiting")

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 from airflow_delay_provider.ledger import arming, queries
 from airflow_delay_provider.ledger.filters import Filter
 from devtools.processes import wait_until
-from tests.live.web import arm_many
+from tests.live.web import insert_many
 from tests.live.web_browser import *  # noqa: F403
 from tests.live.web_browser import ZONE, button, heading, line_of
 from tests.support import arm, attempt, clear_of, end_task, fire, keep_keepers_off, request_for, start
@@ -105,7 +105,7 @@ def test_a_selection_outlasts_a_refresh_and_its_outcome_accounts_for_each_delay(
 
 
 def test_fifty_are_cancelled_by_one_request_although_the_page_is_left(ledger, page, visit, key):
-    arm_many(ledger, 50, key)
+    insert_many(ledger, 50, key)
     visit(f"key_prefix={key}")
     posts = []
     page.on("request", lambda sent: sent.method == "POST" and posts.append(sent))
@@ -118,7 +118,7 @@ def test_fifty_are_cancelled_by_one_request_although_the_page_is_left(ledger, pa
 
 
 def test_all_5000_matching_are_cancelled_with_progress(ledger, page, visit, key):
-    arm_many(ledger, 5000, key)
+    insert_many(ledger, 5000, key)
     other = arm(ledger)
     visit(f"key_prefix={key}")
     page.get_by_label("Select all on this page").check()
@@ -163,7 +163,7 @@ def test_enter_twice_cancels_nothing(ledger, page, visit, key):
 
 
 def test_row_51_of_a_task_is_a_row_at_the_top_and_the_key_filter_finds_another(ledger, page, visit, key):
-    arm_many(ledger, 51, key)
+    insert_many(ledger, 51, key)
     visit(f"dag_id=dag&run_id={key}&task_id=wait&map_index={{MAP_INDEX}}")
     button(page, "Next ›").click()  # noqa: RUF001
     expect(page.get_by_text("51 to 51")).to_be_visible()
@@ -175,7 +175,7 @@ def test_row_51_of_a_task_is_a_row_at_the_top_and_the_key_filter_finds_another(l
 
 
 def test_page_two_starts_at_its_top_and_messages_stay_in_sight(ledger, page, visit, key):
-    arm_many(ledger, 100, key)
+    insert_many(ledger, 100, key)
     visit(f"key_prefix={key}")
     page.get_by_role("button", name="Next").click()
     expect(page.get_by_text("51 to 100")).to_be_attached()
@@ -292,6 +292,7 @@ def test_the_buttons_fit_and_the_charts_labels_do_not_overlap(ledger, page, visi
     visit(f"key_prefix={key}")
     box = button(page, "Cancel").bounding_box()
     assert box["x"] + box["width"] <= width
+    expect(page.locator("#bars small").first).to_be_attached()
     for span in ("Next 7 days", "Next 30 days", "Next hour", "Next 24 hours"):
         before = page.locator("#bars").inner_text()
         page.get_by_label("The chart's span").select_option(label=span)

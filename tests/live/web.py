@@ -6,7 +6,7 @@ from airflow_delay_provider.ledger.schema import delays
 from tests.support import attempt, request_for
 
 
-def arm_many(ledger, count, prefix, **changes):
+def insert_many(ledger, count, prefix, **changes):
     """Write delayed runs whose keys start with ``prefix``, faster than their tasks would."""
     by, request = attempt(run_id=prefix), request_for(target_dag_id="remind", **changes)
     rows = [

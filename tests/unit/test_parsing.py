@@ -92,6 +92,14 @@ def test_a_field_of_the_output_survives_a_copy_of_the_dag():
     assert str(copy.deepcopy(dag).get_task("next").data).endswith("key='return_value')['order']['email'] }}")
 
 
+def test_a_nested_field_of_mapped_outputs_is_none_for_an_item_without_it(mocker):
+    with DAG("dag"):
+        wait = DelayOperator(task_id="wait", **MINUTE)
+    outputs = [{"signal": {"approved": True}}, {"signal": None}]
+    mocker.patch("airflow.sdk.definitions.xcom_arg.PlainXComArg.resolve", return_value=outputs)
+    assert wait.output["signal"]["approved"].resolve({}) == [True, None]
+
+
 def limits_of(**arguments):
     meant_for_work = {
         "retries": 0,

@@ -6,7 +6,7 @@ import { openModal, say } from "./messages.js";
 import { notice } from "./parts.js";
 
 const dialog = byId("confirm");
-export const form = byId("confirm-form");
+const form = byId("confirm-form");
 let current, typing;
 
 const isShown = (job) => job === current && dialog.open;

@@ -8,7 +8,7 @@ export function badge(delay) {
   return el("span", { class: `badge ${state}` }, state);
 }
 
-export const taskName = (delay) => delay.task_id + (delay.map_index < 0 ? "" : `[${delay.map_index}]`);
+const taskName = (delay) => delay.task_id + (delay.map_index < 0 ? "" : `[${delay.map_index}]`);
 export const clientOf = (delay) => JSON.stringify(delay.client_id);
 export const NO_TASK = "Scheduled over REST or the CLI";
 export const origin = (delay) =>
