@@ -117,9 +117,12 @@ class Airflow:
         wait_until(self._answers, "the API server", timeout=180)
         self.api.headers["Authorization"] = f"Bearer {self.token('admin')}"
 
-    def _answers(self) -> bool:
+    def require_alive(self) -> None:
         for child in self.children.values():
             child.require_alive()
+
+    def _answers(self) -> bool:
+        self.require_alive()
         with suppress(httpx.TransportError):
             return self.api.get("/api/v2/version").is_success
         return False
@@ -129,8 +132,8 @@ class Airflow:
         for name in names:
             self.children.pop(name).kill()
 
-    def token(self, username: str, password: str | None = None) -> str:
-        credentials = {"username": username, "password": password or self.password}
+    def token(self, username: str) -> str:
+        credentials = {"username": username, "password": self.password}
         return str(self.api.post("/auth/token", json=credentials).raise_for_status().json()["access_token"])
 
     def steer(self, path: str, **body: Any) -> Any:

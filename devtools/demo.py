@@ -47,17 +47,12 @@ def require_free_port(text: str) -> int:
     return port
 
 
-def require_alive(airflow: Airflow) -> None:
-    for child in airflow.children.values():
-        child.require_alive()
-
-
 def narrate(run: Run) -> str:
     """Say each change of a task's state, and return the run's final state."""
     seen: dict[str, str | None] = {}
 
     def has_ended() -> bool:
-        require_alive(run.airflow)
+        run.airflow.require_alive()
         ended = run.info()["state"] in FINISHED
         for name, state in run.states().items():
             if state in (*FINISHED, "deferred") and seen.get(name) != state:
@@ -111,7 +106,7 @@ def stay_up(airflow: Airflow) -> None:
         flush=True,
     )
     while True:
-        require_alive(airflow)
+        airflow.require_alive()
         time.sleep(1)
 
 

@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from glob import glob
 from importlib import import_module
 from importlib.util import find_spec
@@ -48,8 +48,11 @@ class Server:
         return all(map(_find, cls.programs)) and find_spec(cls.driver) is not None
 
     def __enter__(self) -> Self:
-        self._initialize()
-        self.start()
+        with ExitStack() as on_failure:
+            on_failure.push(self)
+            self._initialize()
+            self.start()
+            on_failure.pop_all()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -8,6 +8,7 @@ import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 
 import pytest
 from uuid6 import uuid7
@@ -17,6 +18,7 @@ from airflow_delay_provider.ledger.model import Attempt, Request, Status, utcnow
 from airflow_delay_provider.service import arming as service
 from airflow_delay_provider.timing.deadline import TimeRules
 
+ROOT = Path(__file__).parents[1]
 RUN_AFTER = datetime(2026, 1, 1, tzinfo=UTC)
 GRACE = timedelta(seconds=30)
 HOUR = timedelta(hours=1)
@@ -101,9 +103,9 @@ def start(ledger, *rows):
     return delayed_runs.complete(ledger, lease(ledger, *rows), utcnow())
 
 
-def keep_keepers_off(ledger, length=timedelta(days=1)):
-    """Take the keeper's lease before an API server starts. A length of zero gives it back."""
-    assert locks.lease(ledger, locks.KEEPER, "a test", ledger.now(), length)
+def keep_keepers_off(ledger):
+    """Take the keeper's lease before an API server starts."""
+    assert locks.lease(ledger, locks.KEEPER, "a test", ledger.now(), DAY)
 
 
 def peak_memory(work):

@@ -15,9 +15,9 @@ from airflow_delay_provider.ledger import migrations
 from airflow_delay_provider.ledger.schema import RETIRED_COLUMNS, REVISION, VERSION_TABLE, metadata
 from airflow_delay_provider.runtime import connection
 from devtools.processes import free_port
-from tests.support import arm
+from tests.support import ROOT, arm
 
-SQL = Path(__file__).parents[2] / "sql"
+SQL = ROOT / "sql"
 DIALECTS = {"sqlite": "sqlite", "mariadb": "mysql", "postgres": "postgresql", "pgbouncer": "postgresql"}
 FOREIGN_TABLE = """
 CREATE TABLE workflow_delays (

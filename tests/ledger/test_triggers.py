@@ -17,6 +17,7 @@ from airflow_delay_provider.ledger.migrations import migrate
 from airflow_delay_provider.service import arming
 from airflow_delay_provider.timing.deadline import TimeRules
 from airflow_delay_provider.triggers.delay import DelayTrigger
+from airflow_delay_provider.triggers.polling import POLL_SECONDS
 from devtools.processes import wait_until
 from tests.support import arm, attempt, clear_of, on_sqlite
 
@@ -99,11 +100,12 @@ def test_a_poll_is_one_query_however_many_wait(ledger):
 
     async def watch():
         events = [event_of(row) for row in rows]
-        await asyncio.sleep(2.5)
+        await asyncio.to_thread(wait_until, lambda: len(statements) >= 3, "three polls")
         assert not any(event.done() for event in events)
 
+    began = time.monotonic()
     asyncio.run(watch())
-    assert 1 <= len(statements) <= 3
+    assert len(statements) <= 1 + (time.monotonic() - began) / POLL_SECONDS
 
 
 def test_an_outage_is_logged_once_and_only_makes_delays_late(mariadb, use_connection, mocker):

@@ -146,8 +146,8 @@ def test_the_constraints_refuse_rows_that_no_phase_has(ledger):
 @pytest.mark.parametrize("database", ["mariadb"], indirect=True)
 def test_a_migration_may_take_longer_than_any_other_statement(database, use_connection, monkeypatch):
     monkeypatch.setattr("airflow_delay_provider.ledger.database.SILENCE_SECONDS", 1)
-    ledger, slow = use_connection(database.connection), sa.text("SELECT SLEEP(1.2)")
+    ledger = use_connection(database.connection)
     with pytest.raises(DelayError, match=r"^SCHEDULE_ERROR: "):
-        ledger.read(slow)
+        ledger.read(sa.text("SELECT SLEEP(5)"))
     with ledger.connect(migrating=True) as live:
-        assert live.scalar(slow) == 0
+        assert live.scalar(sa.text("SELECT SLEEP(1.2)")) == 0

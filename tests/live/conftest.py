@@ -11,8 +11,8 @@ import pytest
 from devtools.airflow import Airflow
 from devtools.servers import Postgres
 from tests.live.installation import Installation
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[2]
 DAGS = Path(__file__).parent / "dags"
 GRACE_SECONDS = 5
 QUICK = {
@@ -59,13 +59,11 @@ def install(fresh_metadata, tmp_path_factory):
     """Return a context manager for an ``Installation`` that is set up, but not started.
 
     ``dag_files`` are names in ``tests/live/dags``, or paths. ``ledger`` is a Connection's fields,
-    or ``None`` for the default file. ``quick`` shortens Airflow's intervals and the grace.
+    or ``None`` for the default file.
     """
 
     @contextmanager
-    def installation(
-        *dag_files, ledger=None, settings=None, quick=True, python=sys.executable, migrated=True
-    ):
+    def installation(*dag_files, ledger=None, settings=None, python=sys.executable, migrated=True):
         home = tmp_path_factory.mktemp("airflow")
         dags = home / "dags"
         dags.mkdir()
@@ -75,7 +73,7 @@ def install(fresh_metadata, tmp_path_factory):
             "database.sql_alchemy_conn": fresh_metadata(home),
             "PYTHONPATH": DAGS / "lib",
             "RECORDS": home / "records.jsonl",
-            **(QUICK if quick else {}),
+            **QUICK,
             **(settings or {}),
         }
         with Installation(home, dags, settings, python=python) as airflow:

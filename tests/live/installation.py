@@ -19,6 +19,7 @@ from airflow_delay_provider.ledger.schema import locks as lock_table
 from airflow_delay_provider.runtime.connection import own_sqlite_ledger
 from devtools.airflow import COMPONENTS, Airflow
 from devtools.processes import wait_until
+from tests.support import actions_of
 
 
 class Installation(Airflow):
@@ -110,12 +111,12 @@ class Installation(Airflow):
             run.await_task("wait", "deferred")
         return runs
 
-    def await_status(self, run, status, timeout=90):
-        wait_until(lambda: [row.status for row in self.rows(run)] == [status], f"a {status} row", timeout)
+    def await_status(self, run, status):
+        wait_until(lambda: [row.status for row in self.rows(run)] == [status], f"a {status} row", 90)
         return self.row(run)
 
     def actions(self, row):
-        return [event.action for event in queries.history_of(self.ledger, row.id)]
+        return actions_of(self.ledger, row)
 
     def records(self, run, name="after"):
         """Return what ``recording.record`` wrote under a name in a run."""
@@ -135,4 +136,3 @@ class Installation(Airflow):
         assert row.status == "executed"
         assert row.scheduled_at <= row.executed_at <= record["at"]
         assert record["value"] == row.output(json.dumps(data or {"run": run.run_id}))
-        return record["at"] - row.scheduled_at

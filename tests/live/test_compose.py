@@ -3,15 +3,14 @@
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import yaml
 
 from devtools.airflow import COMPONENTS, Airflow
 from devtools.env_file import new_secrets
 from devtools.processes import free_port, wait_until
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[2]
 TEXT = (ROOT / "docker-compose.yaml").read_text()
 
 

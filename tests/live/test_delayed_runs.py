@@ -10,8 +10,8 @@ from airflow_delay_provider.ledger import delayed_runs, queries, steering
 from airflow_delay_provider.ledger.model import utcnow
 from devtools.airflow import Run
 from devtools.processes import Child, wait_until
-from tests.live.conftest import DAGS, ROOT
-from tests.support import arm, lease
+from tests.live.conftest import DAGS
+from tests.support import ROOT, arm, lease
 
 
 @pytest.fixture(scope="module")

@@ -5,15 +5,14 @@ import signal
 import socket
 import subprocess
 import sys
-from pathlib import Path
 
 import httpx
 import psutil
 import pytest
 
 from devtools.processes import Child, free_port, wait_until
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[2]
 DEMO = [sys.executable, "-m", "devtools.demo"]
 
 

@@ -34,11 +34,11 @@ def test_a_run_pauses_without_a_worker_and_resumes_with_its_data(install, reques
             "data": {"run": run.run_id, "delayInfo": {**info, "status": "scheduled"}},
         }
 
-        bystander = airflow.trigger("bystander")
-        assert bystander.await_end() == "success"
+        parked = airflow.park(amount=1, unit="days")
+        assert airflow.trigger("bystander").await_end() == "success"
         airflow.assert_resumed_once(run)
 
-        assert airflow.records(bystander)[0]["at"] < airflow.row(run).executed_at
+        assert airflow.row(parked).is_waiting
         assert airflow.records(run)[0]["value"] == {"run": run.run_id, "delayInfo": info}
         assert len(airflow.records(run, "launch")) == 1
         assert f"Delay {row.id} resumes at {iso(row.scheduled_at)}, in " in run.log("wait")

@@ -9,7 +9,6 @@ from datetime import UTC, datetime, timedelta
 from email import message_from_bytes, policy
 from email.utils import format_datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from pathlib import Path
 
 import pytest
 from aiosmtpd.controller import Controller
@@ -20,8 +19,9 @@ from airflow_delay_provider.ledger.model import utcnow
 from devtools.airflow import Run
 from devtools.processes import free_port, wait_until
 from tests.live.conftest import code_blocks
+from tests.support import ROOT
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "dags").glob("*.py"))
+EXAMPLES = sorted((ROOT / "dags").glob("*.py"))
 SHORT = {"delay_amount": 2, "delay_unit": "seconds"}
 
 

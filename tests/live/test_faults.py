@@ -67,10 +67,10 @@ def test_a_killed_triggerer_comes_back_after_one_deadline_and_before_another(air
 
 
 def test_every_component_is_down_while_the_deadline_passes(airflow):
-    run, cancelled = airflow.park_all("plain", {"amount": 6}, {"amount": 7})
+    run, cancelled = airflow.park_all("plain", {"amount": 8}, {"amount": 12})
     airflow.kill(*COMPONENTS)
     airflow.act("cancel", cancelled)
-    airflow.await_time(airflow.row(run).scheduled_at)
+    airflow.await_time(airflow.row(cancelled).scheduled_at)
     airflow.start()
     airflow.assert_resumed_once(run)
     cancelled.await_end()
@@ -162,7 +162,7 @@ def test_long_delays_go_on_waiting_through_a_watchdog_timeout(airflow):
 @pytest.mark.parametrize("triggerer", ["up", "down"])
 def test_the_rows_of_ended_and_deleted_tasks_are_closed_and_a_live_one_is_not(airflow, triggerer):
     hour = {"amount": 1, "unit": "hours"}
-    timed_out = airflow.trigger("timing_out", hour)
+    timed_out = airflow.park("timing_out", **hour)
     failed, deleted, alive = airflow.park_all("plain", hour, hour, hour)
     if triggerer == "up":
         wait_until(lambda: all(map(airflow.trigger_logs, (failed, deleted))), "triggers")
@@ -228,13 +228,15 @@ def test_with_no_keeper_either_the_monitor_fires_an_expired_row_and_the_watchdog
 
 
 def test_the_keeper_the_trigger_the_watchdog_and_the_monitor_race_for_rows_and_against_clears(airflow):
-    with airflow.without_keeper():
-        runs = airflow.park_all("plain", *({"amount": 9 + number / 4} for number in range(10)))
-        airflow.children["triggerer"].signal(signal.SIGSTOP)
-        airflow.await_time(airflow.row(runs[0]).scheduled_at, GRACE_SECONDS - 1)
-        monitors = [airflow.trigger("delay_monitor") for _ in range(2)]
-        monitors[0].await_task("reconcile", "running", "success")
-    airflow.children["triggerer"].signal(signal.SIGCONT)
+    try:
+        with airflow.without_keeper():
+            runs = airflow.park_all("plain", *({"amount": 9 + number / 4} for number in range(10)))
+            airflow.children["triggerer"].signal(signal.SIGSTOP)
+            airflow.await_time(airflow.row(runs[0]).scheduled_at, GRACE_SECONDS - 1)
+            monitors = [airflow.trigger("delay_monitor") for _ in range(2)]
+            monitors[0].await_task("reconcile", "running", "success")
+    finally:
+        airflow.children["triggerer"].signal(signal.SIGCONT)
     cleared = {}
     for run in runs[1::2]:
         began = utcnow()
@@ -314,7 +316,7 @@ def test_a_task_that_fails_for_good_after_its_row_fired_shows_that_nothing_follo
 
 
 def test_a_delay_with_a_callback_outlasts_more_failed_launches_than_work_would(airflow):
-    # Each launch that meets no API server costs a try. Four of them used to be the end.
+    # Each launch that meets no API server costs a try.
     run = airflow.park("faulty_branch", amount=2, fault="no watchdog")
     airflow.configure({"workers.execution_api_retries": 1})
     airflow.kill("api-server", "scheduler")
@@ -331,7 +333,7 @@ def test_a_delay_with_a_callback_outlasts_more_failed_launches_than_work_would(a
 
 
 def test_a_dag_is_paused_across_the_deadline(airflow):
-    run = airflow.park(amount=4)
+    run = airflow.park(amount=2 * UNHURRIED)
     airflow.call("PATCH", "/dags/plain", {"is_paused": True})
     try:
         airflow.await_status(run, "executed")
@@ -345,16 +347,18 @@ def test_a_dag_is_paused_across_the_deadline(airflow):
 def test_a_dag_file_changes_the_amount_or_drops_the_task_in_mid_wait(airflow):
     file, source = airflow.dags / "crashes.py", (DAGS / "crashes.py").read_text()
     dropped = airflow.park("faulty_window", amount=1, unit="hours", hours="00:00-24:00")
-    changed = airflow.park("faulty_branch", amount=12)
+    changed = airflow.park("faulty_branch", amount=1, unit="hours")
     armed = airflow.row(changed)
     edited = source.replace("{{ dag_run.conf.amount }}", "9999")
     file.write_text(edited.replace('FaultyDelay(task_id="wait", window=window, **ARGUMENTS).output', ""))
     try:
         token = airflow.call("GET", "/dags/faulty")["file_token"]
         airflow.call("PUT", f"/parseDagFile/{token}")
-        airflow.assert_resumed_once(changed)
-        assert airflow.row(changed).scheduled_at == armed.scheduled_at
         dropped.await_task("wait", "removed")
+        assert airflow.row(changed).scheduled_at == armed.scheduled_at
+        airflow.act("resume", changed)
+        airflow.assert_resumed_once(changed)
+        assert airflow.row(changed).delay_amount == 1
         monitor(airflow)
         assert "removed from the DAG" in airflow.await_status(dropped, "error").error_message
     finally:

@@ -12,9 +12,9 @@ from airflow_delay_provider.ledger import queries
 from devtools.airflow import Run
 from devtools.processes import wait_until
 from devtools.servers import Postgres
-from tests.live.conftest import ROOT, code_blocks
+from tests.live.conftest import code_blocks
 from tests.live.parking import SMALL, at_the_back, backfill, park_a_crowd
-from tests.support import arm
+from tests.support import ROOT, arm
 
 VERSIONS = {
     # It sets no upper bound on these two, and cannot run a task with their newest releases.

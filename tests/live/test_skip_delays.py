@@ -4,7 +4,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from tests.live.conftest import ROOT, code_blocks
+from tests.live.conftest import code_blocks
+from tests.support import ROOT
 
 EXAMPLES = [
     ROOT / f"dags/example_{name}.py" for name in ("batches", "deletion", "reminders", "sequence", "approval")

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from airflow_delay_provider.ledger import queries
 from devtools.airflow import COMPONENTS, Run
-from tests.live.conftest import DAGS, ROOT
+from tests.live.conftest import DAGS
+from tests.support import ROOT
 
 RELEASE = "1e0283f"
 # Run by the old code, with everything else stopped: what people, its monitor and its dispatcher had done.

@@ -3,7 +3,6 @@
 import re
 import runpy
 from datetime import UTC, datetime
-from pathlib import Path
 
 import holidays
 import pytest
@@ -13,8 +12,8 @@ from airflow.sdk.execution_time import macros
 
 from airflow_delay_provider import DelayOperator, Window
 from airflow_delay_provider.timing.deadline import TimeRules, plan
+from tests.support import ROOT
 
-ROOT = Path(__file__).parents[2]
 at = datetime.fromisoformat
 
 

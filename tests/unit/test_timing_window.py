@@ -1,7 +1,6 @@
 import subprocess
 import sys
 from datetime import UTC, date, datetime, timedelta, timezone
-from pathlib import Path
 from zoneinfo import ZoneInfo
 
 import holidays
@@ -16,6 +15,7 @@ from airflow_delay_provider.errors import InvalidWindow
 from airflow_delay_provider.timing.days_off import MAX_DATES
 from airflow_delay_provider.timing.schedule import Schedule
 from airflow_delay_provider.timing.window import Window
+from tests.support import ROOT
 
 CHRISTMAS = [date(2027, 12, 24), date(2027, 12, 25)]
 BY_DAY = {"Thursday": "9-17", "fri": ["9-12", "13-15"]}
@@ -233,7 +233,5 @@ def test_checking_a_window_without_a_country_imports_no_library():
         "import airflow_delay_provider.values;"
         "print({'holidays', 'airflow', 'numpy', 'pandas', 'pendulum', 'pydantic_core'} & set(sys.modules))"
     )
-    output = subprocess.check_output(
-        [sys.executable, "-c", program], cwd=Path(__file__).parents[2], text=True
-    )
+    output = subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True)
     assert output.strip() == "set()"

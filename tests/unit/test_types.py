@@ -10,11 +10,12 @@ from airflow.sdk import BaseOperator
 from airflow_delay_provider import DelayedRunOperator, DelayOperator
 from airflow_delay_provider.operators.arguments import PartialArguments
 from airflow_delay_provider.operators.base import BaseDelayOperator
+from tests.support import ROOT
 
 
 def test_mypy_passes_the_right_calls_and_catches_each_mistake():
     command = [sys.executable, "-m", "mypy", Path(__file__).with_name("typed_dag.py")]
-    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
 
 
