@@ -6,7 +6,7 @@ import platform
 import tempfile
 from importlib.metadata import version
 
-from benchmarks import handoff, keeper, ledger, rest, waits
+from benchmarks import handoff, interfaces, keeper, ledger, rest, waits
 
 CASES = {
     case.__name__: case
@@ -24,6 +24,7 @@ CASES = {
         ledger.nightly,
         ledger.purge,
         rest.rest,
+        interfaces.interfaces,
     )
 }
 

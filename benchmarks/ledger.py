@@ -51,7 +51,7 @@ def with_memory(work: Callable[[], object], process: psutil.Process) -> tuple[fl
     return taken.result() / 1000, (max(sizes) - sizes[0]) / 2**20
 
 
-def _new_run(task_id: str = "schedule") -> Attempt:
+def new_run(task_id: str = "schedule") -> Attempt:
     return Attempt("renewals", f"run_{uuid4()}", task_id, -1, str(uuid4()), 1, 0, utcnow())
 
 
@@ -60,7 +60,7 @@ def _arm(ledger: Ledger, key: str | None = None) -> None:
     from airflow_delay_provider.timing.deadline import TimeRules
 
     terms = arming.Terms(TimeRules(duration="1h"), UTC, None, 0, key)
-    arming.arm(ledger, _new_run("wait"), lambda: terms, is_retry=False, debounce=False)
+    arming.arm(ledger, new_run("wait"), lambda: terms, is_retry=False, debounce=False)
 
 
 def _round_trips(ledger: Ledger, key: str | None) -> int:
@@ -88,7 +88,7 @@ def one_night(ledger: Ledger, runs: int, shift: Callable[[int], int]) -> None:
 
     # There is no Airflow to ask for the target.
     with patch.object(targets, "require_startable"):
-        scheduling.schedule_runs(ledger, _new_run(), reminders(), UTC, cancel_missing=True)
+        scheduling.schedule_runs(ledger, new_run(), reminders(), UTC, cancel_missing=True)
 
 
 def nightly(runs: int = ROWS) -> None:

@@ -130,7 +130,7 @@ def _cancel_many(airflow: Airflow, ledger: Ledger, kind: str, results: Results) 
 
 
 @contextmanager
-def _installation() -> Iterator[Airflow]:
+def installation() -> Iterator[Airflow]:
     settings = {"core.auth_manager": "benchmarks.auth.Limited", "PYTHONPATH": Path(__file__).parents[1]}
     with tempfile.TemporaryDirectory() as name, Airflow(Path(name), Path(name) / "dags", settings) as airflow:
         airflow.dags.mkdir()
@@ -152,7 +152,7 @@ def _installation() -> Iterator[Airflow]:
 def rest(kinds: Sequence[str] = DATABASES, sizes: Sequence[int] = SIZES) -> None:
     """It also times the keeper's queries, to fill each ledger only once."""
     results = new_results()
-    with _installation() as airflow:
+    with installation() as airflow:
         for kind in kinds:
             with empty_ledger(kind) as (ledger, connection):
                 # The keeper would end these rows, which have no tasks.
