@@ -97,25 +97,23 @@ class Rig:
     def copy_parked_runs(self, dag_id: str, copies: int) -> None:
         """Multiply a DAG's parked runs in Airflow's database. The copies share a trigger that never runs."""
 
-        def copy(table: str, changes: Mapping[str, str]) -> None:
+        def copy(table: str, changes: Mapping[str, str]) -> str:
             names = [column["name"] for column in sa.inspect(self.metadata).get_columns(table)]
             names = [name for name in names if name != "id" or name in changes]
             values = ({"run_id": "run_id || '_' || copy", **changes}.get(name, name) for name in names)
-            self.sql(
+            return (
                 f"INSERT INTO {table} ({', '.join(names)}) SELECT {', '.join(values)} "
-                f"FROM {table}, generate_series(1, {copies}) AS copy WHERE dag_id = :dag",
-                dag=dag_id,
+                f"FROM {table}, generate_series(1, {copies}) AS copy WHERE dag_id = :dag"
             )
 
-        trigger = self.one(
-            "INSERT INTO trigger (classpath, kwargs, created_date, queue) "
-            "VALUES ('', '{}', now(), 'none') RETURNING id"
-        )
         self.airflow.kill("scheduler")
-        copy("dag_run", {})
-        copy(
-            "task_instance",
-            {"id": "gen_random_uuid()", "trigger_id": f"CASE WHEN state = 'deferred' THEN {trigger} END"},
+        self.sql(copy("dag_run", {}), dag=dag_id)
+        # In one statement, because the triggerer deletes a trigger that no task waits for.
+        trigger = """WITH made AS (INSERT INTO trigger (classpath, kwargs, created_date, queue)
+            VALUES ('', '{}', now(), 'none') RETURNING id) """
+        waits = "CASE WHEN state = 'deferred' THEN (SELECT id FROM made) END"
+        self.sql(
+            trigger + copy("task_instance", {"id": "gen_random_uuid()", "trigger_id": waits}), dag=dag_id
         )
         self.sql("ANALYZE")
         self.airflow.launch("scheduler")
