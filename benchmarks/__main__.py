@@ -38,6 +38,6 @@ print(f"Airflow {version('apache-airflow')}, Python {platform.python_version()},
 print("Each line: median (range, samples), and the ratio to the first line.\n")
 with tempfile.TemporaryDirectory() as home:
     # This process imports Airflow too, and must not write to the user's own.
-    os.environ["AIRFLOW_HOME"] = home
+    os.environ |= {"AIRFLOW_HOME": home, "AIRFLOW__LOGGING__LOGGING_LEVEL": "WARNING"}
     for name in names:
         CASES[name]()
