@@ -93,7 +93,7 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
             message = wait_until(lambda row=row: queries.get(airflow.ledger, row.id).error_message, code)
             assert message.startswith(code)
         assert airflow.trigger("delay_monitor").await_end() == "success"
-        assert airflow.await_status(airflow.trigger("welcome"), "waiting").key == "customer/17"
+        assert airflow.await_status(airflow.trigger("onboarding"), "waiting").key == "customer/17"
         if version == "coming":
             assert_each_pass_of_a_loop_waits(airflow)
 
