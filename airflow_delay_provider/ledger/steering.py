@@ -72,6 +72,11 @@ def extended(row: Delay, by: timedelta) -> datetime:
     return deadline
 
 
+def is_in_range(deadline: datetime, now: datetime) -> bool:
+    """Tell whether an extension may end at ``deadline``."""
+    return now < deadline <= now + MAX_SPAN
+
+
 @transactional
 def reschedule(
     tx: Transaction,
@@ -96,7 +101,7 @@ def reschedule(
     if isinstance(to, timedelta):
         moved = []
         for group, mark in _marks(rows, now):
-            deadlines = [(row, at) for row in group if now < (at := extended(row, to)) <= now + MAX_SPAN]
+            deadlines = [(row, at) for row in group if is_in_range(at := extended(row, to), now)]
             moved += tx.update_each([(row, {"scheduled_at": at, **mark, **values}) for row, at in deadlines])
     else:
         # A time that a person states overrides the window.

@@ -33,7 +33,6 @@ from airflow_delay_provider.ledger.schema import delays
 from airflow_delay_provider.runtime.supervisor import GONE
 from airflow_delay_provider.service import firing
 from airflow_delay_provider.service.inputs import read_request_id, read_text
-from airflow_delay_provider.timing.amounts import MAX_SPAN
 from airflow_delay_provider.values import parse_client_id, parse_dag_id, parse_reason
 
 log = logging.getLogger(__name__)
@@ -188,7 +187,7 @@ def _await_starts(ledger: Ledger, ids: list[int]) -> list[int]:
 
 
 def _would_change(order: Order, row: Delay, now: datetime) -> bool:
-    if isinstance(order.to, timedelta) and not now < steering.extended(row, order.to) <= now + MAX_SPAN:
+    if isinstance(order.to, timedelta) and not steering.is_in_range(steering.extended(row, order.to), now):
         return False
     return order.action in steering.allowed(row)
 
