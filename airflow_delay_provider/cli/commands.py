@@ -133,7 +133,11 @@ def list_delays(args: Namespace) -> None:
 @_command
 def export_delays(args: Namespace) -> None:
     for text in export.as_csv(open_ledger(), _filter(args)):
-        sys.stdout.write("\n".join(map(inert, text.split("\r\n"))) if sys.stdout.isatty() else text)
+        if sys.stdout.isatty():
+            sys.stdout.write("\n".join(map(inert, text.removeprefix(export.BYTE_ORDER_MARK).split("\r\n"))))
+        else:
+            # The byte order mark promises UTF-8, whatever the locale is.
+            sys.stdout.buffer.write(text.encode())
     sys.stdout.flush()
 
 

@@ -1,7 +1,7 @@
 """The routes that show delays, and their health."""
 
 from dataclasses import replace
-from itertools import chain, pairwise
+from itertools import pairwise
 from typing import Annotated
 
 from fastapi import APIRouter, Query
@@ -61,8 +61,7 @@ def export_delays(search: Annotated[inputs.Search, Query()], rights: RightsDep) 
     """Every match as CSV, earliest deadline first."""
     lines = export.as_csv(open_ledger(), search.filter(rights.sees))
     headers = {"Content-Disposition": 'attachment; filename="delays.csv"'}
-    # Excel reads UTF-8 only after a byte order mark.
-    return StreamingResponse(chain(["\ufeff"], lines), media_type="text/csv", headers=headers)
+    return StreamingResponse(lines, media_type="text/csv", headers=headers)
 
 
 @router.get("/delays/{delay_id}", response_model=DelayDetail, responses=problems(404))

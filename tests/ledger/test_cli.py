@@ -336,11 +336,14 @@ def test_a_hold_is_listed_shown_on_its_delays_and_released(cli, ledger):
 
 
 def test_an_export_keeps_keys_and_reasons_as_text(cli, ledger):
-    keys = ["=1+1", "+1", "-1", "@a", "007", 'a,"b"\r\nc', "é"]
-    for key in keys:
+    values = ["=1+1", "+1", "-1", "@a", "007", "TRUE", "false", "Jan-1", "MAR1", "Sept 2", "Dez/24", "WAHR"]
+    texts = ['a,"b"\r\nc', "é", "marketing/1", "order-17"]
+    for key in values + texts:
         cli("cancel -y --reason==A1", str(arm(ledger, key=key, client_id=-1).id))
-    lines = list(csv.DictReader(io.StringIO(cli("export --status cancelled").out, newline="")))
-    assert [line["key"] for line in lines] == [f"'{key}" for key in keys[:5]] + keys[5:]
+    exported = cli("export --status cancelled").out
+    assert exported.startswith("\ufeffid,")
+    lines = list(csv.DictReader(io.StringIO(exported, newline="")))
+    assert [line["key"] for line in lines] == [f"'{key}" for key in values] + texts
     assert {(line["error_message"], line["client_id"]) for line in lines} == {("'=A1", "-1")}
     assert cli("export").out.count("\n") == 1
 
