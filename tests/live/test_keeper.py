@@ -6,6 +6,7 @@ from contextlib import closing
 
 import pytest
 
+from airflow_delay_provider.ledger import pauses
 from devtools.airflow import Run
 from devtools.processes import wait_until
 from tests.live.parking import (
@@ -61,8 +62,10 @@ def test_every_job_works_with_airflows_database_on(install, request, tmp_path, k
         assert "The keeper cannot" not in airflow.children["api-server"].log.read_text()
 
         if kind == "sqlite":
-            wait_until(lambda: limit(airflow, "unlimited") == 4 + 2, "the limit")
             airflow.kill("scheduler", "dag-processor")
+            raised = "SELECT dag_id, max_active_runs FROM dag WHERE max_active_runs > 4"
+            wait_until(lambda: dict(airflow.sql(raised)) == {"unlimited": 4 + 2}, "every limit to settle")
+            wait_until(lambda: not pauses.changed(airflow.ledger), "the keeper to follow every row")
             # While this holds the write lock, a keeper that asked for it would fail and say so.
             with closing(sqlite3.connect(tmp_path / "airflow.db", isolation_level=None)) as database:
                 database.execute("BEGIN IMMEDIATE")
