@@ -61,7 +61,14 @@ def park_a_crowd(airflow, count):
 
 def backfill(airflow):
     dates = {"from_date": "2026-01-02T00:00:00Z", "to_date": "2026-01-05T00:00:00Z"}
-    airflow.call("POST", "/backfills", {"dag_id": "to_backfill", "max_active_runs": 2, **dates})
+    body = {"dag_id": "to_backfill", "max_active_runs": 2, **dates}
+
+    def is_created():
+        # On SQLite, Airflow takes the backfill back and answers 503 if another process wrote meanwhile.
+        answer = airflow.api.post("/api/v2/backfills", json=body)
+        return not answer.is_server_error and answer.raise_for_status()
+
+    wait_until(is_created, "the backfill")
     runs = [run for run in runs_of(airflow, "to_backfill") if run.run_id.startswith("backfill")]
     assert [run.await_end() for run in runs] == ["success"] * 4
     assert [len(airflow.records(run)) for run in runs] == [1] * 4
