@@ -3,6 +3,7 @@
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -53,7 +54,10 @@ def writing() -> Iterator[Session]:
 
 
 class Dag(NamedTuple):
-    """A row of the table ``dag``, with its latest version."""
+    """A row of the table ``dag``, with its latest version.
+
+    A DAG that ``is_draining`` finishes the runs that it has, queued ones too, and is then paused.
+    """
 
     dag_id: str
     is_paused: bool
@@ -62,16 +66,21 @@ class Dag(NamedTuple):
     allowed_run_types: list[str] | None
     max_active_runs: int
     exceeds_max_non_backfill: bool
+    last_parsed_time: datetime | None
+    is_draining: bool
     version_id: UUID
     version_hash: str
+    serialized_at: datetime
 
 
 def dags(dag_ids: Collection[str]) -> dict[str, Dag]:
     versions = sa.orm.aliased(DagVersion)
     latest = sa.select(sa.func.max(versions.version_number)).where(versions.dag_id == DagModel.dag_id)
     query = (
-        sa.select(*(getattr(DagModel, name) for name in Dag._fields[:-2]))
-        .add_columns(DagVersion.id, SerializedDagModel.dag_hash)
+        sa.select(*(getattr(DagModel, name) for name in Dag._fields[:-4]))
+        # Airflow 3.4 added this column.
+        .add_columns(getattr(DagModel, "is_draining", sa.false()))
+        .add_columns(DagVersion.id, SerializedDagModel.dag_hash, SerializedDagModel.last_updated)
         .join(DagVersion, DagVersion.dag_id == DagModel.dag_id)
         .join(SerializedDagModel, SerializedDagModel.dag_version_id == DagVersion.id)
         .where(DagModel.dag_id.in_(dag_ids), DagVersion.version_number == latest.scalar_subquery())

@@ -58,6 +58,7 @@ USED = {
             "has_import_errors",
             "allowed_run_types",
             "exceeds_max_non_backfill",
+            "last_parsed_time",
         )
     },
 }
@@ -114,3 +115,8 @@ def test_the_scheduler_orders_by_last_scheduling_decision_and_puts_backfills_las
     source = inspect.getsource(find("airflow.models.dagrun:DagRun.get_running_dag_runs_to_examine"))
     assert "last_scheduling_decision" in source.partition("order_by")[2]
     assert ("sort_ordinal" in source) == PUTS_BACKFILLS_LAST
+
+
+def test_a_dag_can_be_draining_from_3_4_on():
+    version = tuple(map(int, find("airflow:__version__").split(".")[:2]))
+    assert hasattr(find("airflow.models.dag:DagModel"), "is_draining") == (version >= (3, 4))
