@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Mapping, Set
+import unicodedata
+from collections.abc import Callable, Mapping, Set
 from dataclasses import fields, is_dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
@@ -12,6 +13,7 @@ from typing import Any
 from uuid import UUID
 
 from airflow_delay_provider.errors import InvalidArgument, InvalidData
+from airflow_delay_provider.timing.text import printed, quote
 
 # A datetime or a date, text, or a Unix time.
 Moment = date | str | float
@@ -116,7 +118,7 @@ def encode_data(data: Any) -> str:
         size = len(text.encode())
     except UnicodeEncodeError:
         raise InvalidData("data holds half of a surrogate pair. Pass valid Unicode text.") from None
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, OverflowError, RecursionError, NotImplementedError) as error:
         raise InvalidData(
             f"data is not JSON: {error}. Pass mappings, lists, text, finite numbers, booleans and None."
         ) from None
@@ -145,12 +147,15 @@ def check_stored(text: str) -> None:
     _plain(data)
 
 
-def _text(name: str, value: object, limit: int) -> str | None:
+def _text(name: str, value: object, limit: int, clean: Callable[[str], str] = str.strip) -> str | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, (str, int, UUID, Integral)):
         raise InvalidArgument(f"{name} is a {type(value).__name__}. Pass text.")
-    text = str(value).strip()
+    # Python refuses to print an integer of thousands of digits.
+    if isinstance(value, int) and abs(value) >= 10**limit:
+        raise InvalidArgument(f"{name} is a number of over {limit:,} digits. Shorten it.")
+    text = clean(str(value))
     if len(text) > limit:
         raise InvalidArgument(f"{name} has {len(text):,} characters. Shorten it to {limit:,}.")
     if _UNSTORABLE.search(text):
@@ -158,8 +163,19 @@ def _text(name: str, value: object, limit: int) -> str | None:
     return text or None
 
 
+def _composed(text: str) -> str:
+    """Unicode NFC, so that an accent is the same whether it was typed with its letter or after it."""
+    # Composing takes quadratic time. It joins at most four characters, so a longer text is refused anyway.
+    return unicodedata.normalize("NFC", text) if len(text) <= 4 * MAX_KEY_LENGTH else text
+
+
 def parse_key(value: object) -> str | None:
-    return _text("key", value, MAX_KEY_LENGTH)
+    return _text("key", value, MAX_KEY_LENGTH, lambda text: _composed(text.strip()))
+
+
+def parse_key_prefix(value: object) -> str | None:
+    """The start of a key. A space at its end stays, or ``"acme "`` would match ``acme2/...`` too."""
+    return _text("key_prefix", value, MAX_KEY_LENGTH, lambda text: _composed(text.lstrip()))
 
 
 def parse_shared_key(value: object) -> str:
@@ -182,12 +198,14 @@ def parse_reason(value: object) -> str | None:
 def parse_dag_id(value: object) -> str:
     dag_id = _text("The DAG id", value, 250)
     if not dag_id or not re.fullmatch(r"[\w.-]+", dag_id):
-        raise InvalidArgument(f"{value!r} is no DAG id. Use letters, digits, dashes, dots and underscores.")
+        raise InvalidArgument(
+            f"{quote(value)} is no DAG id. Use letters, digits, dashes, dots and underscores."
+        )
     return dag_id
 
 
 def parse_client_id(value: object) -> int:
-    whole = re.fullmatch(r"([+-]?\d{1,19})(\.0)?", str(value).strip())
+    whole = re.fullmatch(r"([+-]?\d{1,19})(\.0)?", printed(value))
     if not whole or int(whole[1]) not in _CLIENT_IDS:
-        raise InvalidArgument(f"client_id {value!r:.60} is not a 64-bit integer. Pass one, such as 42.")
+        raise InvalidArgument(f"client_id {quote(value)} is not a 64-bit integer. Pass one, such as 42.")
     return int(whole[1])

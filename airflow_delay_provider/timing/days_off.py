@@ -4,7 +4,7 @@ import re
 import sys
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any
 
@@ -128,7 +128,9 @@ def _stock_name(calendar: Any) -> list[str]:
 
 
 def _items(value: object) -> Collection[object]:
-    is_list = isinstance(value, Collection) and not isinstance(value, str | bytes | Mapping)
+    if getattr(value, "ndim", None) == 0 and isinstance(value, Collection):
+        raise InvalidWindow(f"holidays is an array with no dimensions. {_FIX}")
+    is_list = isinstance(value, Collection) and not isinstance(value, str | bytes | range | Mapping)
     return value if is_list else [value]  # type: ignore[return-value]
 
 
@@ -140,7 +142,8 @@ def _parse_dates(item: object) -> list[date]:
             "as Airflow renders one inside a dict to a plain dict."
         )
     # Through its text, pandas' NaT is refused like anything else.
-    match = re.fullmatch(_DATES, item.isoformat()[:10] if isinstance(item, date) else printed(item))
+    day = item.replace(tzinfo=None) if isinstance(item, datetime) else item
+    match = re.fullmatch(_DATES, day.isoformat()[:10] if isinstance(day, date) else printed(day))
     if match is None:
         raise InvalidWindow(
             f"The holiday {quote(item)} is no country, nor a date with its year first. {_FIX}"

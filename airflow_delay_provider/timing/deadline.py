@@ -62,11 +62,11 @@ class Deadline:
 def check(rules: TimeRules, is_known: Callable[[object], bool]) -> None:
     """Raise for each mistake that shows without a clock, passing over the values that are not known yet."""
 
-    def known(value: object) -> bool:
-        if isinstance(value, Mapping):
-            return all(map(known, value.values()))
-        if isinstance(value, list | tuple | set | frozenset):
-            return all(map(known, value))
+    def known(value: object, levels: int = 3) -> bool:
+        if isinstance(value, Mapping | list | tuple | set | frozenset):
+            items = value.values() if isinstance(value, Mapping) else value
+            # No argument is nested deeper, so its parser refuses it whatever it holds.
+            return not levels or all(known(item, levels - 1) for item in items)
         return is_known(value)
 
     _check_combination(rules)

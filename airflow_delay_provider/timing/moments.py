@@ -3,6 +3,7 @@
 import math
 import re
 import sys
+from contextlib import suppress
 from datetime import UTC, date, datetime, time, timedelta, tzinfo
 from email.utils import parsedate_to_datetime
 from fractions import Fraction
@@ -14,6 +15,10 @@ from airflow_delay_provider.timing.zones import OFFSET, find_zone, fixed_zone, i
 
 HALF = r"[ap]\.? ?m\.?"
 
+# Not the standard library's names, which follow the locale.
+DAY_NAMES = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
+SHORT_NAMES = tuple(name[:3].lower() for name in DAY_NAMES)
+
 _MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
 # Library parsers guess: they take a time or a year alone, read 2031-03-04+02:00 as two o'clock,
 # and turn JavaScript's GMT+0100 into -01:00.
@@ -21,7 +26,7 @@ _WRITTEN = (
     r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
     r"(?:(?P<date>\d{4}[-/.]\d\d?[-/.]\d\d?|\d{8})"
     r"|(?P<words>(?:[a-z]{3,9}\.? \d\d?(?:st|nd|rd|th)?|\d\d?(?:st|nd|rd|th)?[ -][a-z]{3,9}\.?),?[ -]\d{4}))"
-    r"(?:(?: ?t ?|,? (?:at )?)(?P<hour>\d\d?(?!\d)|\d\d)"
+    r"(?:(?:(?P<t> ?t ?)|,? (?:at )?)(?P<hour>\d\d?(?!\d)|\d\d)"
     r"(?::?(?P<minute>[0-5]\d)(?::?(?P<second>[0-5]\d(?:[.,]\d+)?))?)?"
     rf" ?(?P<half>{HALF})? ?(?:(?P<offset>{OFFSET})"
     # Go and JavaScript follow the offset with the zone's local name, which adds nothing to it.
@@ -32,10 +37,11 @@ _HTTP = (
     r"(?:[a-z]{3,9},? )?\d\d?[ -][a-z]{3}[ -](?:\d\d){1,2} \d\d:\d\d(?::\d\d)? (?:gmt|utc|[+-]\d{4})"
     r"|[a-z]{3} [a-z]{3} \d\d? \d\d:\d\d:\d\d (?:gmt |utc )?\d{4}"
 )
-# No program writes an offset after a typographic dash, or right after the minutes of a date in words.
-_RANGE = r"\s\d\d?:\d\d\s?[\u2013\u2014]\d|[a-z]{3}.*\s\d\d?(?::\d\d)?(?:\s?[ap]m)?-\d"
 # Seconds or milliseconds, from 2001 to 2286. A shorter number is more likely a length of time.
 _UNIX = r"([1-9]\d{9})(\d{3})?(?:\.(\d+))?"
+# Ten digits that are a date in these years are hardly meant as a Unix time. The years are fixed,
+# so that a text does not change its meaning once its date has passed.
+_COMING_YEARS = range(2026, 2200)
 _FIX = "Write it as 2031-03-04, 2031-03-04 09:00 Europe/Madrid or 2031-03-04T09:00:00+01:00."
 
 
@@ -51,6 +57,8 @@ def parse_moment(value: object, zone: tzinfo) -> datetime:
         if name := _unlocalized(moment.tzinfo):
             zone, offset = find_zone(name), None
         return from_wall_clock(wall, zone) if offset is None else (wall - offset).replace(tzinfo=UTC, fold=0)
+    except NotImplementedError:
+        raise InvalidExecutionTime(f"{quote(value)} has a tzinfo that gives no offset. {_FIX}") from None
     except (ValueError, OverflowError) as error:
         raise InvalidExecutionTime(f"{quote(value)} is not on the calendar: {error}. {_FIX}") from None
     except InvalidWindow as error:
@@ -79,15 +87,29 @@ def _read(value: object) -> datetime:
         return datetime.combine(value, time())
     text, problem = printed(value), quote(value)
     if unix := re.fullmatch(_UNIX, text):
+        if isinstance(value, str) and (wall := _as_date_and_hour(text)):
+            raise InvalidExecutionTime(
+                f"{problem} is ambiguous: it may be a date or a Unix time. "
+                f"Write {wall:%Y-%m-%d %H:%M} for the date, or {text}.0 for the Unix time."
+            )
         seconds = Fraction(f"{unix[1]}.{unix[2] or ''}{unix[3] or 0}")
         return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=math.ceil(seconds * 1_000_000))
     name = None
     if re.fullmatch(_HTTP, text):
         moment = parsedate_to_datetime(text)
-        # An HTTP date is in GMT even where it does not say so.
-        moment = moment.replace(tzinfo=moment.tzinfo or UTC)
+        day = moment.date()
+        # The library reads -0000 as no zone.
+        if text.endswith("-0000"):
+            moment = moment.replace(tzinfo=UTC)
     elif match := re.fullmatch(_WRITTEN, text):
-        moment, name = _read_written(match), match["zone"]
+        if _may_be_range(match, value):
+            raise InvalidExecutionTime(
+                f"{problem} is ambiguous: the dash may mark a range or an offset. "
+                "Give one time, and put a space before an offset: 2031-03-04 09:00 -05:00."
+            )
+        day, name = _read_date(match), match["zone"]
+        zone = fixed_zone(match["offset"]) if match["offset"] else None
+        moment = datetime.combine(day, time(), zone) + _read_clock(match)
     elif re.match(r"\d\d?[-/.]\d\d?[-/.]\d{2,4}\b", text):
         raise InvalidExecutionTime(f"{problem} is ambiguous: the day or the month may be first. {_FIX}")
     else:
@@ -97,12 +119,32 @@ def _read(value: object) -> datetime:
     offset = moment.utcoffset()
     if offset and not is_in_use(offset):
         raise InvalidExecutionTime(f"{problem} ends in the offset {moment:%z}, which no zone has. {_FIX}")
-    if re.search(_RANGE, str(value).lower()):
-        raise InvalidExecutionTime(f"{problem} is ambiguous: the dash may mark a range or an offset. {_FIX}")
+    if text[:3] in SHORT_NAMES and text[:3] != SHORT_NAMES[day.weekday()]:
+        raise InvalidExecutionTime(
+            f"{problem} has the wrong weekday: {day} is a {DAY_NAMES[day.weekday()]}. "
+            "Correct the date or the weekday."
+        )
     return _in_named_zone(moment, name, problem) if name else moment
 
 
-def _read_written(match: re.Match[str]) -> datetime:
+def _as_date_and_hour(digits: str) -> datetime | None:
+    """What ten digits say as 2031030409 or as 3103040900, if that is a coming time."""
+    for text in (f"{digits}00", f"20{digits}"):
+        with suppress(ValueError):
+            wall = datetime.fromisoformat(f"{text[:8]}T{text[8:]}")
+            if len(digits) == 10 and wall.year in _COMING_YEARS:
+                return wall
+    return None
+
+
+def _may_be_range(match: re.Match[str], value: object) -> bool:
+    """Programs write an offset after a T, after seconds, or after a space and with a plain dash."""
+    if not (match["offset"] or "").startswith("-") or match["t"] or (match["second"] and not match["half"]):
+        return False
+    return match.string[match.start("offset") - 1] != " " or bool(re.search(r"\s[\u2013\u2014]", str(value)))
+
+
+def _read_date(match: re.Match[str]) -> date:
     if words := match["words"]:
         (day, year), word = re.findall(r"\d+", words), re.findall(r"[a-z]{3,}", words)[0]
         month = next((str(number) for number, name in enumerate(_MONTHS, 1) if name.startswith(word)), "")
@@ -111,11 +153,13 @@ def _read_written(match: re.Match[str]) -> datetime:
     else:
         text = match["date"]
         year, month, day = (text[:4], text[4:6], text[6:]) if text.isdigit() else re.split(r"\D", text)
+    return date(int(year), int(month), int(day))
+
+
+def _read_clock(match: re.Match[str]) -> timedelta:
     seconds = Fraction((match["second"] or "0").replace(",", "."))
-    since_midnight = time_of_day(int(match["hour"] or 0), int(match["minute"] or 0), match["half"])
-    zone = fixed_zone(match["offset"]) if match["offset"] else None
-    midnight = datetime(int(year), int(month), int(day), tzinfo=zone)
-    return midnight + since_midnight + timedelta(microseconds=math.ceil(seconds * 1_000_000))
+    whole_minutes = since_midnight(int(match["hour"] or 0), int(match["minute"] or 0), match["half"])
+    return whole_minutes + timedelta(microseconds=math.ceil(seconds * 1_000_000))
 
 
 def _in_named_zone(moment: datetime, name: str, problem: str) -> datetime:
@@ -132,7 +176,7 @@ def _in_named_zone(moment: datetime, name: str, problem: str) -> datetime:
     return moment
 
 
-def time_of_day(hour: int, minute: int, half: str | None) -> timedelta:
+def since_midnight(hour: int, minute: int, half: str | None) -> timedelta:
     """The time since midnight, up to 24:00. ``half`` is text that matches ``HALF``, or None."""
     if not (1 <= hour <= 12 if half else (hour, minute) <= (24, 0)):
         raise ValueError("the hour is out of range")

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from airflow_delay_provider.errors import InvalidDelayAmount, InvalidWindow
 from airflow_delay_provider.timing.amounts import MAX_SPAN, MICROSECOND
 from airflow_delay_provider.timing.days_off import DaysOff, parse_holidays
-from airflow_delay_provider.timing.moments import from_wall_clock
-from airflow_delay_provider.timing.week import DAY, DAY_NAMES, SHORT_NAMES, Hours, parse_week
+from airflow_delay_provider.timing.moments import DAY_NAMES, SHORT_NAMES, from_wall_clock
+from airflow_delay_provider.timing.week import DAY, Hours, parse_week
 from airflow_delay_provider.timing.window import Window
 from airflow_delay_provider.timing.zones import find_zone, parse_zone
 

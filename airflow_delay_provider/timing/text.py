@@ -42,7 +42,11 @@ def quote(value: object) -> str:
     # A container may be a payload given to the wrong argument.
     if isinstance(value, Mapping | list | tuple | set) and value:
         return f"a {type(value).__name__}"
-    text = repr(value)
+    try:
+        text = repr(value)
+    except (ValueError, RecursionError):
+        # It holds such an integer, as a Fraction may, or is nested too deep.
+        return f"a {type(value).__name__}"
     return text if len(text) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
 
 

@@ -9,15 +9,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from airflow_delay_provider.errors import InvalidWindow
-from airflow_delay_provider.timing.moments import HALF, time_of_day
+from airflow_delay_provider.timing.moments import DAY_NAMES, HALF, SHORT_NAMES, since_midnight
 from airflow_delay_provider.timing.text import quote, split_list, suggest, tidy
 
 DAY = timedelta(days=1)
 # With this, a stored window fits a TEXT column.
 MAX_RANGES = 24
-# Not the standard library's names, which follow the locale.
-DAY_NAMES = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
-SHORT_NAMES = tuple(name[:3].lower() for name in DAY_NAMES)
 
 _DAY_NUMBERS = {
     f"{name.lower()}s"[:size]: number
@@ -122,7 +119,7 @@ def _parse_range(text: str, previous: timedelta, problem: str) -> Range:
         raise InvalidWindow(f"{problem}. {_FIX}")
     first, last = edges[0], edges[1]
     try:
-        start, end = (time_of_day(int(edge[1]), int(edge[2] or 0), edge[3]) for edge in (first, last))
+        start, end = (since_midnight(int(edge[1]), int(edge[2] or 0), edge[3]) for edge in (first, last))
     except ValueError as error:
         raise InvalidWindow(f"{problem}: {error}. {_FIX}") from None
     # "9-5" hardly means twenty hours, and neither "1-5pm" nor the end of "9-12, 1-5" starts at night.

@@ -32,7 +32,11 @@ def parse_zone(value: object) -> tzinfo:
 
 def find_zone(value: object) -> tzinfo:
     """A zone whose ``str()`` reads back as the same zone, so that it can be stored."""
-    offset = value.utcoffset(None) if isinstance(value, tzinfo) else None
+    try:
+        offset = value.utcoffset(None) if isinstance(value, tzinfo) else None
+    except (NotImplementedError, AttributeError, TypeError, ValueError):
+        # A bare tzinfo has no offset, and a class of the user's may fail without a date.
+        offset = None
     text = tidy(_name_of(value) if offset is None else str(timezone(offset)))
     if re.fullmatch(OFFSET, text):
         return fixed_zone(text)
@@ -51,6 +55,10 @@ def fixed_zone(offset: str) -> timezone:
     match = re.search(r"([+-])(\d\d??):?(\d\d)?$", offset)
     if match is None:
         return UTC
+    if re.search(r"[+-]\d{3}$", offset):
+        raise InvalidWindow(
+            f"The offset {match[0]} is ambiguous: it may count minutes, as a browser's does. {_FIX}"
+        )
     length = timedelta(hours=int(match[2]), minutes=int(match[3] or 0))
     return timezone(-length if match[1] == "-" else length)
 

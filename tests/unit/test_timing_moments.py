@@ -35,13 +35,16 @@ at = datetime.fromisoformat
         "2031-03-04 08:00:00 UTC",
         "2031-03-04 08:00:00.000000+00:00",
         "2031-03-04 13:30 +0530",
-        "2031-03-04 03:00-05",
+        *("2031-03-04 03:00 -05", "2031-03-04T03:00-05", "2031-03-04T03-05", "2031-03-04 03:00:00-05"),
+        *("20310304 030000-0500", "2031-03-04 3am -05:00", "2031-03-04 09:00+01:00", "2031-03-04 3:00 GMT-5"),
         "2031-03-04 1:00 pm GMT+5",
-        "2031-03-03 24:00-08:00",
+        "Mon 2031-03-03 24:00 -08:00",
         "20310304T080000Z",
         "Tue, 04 Mar 2031 08:00:00 GMT",
         "Tuesday, 04-Mar-31 08:00:00 GMT",
-        "Tue Mar  4 08:00:00 2031",
+        "Tue Mar  4 09:00:00 2031",
+        "Tue, 04 Mar 2031 08:00:00 -0000",
+        "Mon, 03 Mar 2031 22:00:00 -1000",
         "tue, 4 mar 2031 10:00 +0200",
         *(1930377600, "1930377600", 1930377600.0, 1930377600000, "1930377600000", np.int64(1930377600)),
         "2031-03-04T09:00+01:00[Europe/Berlin]",
@@ -123,6 +126,11 @@ def test_a_unix_time_keeps_its_fraction(value):
     assert parse_moment(value, MADRID) == at("2031-03-04T08:00:00.25Z")
 
 
+@pytest.mark.parametrize("value", [2031030409, "2031030409.0", "2031130409", "1901011200", "2001030409"])
+def test_a_unix_time_is_read_unless_it_is_text_that_spells_a_coming_hour(value):
+    assert parse_moment(value, MADRID).timestamp() == float(value)
+
+
 def test_nanoseconds_round_up():
     assert parse_moment("2031-03-04T08:00:00.000000001Z", UTC).microsecond == 1
 
@@ -138,11 +146,24 @@ def test_nanoseconds_round_up():
         *((value, "not a full date") for value in ("2031-03-04+02:00", True, "March 2031", "March 4")),
         *((value, "not a full date") for value in ("203103040900", "1930 377600", np.datetime64("2031-03"))),
         *((f"2031-03-04 09:00 {name}", "ambiguous") for name in ("IST", "CST", "EST", "CET")),
-        *((f"2031-03-04 09:00{end}", "no zone has") for end in ("\u201317:00", "-17:00", "+15:00", "-04:56")),
+        *((f"2031-03-04 09:00{end}", "no zone has") for end in (" -17:00", "+15:00", ":00-04:56")),
         *(
-            (value, "range or an offset")
-            for value in ("2031-03-04 09:00\u201311:00", "March 4, 2031 9:00-11:00")
+            (f"{day} {hours}", "range or an offset")
+            for day in ("2031-03-04", "20310304", "March 4, 2031", "Tue, 04 Mar 2031")
+            for hours in (
+                *("09:00-11:00", "9-11", "0900-1100", "09:00-09:30", "09:00-17:00", "9am-11", "9 a.m.-11"),
+                *("09:00\u201311:00", "09:00 \u201311:00", "09:00-11:00 UTC", "9-11 Pacific/Niue"),
+            )
         ),
+        *((value, "Write 2031-03-04 09:00 for the date") for value in ("2031030409", " 3103040900")),
+        *(
+            (value, "2031-03-04 is a Tuesday")
+            for value in (
+                *("Wed, 04 Mar 2031 08:00:00 GMT", "Wed Mar  4 09:00:00 2031", "Wednesday, March 4, 2031"),
+                *("Wed 2031-03-04 24:00", "Wed Mar 04 2031 10:00:00 GMT+0200"),
+            )
+        ),
+        ("2031-03-04 09:00 -300", "may count minutes"),
         ("2031-03-04T09:00+05:00[Europe/Berlin]", "Europe/Berlin has not"),
         ("2031-03-04 09:00 Europe/Madird", "Did you mean 'Europe/Madrid'"),
         ("4 M\u00e4rz 2031", "not a full date"),

@@ -163,6 +163,7 @@ def test_a_field_is_read_as_people_write_it_and_reads_back(field, value, clean):
             for value in ("IST", "America/Boston", "China Standard Time")
         ),
         ("timezone", "-17:00", "no zone has"),
+        *(("timezone", minutes, "may count minutes") for minutes in ("-300", "-330", "+600", "UTC-120")),
         *(("holidays", value, "GB-ENG, GB-SCT, GB-WLS, GB-NIR") for value in ("UK", "GB", holidays.UK())),
         ("holidays", "England", "Did you mean 'GB-ENG'"),
         ("holidays", "Holland", r"'holland'\. Give"),

@@ -22,6 +22,7 @@ from airflow_delay_provider.values import (
     encode_data,
     parse_client_id,
     parse_key,
+    parse_key_prefix,
     parse_shared_key,
 )
 
@@ -207,3 +208,18 @@ def test_a_shared_key_names_something(key):
 def test_a_shared_key_that_lost_its_value_is_refused(key, cause):
     with pytest.raises(DelayError, match=f"^INVALID_ARGUMENT: .*{cause}"):
         parse_shared_key(key)
+
+
+@pytest.mark.parametrize("parse", [parse_key, parse_shared_key, parse_key_prefix])
+def test_an_accent_is_the_same_however_it_was_typed(parse):
+    assert parse("cafe\u0301/1") == parse("caf\u00e9/1") == "caf\u00e9/1"
+    assert parse("e\u0301" * 255) == "\u00e9" * 255
+    with pytest.raises(DelayError, match="256 characters"):
+        parse("e\u0301" * 256)
+
+
+@pytest.mark.parametrize(
+    ("given", "prefix"), [("acme ", "acme "), (" acme", "acme"), (17, "17"), (" ", None), (None, None)]
+)
+def test_a_prefix_keeps_the_space_at_its_end(given, prefix):
+    assert parse_key_prefix(given) == prefix
