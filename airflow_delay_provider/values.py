@@ -8,6 +8,7 @@ from dataclasses import fields, is_dataclass
 from datetime import date, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from itertools import chain
 from numbers import Integral
 from typing import Any
 from uuid import UUID
@@ -23,6 +24,7 @@ MAX_DATA_BYTES = 1024 * 1024
 MAX_DATA_DEPTH = 64
 MAX_KEY_LENGTH = 255
 MAX_REASON_LENGTH = 1000
+_JSON_TYPES = frozenset({dict, list, str, int, float, bool, type(None)})
 _CLIENT_IDS = range(-(2**63), 2**63)
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _ESCAPED_NUL = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
@@ -55,6 +57,27 @@ def _plain(value: object, depth: int = 1) -> object:
     if len(plain) < len(value):
         raise ValueError("two of its keys, such as 1 and '1', are the same as text")
     return plain
+
+
+def _is_plain(data: object) -> bool:
+    """Whether ``_plain`` would only copy ``data``, which takes a second for a mebibyte of small lists."""
+    level: list[Any] = [data]
+    for _ in range(MAX_DATA_DEPTH + 1):
+        if not _JSON_TYPES.issuperset(map(type, level)):
+            return False
+        integers = [item for item in level if type(item) is int]
+        # This raises for an integer that is out of range.
+        _plain([min(integers, default=0), max(integers, default=0)])
+        lists = [item for item in level if type(item) is list]
+        mappings = [item for item in level if type(item) is dict]
+        if not lists and not mappings:
+            return True
+        # A list that holds itself twice would double with each level.
+        is_endless = sum(map(len, chain(lists, mappings))) > MAX_DATA_BYTES
+        if is_endless or not {str}.issuperset(map(type, chain.from_iterable(mappings))):
+            return False
+        level = list(chain.from_iterable(chain(lists, map(dict.values, mappings))))
+    raise InvalidData(_TOO_DEEP)
 
 
 def _plain_key(key: object) -> str:
@@ -114,7 +137,7 @@ def encode_data(data: Any) -> str:
             data = _convert(data)
         if not isinstance(data, dict):
             data = {} if data is None else {"value": data}
-        text = _encode(_plain(data))
+        text = _encode(data if _is_plain(data) else _plain(data))
         size = len(text.encode())
     except UnicodeEncodeError:
         raise InvalidData("data holds half of a surrogate pair. Pass valid Unicode text.") from None

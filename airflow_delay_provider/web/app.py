@@ -10,7 +10,7 @@ from starlette.types import Lifespan
 
 from airflow_delay_provider import __version__
 from airflow_delay_provider.web import actions, holds, reads
-from airflow_delay_provider.web.guards import Envelope, refuse_forgery, require_ledger
+from airflow_delay_provider.web.guards import Envelope, refuse_excess, refuse_forgery, require_ledger
 from airflow_delay_provider.web.links import airflow_path
 from airflow_delay_provider.web.problems import explain_failures, problems
 
@@ -25,7 +25,7 @@ def create_app(lifespan: Lifespan[FastAPI]) -> FastAPI:
         servers=[{"url": airflow_path("/delays")}],
         root_path_in_servers=False,
         # Airflow leaves a plugin's routes open. These hold for every route added below.
-        dependencies=[Depends(get_user), Depends(refuse_forgery)],
+        dependencies=[Depends(get_user), Depends(refuse_forgery), Depends(refuse_excess)],
         # FastAPI's own documentation routes would skip the login, and load scripts from a CDN.
         openapi_url=None,
         generate_unique_id_function=lambda route: route.name,

@@ -24,7 +24,13 @@ _STATUSES = {
     errors.LedgerError: 503,
     errors.MissingDispatcher: 503,
 }
-_CODES = {401: "NOT_LOGGED_IN", 403: "FORBIDDEN", 404: "NOT_FOUND", 413: "BODY_TOO_LARGE"}
+_CODES = {
+    401: "NOT_LOGGED_IN",
+    403: "FORBIDDEN",
+    404: "NOT_FOUND",
+    413: "BODY_TOO_LARGE",
+    422: errors.InvalidArgument.code,
+}
 _MEANINGS = {
     401: "Not logged in.",
     403: "A right is missing, or the request could be forged.",

@@ -28,7 +28,7 @@ class NeedsADate(tzinfo):
 
 def holding_itself():
     items = []
-    items.append(items)
+    items += [items, items]
     return items
 
 
