@@ -13,6 +13,7 @@ from airflow_delay_provider.timing.deadline import reopening
 from airflow_delay_provider.timing.durations import parse_duration
 from airflow_delay_provider.timing.moments import parse_moment
 from airflow_delay_provider.timing.schedule import Schedule
+from airflow_delay_provider.timing.time_of_day import parse_time_of_day
 from airflow_delay_provider.timing.window import Window
 from airflow_delay_provider.timing.zones import find_zone
 from airflow_delay_provider.values import check_stored
@@ -24,6 +25,7 @@ SAMPLES = (
     *("1931377612", "1931377612345", "20311112T131415Z", "2031-11-12T13:14:15.25+01:00[Europe/Berlin]"),
     *("2031-11-12 13:14 Asia/Tokyo", "2031-11-12 13:14:15 +0545 NPT", "Wed, 12 Nov 2031 13:14:15 GMT"),
     *("Wed Nov 12 2031 13:14:15 GMT+1245 (Chatham)", "November 12th, 2031 at 11:14 p.m."),
+    *("11:14:15 pm Asia/Tokyo", "13:14 -05:45"),
     *("mon-wed, f", "11:15-13:15, 14:15-18:15", "{'mon-thu': '11am-12pm', 'fri': ['22-11']}", "UTC+12:45"),
     *("America/New_York", "US-CA, NYSE, 2031-11-12..2031-11-14", "[datetime.date(2031, 11, 12)]"),
     '{"days":"mon","hours":"11:15-17:15","timezone":"EST","holidays":["GB"],"jitter":61.5,"draw":1234567891}',
@@ -49,6 +51,7 @@ READERS = {
     "amount": lambda text: span(text, "seconds"),
     "duration": _duration,
     "moment": lambda text: parse_moment(text, find_zone("America/New_York")),
+    "time of day": parse_time_of_day,
     **{field: _window(field) for field in ("days", "hours", "timezone", "holidays")},
     "stored window": lambda text: reopening(text, NOW),
     "stored data": check_stored,

@@ -27,10 +27,14 @@ from airflow_delay_provider.timing.durations import Duration, parse_duration
 from airflow_delay_provider.timing.moments import check_horizon, parse_moment
 from airflow_delay_provider.timing.schedule import Schedule
 from airflow_delay_provider.timing.text import quote, suggest, tidy
+from airflow_delay_provider.timing.time_of_day import TimeOfDay, parse_time_of_day
+from airflow_delay_provider.timing.week import DAY
 from airflow_delay_provider.timing.window import Window
+from airflow_delay_provider.timing.zones import find_zone
 
 _WINDOW_FIELDS = tuple(field.name for field in fields(Window))
 _ZERO = timedelta()
+_ANY_DAY = datetime(2026, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,7 @@ class TimeRules:
     window: object = None
     business_time: object = False
     jitter: object = None
+    time_of_day: object = None
 
 
 @dataclass(frozen=True)
@@ -85,9 +90,14 @@ def check(rules: TimeRules, is_known: Callable[[object], bool]) -> None:
         _continues_if_past(rules.if_past)
     if known(rules.jitter):
         _jitter(rules.jitter)
+    time_of_day = rules.time_of_day if known(rules.time_of_day) else None
+    own_zone = None if time_of_day is None else parse_time_of_day(time_of_day)[1]
     if rules.window is not None and (isinstance(rules.window, Window | Mapping) or known(rules.window)):
         given = vars(_window(rules.window))
-        Schedule.parse(Window(**{name: value for name, value in given.items() if known(value)}), UTC)
+        window = Window(**{name: value for name, value in given.items() if known(value)})
+        schedule, daily = _calendar(window, time_of_day, UTC)
+        if schedule and daily and (own_zone is None or known(given["timezone"])):
+            daily.first_open(daily.first_from(_ANY_DAY), schedule)
 
 
 def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadline:
@@ -95,12 +105,21 @@ def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadlin
     _check_combination(rules)
     now = parse_moment(now, UTC)
     continues, jitter = _continues_if_past(rules.if_past), _jitter(rules.jitter)
-    schedule = None if rules.window is None else Schedule.parse(_window(rules.window), zone)
+    schedule, daily = _calendar(rules.window, rules.time_of_day, zone)
     notes: list[str] = []
 
-    if rules.until is not None:
-        at = parse_moment(rules.until, schedule.zone if schedule else zone)
-        check_horizon(at, now)
+    if rules.duration is not None or rules.delay_amount is not None:
+        length, amount, unit = _length(rules, now)
+        at = _end_of(length, now, schedule if rules.business_time else None, daily)
+        if schedule and rules.business_time:
+            notes += ["Only the window's open time counts", *schedule.reasons(now, at)]
+        if daily:
+            notes.append(f"The time of day is {daily}")
+    else:
+        if daily and rules.until is None:
+            at = daily.first_from(now + MICROSECOND)
+        else:
+            at = _stated(rules.until, now, schedule.zone if schedule else zone, daily)
         if at <= now:
             if not continues:
                 raise InvalidExecutionTime(
@@ -109,19 +128,14 @@ def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadlin
             notes.append(f"{at.isoformat()} has already passed")
             at = now
         amount, unit = as_amount(timedelta(seconds=math.ceil((at - now).total_seconds())))
-    else:
-        length, amount, unit = _length(rules, now)
-        at = now + length.total
-        if schedule and rules.business_time:
-            at = schedule.add_open_time(now, length.days, length.clock)
-            notes += ["Only the window's open time counts", *schedule.reasons(now, at)]
 
-    if schedule and not rules.business_time:
-        due, at = at, schedule.next_open(at)
-        notes += schedule.reasons(due, at)
+    if schedule:
+        due, at = at, _first_open(at, schedule, daily)
+        if not rules.business_time:
+            notes += schedule.reasons(due, at)
     draw = int.from_bytes(sha256(seed.encode(errors="backslashreplace")).digest()[:4])
     at, jitter_notes = _spread(at, schedule, jitter, draw)
-    stored = _store(schedule, jitter, draw) if schedule else None
+    stored = _store(schedule, daily, jitter, draw) if schedule else None
     return Deadline(at, amount, unit, (*notes, *jitter_notes), stored)
 
 
@@ -134,18 +148,54 @@ def reopening(window: str, now: datetime) -> tuple[datetime, tuple[str, ...]] | 
         jitter, draw = timedelta(seconds=stored["jitter"]), int(stored["draw"])
         if not (_ZERO <= jitter <= MAX_SPAN and 0 <= draw < 2**32):
             raise ValueError("the jitter is out of range")
+        daily = None
+        if kept := stored.get("time_of_day"):
+            daily = TimeOfDay(timedelta(seconds=kept["seconds"]) % DAY, find_zone(kept["timezone"]))
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise InvalidWindow(f"The stored window {quote(window)} is damaged. Reschedule the delay.") from error
     schedule = Schedule.restore(given)
-    opening = schedule.next_open(now)
+    opening = _first_open(now, schedule, daily)
     if opening == now:
         return None
     at, jitter_notes = _spread(opening, schedule, jitter, draw)
     return at, (*schedule.reasons(now, opening), *jitter_notes)
 
 
-def _store(schedule: Schedule, jitter: timedelta, draw: int) -> str:
+def _calendar(window: object, time_of_day: object, zone: tzinfo) -> tuple[Schedule | None, TimeOfDay | None]:
+    """The window and the time of day. One that names no zone takes the other's, and else ``zone``."""
+    clock, own_zone = (None, None) if time_of_day is None else parse_time_of_day(time_of_day)
+    schedule = None if window is None else Schedule.parse(_window(window), own_zone or zone)
+    zone = own_zone or (schedule.zone if schedule else zone)
+    return schedule, None if clock is None else TimeOfDay(clock, zone)
+
+
+def _stated(until: object, now: datetime, zone: tzinfo, daily: TimeOfDay | None) -> datetime:
+    """The moment ``until``, or the first time of day from it."""
+    at = parse_moment(until, daily.zone if daily else zone)
+    check_horizon(at, now)
+    # The first days of the calendar have no day before them, and have passed in any case.
+    return daily.first_from(at) if daily and at.year > 1 else at
+
+
+def _end_of(length: Duration, now: datetime, open_time: Schedule | None, daily: TimeOfDay | None) -> datetime:
+    """When a wait from ``now`` ends. With ``open_time``, only that window's open time counts."""
+    days, part_of_day = divmod(length.days, DAY)
+    if daily and not part_of_day and not length.clock:
+        return (
+            daily.first_from(open_time.opening_after(now, days)) if open_time else daily.days_after(now, days)
+        )
+    at = open_time.add_open_time(now, length.days, length.clock) if open_time else now + length.total
+    return daily.first_from(at) if daily else at
+
+
+def _first_open(moment: datetime, schedule: Schedule, daily: TimeOfDay | None) -> datetime:
+    return daily.first_open(moment, schedule) if daily else schedule.next_open(moment)
+
+
+def _store(schedule: Schedule, daily: TimeOfDay | None, jitter: timedelta, draw: int) -> str:
     stored = schedule.as_fields() | {"jitter": jitter.total_seconds(), "draw": draw}
+    if daily:
+        stored["time_of_day"] = {"seconds": daily.since_midnight.total_seconds(), "timezone": str(daily.zone)}
     return json.dumps(stored, separators=(",", ":"))
 
 
@@ -160,9 +210,12 @@ def _spread(
 
 def _check_combination(rules: TimeRules) -> None:
     given = [name for name in ("delay_amount", "duration", "until") if getattr(rules, name) is not None]
+    if not given and rules.time_of_day is not None:
+        given = ["time_of_day"]
     if len(given) != 1:
         raise InvalidDelayAmount(
             f"Give exactly one of delay_amount, duration and until; got {' and '.join(given) or 'none'}."
+            + ("" if given else " A time_of_day may also stand alone.")
         )
     if rules.delay_unit is not None and rules.delay_amount is None:
         raise InvalidDelayAmount(f"delay_unit goes with delay_amount, not with {given[0]}. Leave it out.")
@@ -170,8 +223,10 @@ def _check_combination(rules: TimeRules) -> None:
         raise InvalidArgument(f"business_time is {quote(rules.business_time)}. Give True or False.")
     if rules.business_time and rules.window is None:
         raise InvalidArgument("business_time counts a window's open time. Give a window too.")
-    if rules.business_time and rules.until is not None:
-        raise InvalidArgument("business_time counts a length of time, and until is a moment. Leave one out.")
+    if rules.business_time and given[0] in ("until", "time_of_day"):
+        raise InvalidArgument(
+            f"business_time counts a length of time, and {given[0]} is a moment. Leave one out."
+        )
 
 
 def _length(rules: TimeRules, now: datetime) -> tuple[Duration, int | float, str]:

@@ -14,6 +14,13 @@ from airflow_delay_provider.timing.text import printed, quote
 from airflow_delay_provider.timing.zones import OFFSET, find_zone, fixed_zone, is_in_use
 
 HALF = r"[ap]\.? ?m\.?"
+CLOCK = (
+    r"(?P<hour>\d\d?(?!\d)|\d\d)(?::?(?P<minute>[0-5]\d)(?::?(?P<second>[0-5]\d(?:[.,]\d+)?))?)?"
+    rf" ?(?P<half>{HALF})? ?(?:(?P<offset>{OFFSET})"
+    # Go and JavaScript follow the offset with the zone's local name, which adds nothing to it.
+    r"(?:(?<=\d{4}) (?:(?![ap]m)[a-z]{3,5}|[+-]\d+|\(.+\))(?: m=[+-][\d.]+)?)?)?"
+)
+ZONE = r"(?:(?: | ?\[!?)(?P<zone>[a-z]+/[\w/+-]+|[a-z]+(?=\])|[a-z]{3,5})\]?)?"
 
 # Not the standard library's names, which follow the locale.
 DAY_NAMES = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
@@ -26,12 +33,7 @@ _WRITTEN = (
     r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? )?"
     r"(?:(?P<date>\d{4}[-/.]\d\d?[-/.]\d\d?|\d{8})"
     r"|(?P<words>(?:[a-z]{3,9}\.? \d\d?(?:st|nd|rd|th)?|\d\d?(?:st|nd|rd|th)?[ -][a-z]{3,9}\.?),?[ -]\d{4}))"
-    r"(?:(?:(?P<t> ?t ?)|,? (?:at )?)(?P<hour>\d\d?(?!\d)|\d\d)"
-    r"(?::?(?P<minute>[0-5]\d)(?::?(?P<second>[0-5]\d(?:[.,]\d+)?))?)?"
-    rf" ?(?P<half>{HALF})? ?(?:(?P<offset>{OFFSET})"
-    # Go and JavaScript follow the offset with the zone's local name, which adds nothing to it.
-    r"(?:(?<=\d{4}) (?:(?![ap]m)[a-z]{3,5}|[+-]\d+|\(.+\))(?: m=[+-][\d.]+)?)?)?)?"
-    r"(?:(?: | ?\[!?)(?P<zone>[a-z]+/[\w/+-]+|[a-z]+(?=\])|[a-z]{3,5})\]?)?"
+    rf"(?:(?:(?P<t> ?t ?)|,? (?:at )?){CLOCK})?{ZONE}"
 )
 _HTTP = (
     r"(?:[a-z]{3,9},? )?\d\d?[ -][a-z]{3}[ -](?:\d\d){1,2} \d\d:\d\d(?::\d\d)? (?:gmt|utc|[+-]\d{4})"
@@ -102,14 +104,14 @@ def _read(value: object) -> datetime:
         if text.endswith("-0000"):
             moment = moment.replace(tzinfo=UTC)
     elif match := re.fullmatch(_WRITTEN, text):
-        if _may_be_range(match, value):
+        if may_be_range(match, value):
             raise InvalidExecutionTime(
                 f"{problem} is ambiguous: the dash may mark a range or an offset. "
                 "Give one time, and put a space before an offset: 2031-03-04 09:00 -05:00."
             )
         day, name = _read_date(match), match["zone"]
         zone = fixed_zone(match["offset"]) if match["offset"] else None
-        moment = datetime.combine(day, time(), zone) + _read_clock(match)
+        moment = datetime.combine(day, time(), zone) + read_clock(match)
     elif re.match(r"\d\d?[-/.]\d\d?[-/.]\d{2,4}\b", text):
         raise InvalidExecutionTime(f"{problem} is ambiguous: the day or the month may be first. {_FIX}")
     else:
@@ -137,9 +139,10 @@ def _as_date_and_hour(digits: str) -> datetime | None:
     return None
 
 
-def _may_be_range(match: re.Match[str], value: object) -> bool:
+def may_be_range(match: re.Match[str], value: object) -> bool:
     """Programs write an offset after a T, after seconds, or after a space and with a plain dash."""
-    if not (match["offset"] or "").startswith("-") or match["t"] or (match["second"] and not match["half"]):
+    is_exact = match.groupdict().get("t") or (match["second"] and not match["half"])
+    if is_exact or not (match["offset"] or "").startswith("-"):
         return False
     return match.string[match.start("offset") - 1] != " " or bool(re.search(r"\s[\u2013\u2014]", str(value)))
 
@@ -156,7 +159,8 @@ def _read_date(match: re.Match[str]) -> date:
     return date(int(year), int(month), int(day))
 
 
-def _read_clock(match: re.Match[str]) -> timedelta:
+def read_clock(match: re.Match[str]) -> timedelta:
+    """The time since midnight in a match of ``CLOCK``."""
     seconds = Fraction((match["second"] or "0").replace(",", "."))
     whole_minutes = since_midnight(int(match["hour"] or 0), int(match["minute"] or 0), match["half"])
     return whole_minutes + timedelta(microseconds=math.ceil(seconds * 1_000_000))

@@ -63,11 +63,14 @@ class Schedule:
             "holidays": self.days_off.as_list(),
         }
 
+    @property
+    def longest_closure(self) -> timedelta:
+        """A listed date closes the window for a week at most; other holidays come round in a year."""
+        return DAY * (400 + 7 * len(self.days_off.dates))
+
     def next_open(self, moment: datetime) -> datetime:
         """``moment`` if the window is open then, else its next opening."""
-        # A listed date closes the window for a week at most; other holidays come round in a year.
-        limit = moment + DAY * (400 + 7 * len(self.days_off.dates))
-        for stretch in self._stretches(moment, limit):
+        for stretch in self._stretches(moment, moment + self.longest_closure):
             if stretch.is_open:
                 return stretch.start
         raise InvalidWindow("The window never opens: each of its days is a holiday. Give it more days.")
@@ -95,6 +98,13 @@ class Schedule:
                     return stretch.start + left
                 left -= stretch.end - stretch.start
         raise InvalidDelayAmount(_TOO_LONG)
+
+    def opening_after(self, moment: datetime, days: int) -> datetime:
+        """When the day opens that is so many open days after the first open moment."""
+        limit = moment + MAX_SPAN
+        first = next(self._stretches(self.next_open(moment), limit)).day
+        day = self._add_open_days(first, days, limit.date())
+        return from_wall_clock(datetime.combine(day, time()) + self.hours[day.weekday()][0].start, self.zone)
 
     def reasons(self, start: datetime, end: datetime) -> list[str]:
         """Why the window is closed between two instants, in a few sentences."""

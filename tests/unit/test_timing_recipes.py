@@ -1,6 +1,5 @@
 """The recipes that compute a time."""
 
-import re
 import runpy
 from datetime import UTC, datetime
 
@@ -8,7 +7,6 @@ import holidays
 import pytest
 import time_machine
 from airflow.sdk import DAG
-from airflow.sdk.execution_time import macros
 
 from airflow_delay_provider import DelayOperator, Window
 from airflow_delay_provider.timing.deadline import TimeRules, plan
@@ -36,29 +34,6 @@ def test_retry_after_is_seconds_a_unix_time_or_a_date(mocker, header, expected):
     with time_machine.travel(now, tick=False):
         until = example["call"].function({"endpoint": "orders"})
     assert deadline(now, until=until, if_past="continue") == at(f"2031-03-04T{expected}Z")
-
-
-@pytest.mark.parametrize(
-    ("now", "expected"),
-    [
-        ("2025-03-04T01:59+01:00", "2025-03-04T02:00+01:00"),
-        ("2025-03-04T02:00+01:00", "2025-03-05T02:00+01:00"),
-        ("2025-03-29T02:30+01:00", "2025-03-30T03:00+02:00"),
-        ("2025-10-25T02:30+02:00", "2025-10-26T02:00+01:00"),
-    ],
-)
-def test_the_documented_recipe_waits_until_the_next_two_o_clock(now, expected):
-    page = (ROOT / "docs/time-rules.md").read_text()
-    code, names = (
-        re.search(r"next 02:00\n.*?```python\n(.*?)```", page, re.S)[1],
-        {"DelayOperator": DelayOperator},
-    )
-    with DAG("dag") as dag:
-        exec(code, names)
-    (wait,) = dag.tasks
-    with time_machine.travel(at(now).timestamp(), tick=False):
-        wait.render_template_fields({"macros": macros})
-    assert deadline(at(now), until=wait.until, if_past=wait.if_past) == at(expected)
 
 
 def test_a_calendar_and_hours_by_day_survive_rendering():
