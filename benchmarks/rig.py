@@ -143,7 +143,8 @@ class Rig:
             if side == "ours":
                 by = Attempt(dag_id, ti.run_id, "wait", ti.map_index, str(ti.id), 1, 0, deadline)
                 row = arming.arm(self.ledger, by, Request(utcnow(), deadline, 1, "days", "{}", 0))
-                trigger = DelayTrigger(row.id, row.ti_id, deadline.isoformat(), True, False)
+                tags = {"dag_id": dag_id, "task_id": "wait"}
+                trigger = DelayTrigger(row.id, row.ti_id, deadline.isoformat(), str(ti.dag_version_id), tags)
             classpath, kwargs = trigger.serialize()
             parked.append({"id": ti.id, "classpath": classpath, "kwargs": json.dumps(serialize(kwargs))})
         statement = """
@@ -152,7 +153,7 @@ class Rig:
                 VALUES (:classpath, :kwargs, now()) RETURNING id
             )
             UPDATE task_instance SET state = 'deferred', try_number = 1, start_date = now(),
-                trigger_id = (SELECT id FROM made) WHERE id = :id"""
+                queued_dttm = now(), trigger_id = (SELECT id FROM made) WHERE id = :id"""
         with self.metadata.begin() as connection:
             connection.execute(sa.text(statement), parked)
         self.sql("ANALYZE")

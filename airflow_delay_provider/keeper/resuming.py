@@ -19,11 +19,13 @@ UNSEEN = timedelta(seconds=1)
 # A mark can last, as in a paused DAG. New marks are looked at in every round, and all of them now and then.
 _RECENT = timedelta(seconds=6)
 _SWEEP = timedelta(seconds=4)
+# A task that waits for the ledger, or for other tasks, would only come straight back from a worker.
+_NOT_FOR_THE_ROW = (".LedgerTrigger", ".TasksTrigger")
 
 
-def _ends_without_a_worker(delay: Delay, wait: tasks.Deferral) -> bool:
-    """Tell whether the output that the task pushed before it deferred is still the right one."""
-    if delay.status != Status.EXECUTED or delay.signalled_at or not wait.kwargs.get("ends_task"):
+def _ended_as_prepared(delay: Delay, wait: tasks.Deferral) -> bool:
+    """Tell whether the row has ended in the way for which the task wrote its output and skips ahead."""
+    if delay.status != Status.EXECUTED or delay.signalled_at or not wait.kwargs.get("dag_version_id"):
         return False
     return datetime.fromisoformat(wait.kwargs["scheduled_at"]) == delay.scheduled_at
 
@@ -34,20 +36,20 @@ def follow(ledger: Ledger, delays: Sequence[Delay], now: datetime) -> None:
     fired = {delay.id: delay for delay in firing.fire_late(ledger, delays, states, now - LATE, now)}
     paused = [fired.get(delay.id, delay) for delay in delays if not delay.target_dag_id]
     waits = tasks.deferrals([delay for delay in paused if states[delay.id] == "deferred"])
-    ending, resuming, waiting = [], [], set()
+    prepared, resuming, waiting = [], [], set()
     for delay in paused:
         if (wait := waits.get(delay.ti_id)) is None:
             continue
         is_unseen = delay.id in fired or (delay.changed_at and now - delay.changed_at >= UNSEEN)
-        if _ends_without_a_worker(delay, wait):
-            ending.append(wait)
-        # A task whose worker cannot reach the ledger would only come straight back.
-        elif is_unseen and not wait.classpath.endswith(".LedgerTrigger"):
+        if _ended_as_prepared(delay, wait):
+            prepared.append(wait)
+        elif is_unseen and not wait.classpath.endswith(_NOT_FOR_THE_ROW):
             resuming.append(wait)
         else:
             waiting.add(delay.id)
-    tasks.succeed(ending)
-    tasks.send_to_worker(resuming)
+    outdated = tasks.edited_since_launch(prepared) | tasks.without_their_xcoms(prepared)
+    tasks.succeed([wait for wait in prepared if wait.ti_id not in outdated])
+    tasks.send_to_worker(resuming + [wait for wait in prepared if wait.ti_id in outdated])
     firing.close_ended(ledger, delays, states, now, "keeper")
     if settings.scheduler_hints():
         scheduler.wake([delay for delay in paused if delay.id not in waiting], utcnow())

@@ -1,6 +1,6 @@
 """What a worker does for a ``DelayOperator``: arm the row, then follow it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
 from typing import Any, NoReturn
@@ -15,33 +15,42 @@ from airflow_delay_provider.errors import (
     DelayNotFound,
     LedgerError,
     LedgerNotShared,
+    MissingNextModule,
 )
 from airflow_delay_provider.ledger import holds, pauses, queries
 from airflow_delay_provider.ledger.firing import Claim
 from airflow_delay_provider.ledger.model import Delay, Status, iso, utcnow
-from airflow_delay_provider.operators import branching, launch
-from airflow_delay_provider.operators.delay import DelayOperator
-from airflow_delay_provider.runtime import supervisor
+from airflow_delay_provider.operators import launch, sharing, skipping
+from airflow_delay_provider.operators.branches import BranchingDelay, is_made_late
+from airflow_delay_provider.runtime import supervisor, task_metrics
 from airflow_delay_provider.runtime.connection import SHARE_THE_LEDGER, open_ledger
 from airflow_delay_provider.runtime.context import attempt_of
 from airflow_delay_provider.runtime.operator import needs_worker, succeed_as_if_skipped
 from airflow_delay_provider.service import firing
 from airflow_delay_provider.service.arming import stored_data
 from airflow_delay_provider.triggers.delay import DelayTrigger, LedgerTrigger
+from airflow_delay_provider.triggers.tasks import TasksTrigger, fingerprint
 from airflow_delay_provider.triggers.watcher import Verdict
 
 # On MySQL, the column that holds a trigger's timeout ends in 2038.
 LONGEST_TIMEOUT = timedelta(days=365)
-_LONGEST_OUTAGE_TIMEOUT = timedelta(minutes=10)
+_LONGEST_PATIENCE = timedelta(minutes=10)
+# A worker reads an edit at once, and the scheduler when it is parsed, by default within a minute.
+_LONGEST_PARSE = timedelta(minutes=5)
 _RESUME = "resume_execution"
 
 Result = dict[str, Any] | None
 
 
+def _timeout(since: datetime) -> timedelta:
+    """The longer a task has been kept from ending, the less often the watchdog takes a worker."""
+    return max(settings.grace(), min(abs(utcnow() - since), _LONGEST_PATIENCE))
+
+
 class Pause:
     """One launch of a ``DelayOperator`` on a worker."""
 
-    def __init__(self, operator: DelayOperator, context: Context) -> None:
+    def __init__(self, operator: BranchingDelay, context: Context) -> None:
         self.operator = operator
         self.context = context
         self.ti: Any = context["ti"]
@@ -59,6 +68,8 @@ class Pause:
                 self.delay = delay = self._read()
                 is_own = delay.ti_id == self.attempt.ti_id
                 data, now = stored_data(open_ledger(), delay) if is_own else "", open_ledger().now()
+            # It was made for the DAG and the row of an earlier launch.
+            supervisor.take_back_announcement(self.attempt)
             if not is_own:
                 # Airflow starts a task that was cleared while it ran at the method that it was in.
                 return self._arm()
@@ -104,7 +115,7 @@ class Pause:
         if delay.is_waiting:
             return self._wait(delay, data, now, hold.ends_at if hold else delay.scheduled_at, trigger_failed)
         if delay.status == Status.EXECUTED:
-            return self._succeed(delay, data, signal)
+            return self._succeed(delay, data, signal, now)
         if delay.status == Status.CANCELLED:
             return self._skip(delay)
         raise DelayConflict(f"delay {delay.id} has ended as an error: {delay.error_message} Clear the task.")
@@ -113,25 +124,13 @@ class Pause:
         self.log.info("Delay %d resumes %s.", delay.id, launch.describe_deadline(delay, now))
         self._warn_of_run_timeout(until)
         self.ti.xcom_push("delay", delay.waiting_output(data))
-        skipped = branching.not_chosen(self.operator, delay)
-        ends_task = not (
-            needs_worker(self.operator) or delay.signalled_at or (skipped and delay.map_index >= 0)
-        )
-        if ends_task:
-            # Pushed now, because a trigger's XComs are slow, or else arrive encoded twice.
-            if self.operator.do_xcom_push:
-                self.ti.xcom_push("return_value", output := delay.output(data))
-                launch.push_fields(self.operator, self.context, output)
-            if skipped:
-                supervisor.announce_skips(self.attempt, skipped)
         left = max(until - now, timedelta())
-        trigger: Any = DelayTrigger(
-            delay_id=delay.id,
-            ti_id=delay.ti_id,
-            scheduled_at=delay.scheduled_at.isoformat(),
-            ends_task=ends_task,
-            has_window=bool(delay.time_window),
-        )
+        trigger: Any = DelayTrigger(delay.id, delay.ti_id, delay.scheduled_at.isoformat())
+        # A branch that is gone may be back by the deadline. If not, a worker fails the task then.
+        with suppress(MissingNextModule):
+            if self._prepare_ending(delay, data):
+                trigger.dag_version_id = str(self.ti.dag_version_id)
+                trigger.metric_tags = task_metrics.tags_of(self.ti)
         if trigger_failed:
             # Ours would fail again at once, so Airflow's own timer passes a while first.
             from airflow.providers.standard.triggers.temporal import TimeDeltaTrigger
@@ -140,6 +139,22 @@ class Pause:
             trigger = TimeDeltaTrigger(left)
         timeout = min(left + settings.grace(), LONGEST_TIMEOUT)
         self.operator.defer(trigger=trigger, method_name=_RESUME, timeout=timeout)
+
+    def _prepare_ending(self, delay: Delay, data: str) -> bool:
+        """Write ahead what the deadline gives. Tell whether the task's state is then all that is missing."""
+        own = skipping.choice(self.operator, delay)
+        shared = sharing.voters(self.operator, delay.map_index, own)
+        # The scheduler misses a mapped task's announcement, or applies it before this instance has ended.
+        if own and delay.map_index < 0:
+            # This also holds for a task that a person marks as succeeded.
+            skipping.announce(self.operator, self.attempt, own.refused | own.skipped.difference(shared))
+        has_skips_left = shared or (own and own.skipped and delay.map_index >= 0)
+        if has_skips_left or delay.signalled_at or needs_worker(self.operator) or supervisor.is_inline():
+            return False
+        if self.operator.do_xcom_push:
+            self.ti.xcom_push("return_value", output := delay.output(data))
+            launch.push_fields(self.operator, self.context, output)
+        return True
 
     @contextmanager
     def _waiting_out_outages(self) -> Iterator[None]:
@@ -156,9 +171,15 @@ class Pause:
             task_ids=self.attempt.task_id, key="delay", map_indexes=self.attempt.map_index
         )
         deadline = datetime.fromisoformat(waiting["_meta_"]["executeAt"]) if waiting else utcnow()
-        # The longer the outage, the less often the watchdog takes a worker.
-        timeout = max(settings.grace(), min(abs(utcnow() - deadline), _LONGEST_OUTAGE_TIMEOUT))
-        self.operator.defer(trigger=LedgerTrigger(), method_name=_RESUME, timeout=timeout)  # type: ignore[no-untyped-call]
+        self.operator.defer(trigger=LedgerTrigger(), method_name=_RESUME, timeout=_timeout(deadline))  # type: ignore[no-untyped-call]
+
+    def _wait_for_tasks(self, delay: Delay, why: str, states: Mapping[str, Mapping[int, str | None]]) -> None:
+        if states and not supervisor.is_inline():
+            self.log.info("Delay %d has ended. Its task waits %s: %s.", delay.id, why, ", ".join(states))
+            trigger = TasksTrigger(
+                self.attempt.dag_id, self.attempt.run_id, list(states), fingerprint(states)
+            )
+            self.operator.defer(trigger=trigger, method_name=_RESUME, timeout=_timeout(delay.scheduled_at))
 
     def _warn_of_run_timeout(self, deadline: datetime) -> None:
         limit, started = self.operator.dag.dagrun_timeout, self.context["dag_run"].start_date
@@ -169,25 +190,51 @@ class Pause:
                 iso(started + limit),
             )
 
-    def _succeed(self, delay: Delay, data: str, signal: str | None) -> Result:
+    def _wait_for_scheduler(self, delay: Delay, now: datetime) -> None:
+        """Until it has today's branches, the scheduler would run or skip those of the DAG before the edit."""
+        if now - (delay.executed_at or now) < _LONGEST_PARSE:
+            states = supervisor.states_of(
+                self.attempt.dag_id, self.attempt.run_id, skipping.children(self.operator)
+            )
+            unknown = {name: each for name, each in states.items() if set(each.values()) <= {"removed"}}
+            self._wait_for_tasks(delay, "for the scheduler to learn of new tasks", unknown)
+
+    def _branch(self, delay: Delay, own: skipping.Choice | None, stopped: set[str]) -> None:
+        """Skip the ``stopped`` tasks, and those that this delay and the delays beside it did not choose."""
+        operator, attempt = self.operator, self.attempt
+        voters = sharing.voters(operator, delay.map_index, own)
+        shared = {task_id: others for task_id, others in voters.items() if task_id not in stopped}
+        alone = stopped | (own.refused | own.skipped.difference(shared) if own else set())
+        together: list[skipping.Instance] = []
+        if shared:
+            with self._waiting_out_outages():
+                together, awaited = sharing.count(open_ledger(), operator, attempt, own, shared)
+            self._wait_for_tasks(delay, "for the delays that share its branches", awaited)
+        # What the votes gave is not announced where it can be helped: after a clear they may give another.
+        late = {name for name, _ in together if is_made_late(operator, operator.dag.get_task(name))}
+        # A branch that the row names may be gone from the file, and still be known to the scheduler.
+        if own or alone or late or delay.next_module or delay.on_signal:
+            skipping.announce(operator, attempt, alone | late)
+        # The scheduler misses an announcement from a mapped task or group.
+        supervisor.skip_tasks(skipping.instances(operator, attempt, alone) + together)
+
+    def _succeed(self, delay: Delay, data: str, signal: str | None, now: datetime) -> Result:
         if signal is None:
             self.log.info("Delay %d reached its deadline, %s.", delay.id, iso(delay.scheduled_at))
         else:
             self.log.info("Delay %d got a signal.", delay.id)
-            # The skips that were announced are those of the deadline.
-            supervisor.take_back_result(self.attempt)
+        if own := skipping.choice(self.operator, delay):
+            self._wait_for_scheduler(delay, now)
+        self._branch(delay, own, set())
         self.ti.xcom_push("delay", delay.waiting_output(data))
         launch.push_fields(self.operator, self.context, output := delay.output(data, signal))
-        branching.skip(self.operator, self.attempt, branching.not_chosen(self.operator, delay))
         return output
 
     def _skip(self, delay: Delay) -> Result:
-        supervisor.take_back_result(self.attempt, launch.pushed_fields(self.operator))
-        branching.skip(
-            self.operator, self.attempt, branching.stopped_by_cancel(self.operator, delay.map_index)
-        )
+        supervisor.take_back_output(self.attempt, launch.pushed_fields(self.operator))
+        self._branch(delay, None, skipping.stopped_by_cancel(self.operator, delay.map_index))
         reason = f": {delay.error_message!r}" if delay.error_message else ""
-        per_item = branching.mapped_over_the_outputs(self.operator) if delay.map_index >= 0 else []
+        per_item = skipping.mapped_over_the_outputs(self.operator) if delay.map_index >= 0 else []
         if not any(task.trigger_rule == "all_success" for task in per_item):
             raise AirflowSkipException(f"Delay {delay.id} was cancelled{reason}.")
         # One skipped item would make Airflow skip the tasks that are mapped over all the others.
@@ -218,4 +265,5 @@ class Pause:
                     open_ledger(), owner, now, self.attempt.actor, (Status.ERROR, reason), has_failed=True
                 )
         if self.delay:
-            supervisor.take_back_result(self.attempt, launch.pushed_fields(self.operator))
+            supervisor.take_back_output(self.attempt, launch.pushed_fields(self.operator))
+            supervisor.take_back_announcement(self.attempt)

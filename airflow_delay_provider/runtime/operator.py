@@ -11,6 +11,8 @@ from airflow.sdk.definitions._internal.mixins import ResolveMixin as ResolveMixi
 from airflow.sdk.definitions.xcom_arg import PlainXComArg
 
 _RETURN_VALUE = "return_value"
+# Stands for an argument that each instance of a mapped task has a value of its own for.
+EXPANDED = object()
 
 
 class Output(PlainXComArg):
@@ -101,8 +103,20 @@ class LenientRendering(BaseOperator):
         return self.render_template(value, context, jinja_env, seen)
 
 
+def written_argument(task: Any, name: str) -> Any:
+    """Return an argument of a task, mapped or not, as the DAG file has it. ``None`` if it is not given."""
+    if not task.is_mapped:
+        return getattr(task, name)
+    expanded = task.expand_input.value
+    # What expand_kwargs() takes from an XCom is not known.
+    items = expanded if isinstance(expanded, list) else [expanded]
+    if any(isinstance(item, Mapping) and name in item for item in items):
+        return EXPANDED
+    return task.partial_kwargs.get(name)
+
+
 def needs_worker(operator: BaseOperator) -> bool:
-    """Tell whether success means more than a state, which is all that a trigger or the keeper can set."""
+    """Tell whether success means more than a state, which is all that the keeper can set."""
     from airflow.sdk.listener import get_listener_manager
 
     return bool(
@@ -129,9 +143,9 @@ def skip_when_announced(task: Any, upstream_id: str) -> None:
     def ask(context: Context) -> None:
         from airflow.sdk.exceptions import AirflowSkipException
 
-        from airflow_delay_provider.runtime.supervisor import announced_skips
+        from airflow_delay_provider.runtime.supervisor import is_announced_skipped
 
-        if task.task_id in announced_skips(context["ti"], upstream_id):
+        if is_announced_skipped(context["ti"], upstream_id):
             raise AirflowSkipException(f"The delay {upstream_id} did not go on to this task.")
         if earlier:
             earlier(context)

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from airflow.sdk.bases.skipmixin import XCOM_SKIPMIXIN_KEY, XCOM_SKIPMIXIN_SKIPPED
+from airflow.sdk.bases.skipmixin import XCOM_SKIPMIXIN_FOLLOWED, XCOM_SKIPMIXIN_KEY, XCOM_SKIPMIXIN_SKIPPED
 from airflow.sdk.exceptions import AirflowRuntimeError
 from airflow.sdk.execution_time import comms, task_runner
 from airflow.sdk.execution_time.xcom import XCom
@@ -16,6 +16,7 @@ from airflow_delay_provider.ledger.database import batched
 from airflow_delay_provider.ledger.model import Attempt, Delay
 
 GONE = "gone"
+FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
 # Run ids travel in a URL, and can have 250 characters each.
 _RUNS_PER_REQUEST = 40
 
@@ -23,6 +24,13 @@ _RUNS_PER_REQUEST = 40
 def is_present() -> bool:
     """Tell whether this is a task or a trigger, which may not read Airflow's database."""
     return bool(getattr(task_runner, "SUPERVISOR_COMMS", None))
+
+
+def is_inline() -> bool:
+    """Tell whether this task runs under ``dag.test()``, where nothing else runs while it is deferred."""
+    from airflow.sdk.execution_time.supervisor import InProcessSupervisorComms
+
+    return isinstance(task_runner.SUPERVISOR_COMMS, InProcessSupervisorComms)
 
 
 def _send(message: Any) -> Any:
@@ -47,38 +55,49 @@ def task_states(delays: Collection[Delay]) -> dict[int, str | None]:
     }
 
 
-def map_indexes(dag_id: str, run_id: str, task_id: str) -> list[int]:
-    """Return the index of each instance of a task. One that is not mapped, or not yet, has -1."""
+def instance_states(dag_id: str, run_id: str, task_id: str) -> dict[int, str | None]:
+    """Return the states of a task's instances by map index. One that is not mapped, or not yet, has -1."""
     request = comms.GetTaskStates(dag_id=dag_id, task_ids=[task_id], run_ids=[run_id])
-    names = _send(request).task_states.get(run_id, {})
-    return [-1 if name == task_id else int(name.rpartition("_")[2]) for name in names]
+    states = _send(request).task_states.get(run_id, {})
+    return {-1 if name == task_id else int(name.rpartition("_")[2]): state for name, state in states.items()}
+
+
+def states_of(dag_id: str, run_id: str, task_ids: Collection[str]) -> dict[str, dict[int, str | None]]:
+    # One request each, because an answer does not tell the task `wait_3` from an instance of `wait`.
+    return {task_id: instance_states(dag_id, run_id, task_id) for task_id in task_ids}
 
 
 def skip_tasks(tasks: list[tuple[str, int]]) -> None:
-    _send(comms.SkipDownstreamTasks(tasks=list(tasks)))
+    if tasks:
+        _send(comms.SkipDownstreamTasks(tasks=list(tasks)))
 
 
 def _own(attempt: Attempt) -> dict[str, Any]:
     return {name: getattr(attempt, name) for name in ("dag_id", "task_id", "run_id", "map_index")}
 
 
-def announce_skips(attempt: Attempt, task_ids: Collection[str]) -> None:
-    """Have the scheduler skip tasks once this one has ended, as after a branch."""
+def announce_followed(attempt: Attempt, task_ids: Collection[str]) -> None:
+    """Have the scheduler skip all other direct downstream tasks once this one has ended."""
     # Past any XCom backend, because the scheduler reads its own table.
-    XCom._set_xcom_in_db(XCOM_SKIPMIXIN_KEY, {XCOM_SKIPMIXIN_SKIPPED: sorted(task_ids)}, **_own(attempt))
+    XCom._set_xcom_in_db(XCOM_SKIPMIXIN_KEY, {XCOM_SKIPMIXIN_FOLLOWED: sorted(task_ids)}, **_own(attempt))
 
 
-def announced_skips(ti: Any, task_id: str) -> list[str]:
-    """Return what an upstream task in the same mapped group has announced for this item."""
-    announced = ti.xcom_pull(task_ids=task_id, key=XCOM_SKIPMIXIN_KEY, map_indexes=ti.map_index)
-    return list((announced or {}).get(XCOM_SKIPMIXIN_SKIPPED, ()))
+def is_announced_skipped(ti: Any, upstream_id: str) -> bool:
+    """Tell whether an upstream task in the same mapped group has announced that this instance is skipped."""
+    announced = ti.xcom_pull(task_ids=upstream_id, key=XCOM_SKIPMIXIN_KEY, map_indexes=ti.map_index) or {}
+    # Releases before 0.3.0 named the skipped tasks.
+    is_named = ti.task_id in announced.get(XCOM_SKIPMIXIN_SKIPPED, ())
+    return is_named or ti.task_id not in announced.get(XCOM_SKIPMIXIN_FOLLOWED, [ti.task_id])
 
 
-def take_back_result(attempt: Attempt, fields: Collection[str] = ()) -> None:
-    """Delete the output and the skips that were pushed ahead of the deadline."""
+def take_back_announcement(attempt: Attempt) -> None:
+    _send(comms.DeleteXCom(key=XCOM_SKIPMIXIN_KEY, **_own(attempt)))
+
+
+def take_back_output(attempt: Attempt, fields: Collection[str] = ()) -> None:
+    """Delete the output that was pushed ahead of the deadline."""
     for key in ("return_value", *fields):
         XCom.delete(key=key, **_own(attempt))
-    _send(comms.DeleteXCom(key=XCOM_SKIPMIXIN_KEY, **_own(attempt)))
 
 
 def dag_exists(dag_id: str) -> bool:

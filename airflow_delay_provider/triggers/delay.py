@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator
 from datetime import datetime
 from typing import Any
 
-from airflow.triggers.base import BaseTrigger, TaskSuccessEvent, TriggerEvent
+from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.ledger import queries
@@ -17,28 +17,38 @@ from airflow_delay_provider.triggers.watcher import Verdict, watcher_of
 
 # Not the watcher's thread: asking Airflow can take seconds.
 _closer = LedgerThread()
+# How long the keeper has to end a task. It needs a fraction of a second for a thousand.
+KEEPER_SECONDS = 5.0
 
 
 class DelayTrigger(BaseTrigger):
-    """Execute the row at its deadline, or send the task back to a worker when the row has changed.
+    """Execute the row at its deadline, and send the task back to a worker unless the keeper ends it.
 
-    :param ends_task: Whether the task can succeed without a worker.
-    :param has_window: Not read. Triggers that wait across an upgrade have it stored.
+    :param dag_version_id: The version of the DAG in which the task needs no worker at its deadline, if any.
+    :param metric_tags: The tags of the task's metrics, for the keeper to report its success with.
+    :param retired: What releases before 0.3.0 also stored. Their tasks go to a worker.
     """
 
     def __init__(
-        self, delay_id: int, ti_id: str, scheduled_at: str, ends_task: bool, has_window: bool
+        self,
+        delay_id: int,
+        ti_id: str,
+        scheduled_at: str,
+        dag_version_id: str | None = None,
+        metric_tags: dict[str, str] | None = None,
+        **retired: object,
     ) -> None:
         # Nothing is parsed here: an exception from a constructor kills the triggerer.
         super().__init__()  # type: ignore[no-untyped-call]
         self.delay_id = delay_id
         self.ti_id = ti_id
         self.scheduled_at = scheduled_at
-        self.ends_task = ends_task
-        self.has_window = has_window
+        self.dag_version_id = dag_version_id
+        self.metric_tags = metric_tags
+        self._has_fired = False
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
-        names = ("delay_id", "ti_id", "scheduled_at", "ends_task", "has_window")
+        names = ("delay_id", "ti_id", "scheduled_at", "dag_version_id", "metric_tags")
         return "airflow_delay_provider.triggers.delay.DelayTrigger", {
             name: getattr(self, name) for name in names
         }
@@ -46,12 +56,15 @@ class DelayTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         claim = Claim(self.delay_id, self.ti_id, datetime.fromisoformat(self.scheduled_at))
         verdict = await watcher_of(asyncio.get_running_loop()).wait(claim)
-        yield (
-            TaskSuccessEvent() if verdict == Verdict.FIRED and self.ends_task else TriggerEvent(verdict.value)
-        )
+        self._has_fired = verdict == Verdict.FIRED
+        # Only the keeper can see whether the DAG was edited. Once it has ended the task, Airflow stops this.
+        if self._has_fired and self.dag_version_id:
+            await asyncio.sleep(KEEPER_SECONDS)
+        yield TriggerEvent(verdict.value)
 
     async def on_kill(self) -> None:
-        await _closer.call(self._close_if_task_ended)
+        if not self._has_fired:
+            await _closer.call(self._close_if_task_ended)
 
     def _close_if_task_ended(self, ledger: Ledger) -> None:
         # Airflow also calls on_kill() after a clear, and when a trigger moves to another triggerer.

@@ -63,7 +63,8 @@ def test_a_killed_triggerer_comes_back_after_one_deadline_and_before_another(air
     for run, row in zip(runs, armed, strict=True):
         airflow.assert_resumed_once(run)
         assert airflow.row(run).scheduled_at == row.scheduled_at
-    assert len(airflow.records(late, "launch")) == 1
+    # With no keeper to vouch for the DAG, a worker ends the task.
+    assert len(airflow.records(late, "launch")) == 2
 
 
 def test_every_component_is_down_while_the_deadline_passes(airflow):

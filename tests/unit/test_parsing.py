@@ -14,7 +14,7 @@ from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG, Asset, CronTriggerTimetable, MultipleCronTriggerTimetable, TaskGroup, task
 
 from airflow_delay_provider import DelayedRunOperator, DelayError, DelayOperator, Window
-from airflow_delay_provider.operators.branching import not_chosen
+from airflow_delay_provider.operators.skipping import choice
 from airflow_delay_provider.runtime.context import zone_of
 
 MINUTE = {"delay_amount": 1, "delay_unit": "minutes"}
@@ -164,14 +164,29 @@ def test_on_signal_needs_a_key_and_a_direct_downstream_task():
 )
 def test_a_signal_and_the_deadline_each_skip_the_others_tasks(next_module, is_signalled, skipped):
     with DAG("dag"):
-        wait = DelayOperator(task_id="wait", on_signal="answer", key="k", **MINUTE)
+        wait = DelayOperator(task_id="wait", on_signal="answer", next_module=next_module, key="k", **MINUTE)
         answer, timeout, other, join = (
             EmptyOperator(task_id=name) for name in ("answer", "timeout", "other", "join")
         )
         wait >> [answer, timeout, other, join]
         [answer, timeout] >> join
-    row = SimpleNamespace(next_module=next_module or "", on_signal="answer", signalled_at=is_signalled)
-    assert not_chosen(wait, row) == skipped
+    row = SimpleNamespace(next_module="old name", on_signal="old name", signalled_at=is_signalled)
+    assert choice(wait, row).skipped == skipped
+
+
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_a_branch_that_is_no_literal_is_the_one_that_was_stored(is_mapped):
+    with DAG("dag"):
+        if is_mapped:
+            wait = DelayOperator.partial(task_id="wait", **MINUTE).expand(next_module=["a", "b"])
+        else:
+            wait = DelayOperator(task_id="wait", next_module="{{ params.branch }}", **MINUTE)
+        wait >> [EmptyOperator(task_id=name) for name in "ab"]
+    row = SimpleNamespace(id=1, next_module="b", on_signal=None, signalled_at=None)
+    assert choice(wait, row).skipped == {"a"}
+    row.next_module = "gone"
+    with pytest.raises(DelayError, match=r"^MISSING_NEXT_MODULE: next_module was rendered as 'gone'"):
+        choice(wait, row)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,63 @@
+"""The arguments of a delay that name its branches. DAG files load this, so it imports little."""
+
+from typing import Any
+
+from airflow_delay_provider.errors import MissingNextModule
+from airflow_delay_provider.operators.base import BaseDelayOperator, is_literal
+from airflow_delay_provider.runtime.operator import SkipMixin, skip_when_announced
+
+BRANCHES = ("next_module", "on_signal")
+# In a mapped group, Airflow makes the instances of a task with one of these too late for a delay to skip one.
+_LATE_RULES = ("one_success", "one_failed", "one_done", "none_failed_min_one_success")
+
+
+def child_id(task: Any, argument: str, value: object) -> str:
+    """Return the full id of the direct downstream task that an argument names."""
+    name, children = str(value).strip(), task.downstream_task_ids
+    for task_id in (name, task.task_group.child_id(name) if task.task_group else name):
+        if task_id in children:
+            return task_id
+    raise MissingNextModule(
+        f"{argument} {name!r:.260} is no direct downstream task of {task.task_id!r}. "
+        f"Choose from {sorted(children)}, or put it downstream."
+    )
+
+
+def share_a_mapped_group(task: Any, other: Any) -> bool:
+    group = task.get_closest_mapped_task_group()
+    return group is not None and other.get_closest_mapped_task_group() is group
+
+
+def is_made_late(task: Any, child: Any) -> bool:
+    return child.trigger_rule in _LATE_RULES and share_a_mapped_group(task, child)
+
+
+class BranchingDelay(BaseDelayOperator, SkipMixin):
+    """A delay that can choose among its direct downstream tasks."""
+
+    next_module: Any
+    on_signal: Any
+    _can_skip_downstream = True
+
+    def prepare_template(self) -> None:
+        # Airflow calls this on the finished graph, so a mistake in it is an import error.
+        if is_literal(self.next_module):
+            self.next_task_id()
+        if is_literal(self.on_signal):
+            self.signal_task_id()
+        for child in self.downstream_list:
+            if is_made_late(self, child):
+                skip_when_announced(child, self.task_id)
+
+    def next_task_id(self) -> str:
+        """Return the id of the one task that continues at the deadline, or an empty text if all do."""
+        if self.next_module is not None:
+            return child_id(self, "next_module", self.next_module)
+        if not self.downstream_task_ids and not self.outlets:
+            raise MissingNextModule(
+                f"nothing follows {self.task_id!r}. Put a task downstream of it, or give it outlets."
+            )
+        return ""
+
+    def signal_task_id(self) -> str | None:
+        return None if self.on_signal is None else child_id(self, "on_signal", self.on_signal)
