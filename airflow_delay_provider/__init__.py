@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from airflow_delay_provider.errors import DelayError as DelayError
+    from airflow_delay_provider.flow import Debounce as Debounce
+    from airflow_delay_provider.flow import Throttle as Throttle
     from airflow_delay_provider.hooks.delay import DelayHook as DelayHook
     from airflow_delay_provider.monitor.dag import monitor_dag as monitor_dag
     from airflow_delay_provider.operators.delay import DelayOperator as DelayOperator
@@ -18,11 +20,13 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 _MODULES = {
+    "Debounce": "flow",
     "DelayError": "errors",
     "DelayHook": "hooks.delay",
     "DelayOperator": "operators.delay",
     "DelayedRun": "service.scheduling",
     "DelayedRunOperator": "operators.delayed_run",
+    "Throttle": "flow",
     "Window": "timing.window",
     "monitor_dag": "monitor.dag",
 }

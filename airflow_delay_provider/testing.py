@@ -10,14 +10,14 @@ from typing import Any
 from unittest.mock import patch
 
 from airflow_delay_provider.errors import InvalidArgument
-from airflow_delay_provider.ledger import queries
+from airflow_delay_provider.ledger import following, queries, throttles
 from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.firing import Claim
 from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.operators.pause import Pause, Result
 from airflow_delay_provider.runtime import connection
 from airflow_delay_provider.service import actions, firing, targets
+from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.values import encode_data
 
 
@@ -51,7 +51,7 @@ def _record(ledger: Ledger, delay: Delay) -> SkippedDelay:
         client_id=delay.client_id,
         scheduled_at=delay.scheduled_at,
         duration=delay.scheduled_at - delay.created_at,
-        output=delay.output(queries.data_of(ledger, [delay.id])[delay.id]),
+        output=queries.output_of(ledger, delay),
         trigger_dag_id=delay.target_dag_id,
     )
 
@@ -66,13 +66,14 @@ def skip_delays(
     It patches this process alone, so no setting can turn it on.
 
     :param cancel: The ids of tasks whose delays are cancelled.
-    :param signal: Maps the ids of tasks whose delays get a signal to its data.
+    :param signal: Maps the ids of tasks whose delays get a signal to its data. For a delay that needs
+        several, a list is the data of one signal each.
     """
-    signals = {task_id: encode_data(data) for task_id, data in (signal or {}).items()}
+    signals = dict(signal or {})
     cancels = {cancel} if isinstance(cancel, str) else set(cancel)
     records: list[SkippedDelay] = []
     positions: dict[int, int] = {}
-    tester = actions.Caller("skip_delays")
+    tester = Caller("skip_delays")
 
     def observe(outcome: str, delays: Sequence[Delay]) -> None:
         for delay in delays:
@@ -83,11 +84,11 @@ def skip_delays(
                     position = positions[delay.id] = len(records)
                 records[position : position + 1] = [_record(ledger, delay)]
                 if delay.task_id in cancels:
-                    actions.steer(ledger, actions.Order("cancel"), Filter(ids=(delay.id,)), tester)
+                    actions.steer(ledger, "cancel", {"ids": (delay.id,)}, tester)
             else:
-                output = delay.output(
-                    queries.data_of(ledger, [delay.id])[delay.id], queries.signal_of(ledger, delay)
-                )
+                # No keeper is there to see the next task start.
+                following.finish(ledger, [delay])
+                output = queries.output_of(ledger, delay)
                 records[positions[delay.id]] = replace(
                     records[positions[delay.id]], status=outcome, output=output
                 )
@@ -95,15 +96,20 @@ def skip_delays(
     def end_now(
         pause: Pause, delay: Delay, data: str, now: datetime, until: datetime, trigger_failed: bool
     ) -> Result:
-        if delay.task_id in signals and not delay.signalled_at:
+        if delay.task_id in signals and not delay.signals_received:
             if not delay.on_signal:
                 raise InvalidArgument(
                     f"{delay.task_id!r} has no on_signal, so it takes no signal. Give it one."
                 )
-            order = actions.Order("signal", signal_data=signals[delay.task_id])
-            actions.steer(ledger, order, Filter(key=delay.key, client_id=delay.client_id), tester)
+            sent = signals[delay.task_id]
+            for each in sent if delay.options.signals > 1 and isinstance(sent, list) else [sent]:
+                signal = {"key": delay.key, "client_id": delay.client_id, "data": encode_data(each)}
+                actions.steer(ledger, "signal", signal, tester)
+        delay = queries.get(ledger, delay.id)
         # If it is held, the worker comes back here with the hold's end.
-        firing.fire(ledger, [Claim.of(queries.get(ledger, delay.id))], max(until, ledger.now()))
+        firing.fire(
+            ledger, [Claim.of(delay)], max(ledger.now(), until if delay.set_aside_by else delay.scheduled_at)
+        )
         return pause.resume({})
 
     with TemporaryDirectory() as folder:
@@ -111,6 +117,7 @@ def skip_delays(
         with (
             patch.object(connection, "_open", lambda *_: ledger),
             patch.object(targets, "require_startable", lambda *_: None),
+            patch.object(throttles, "let_through", lambda _, rows, now: list(rows)),
             patch.object(Pause, "_wait", end_now),
         ):
             yield records

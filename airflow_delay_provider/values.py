@@ -205,13 +205,29 @@ def parse_shared_key(value: object) -> str:
     """The key for debounce or a signal. Delays that share one end each other, so it has to name something."""
     key = parse_key(value)
     if key is None:
-        raise InvalidArgument("key is empty or None, but debounce and on_signal need one. Give a key.")
+        raise InvalidArgument(
+            "key is empty or None, but debounce, if_waiting and on_signal need one. Give a key."
+        )
     if _NONE_PART.search(key):
         raise InvalidArgument(
             f"key {key!r} has None where a template found no value, "
             "so unrelated delays would share it. Give the template its value."
         )
     return key
+
+
+def parse_name(name: str, value: object) -> str:
+    """A name that delays share, such as a throttle's."""
+    text = _text(name, value, MAX_KEY_LENGTH, lambda text: _composed(text.strip()))
+    if text is None or _NONE_PART.search(text):
+        raise InvalidArgument(
+            f"{name} is {quote(value)}, as from a template that found no value. Give it one."
+        )
+    return text
+
+
+def parse_text(name: str, value: object) -> str | None:
+    return _text(name, value, MAX_KEY_LENGTH)
 
 
 def parse_reason(value: object) -> str | None:

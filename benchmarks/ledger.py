@@ -12,9 +12,10 @@ from uuid import uuid4
 import psutil
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger import delayed_runs, holds, pauses, purging
+from airflow_delay_provider.ledger import delayed_runs, following, holds, pauses, purging, throttles
 from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.filters import Filter, Hold
+from airflow_delay_provider.ledger.filters import Filter
+from airflow_delay_provider.ledger.holds import Hold
 from airflow_delay_provider.ledger.model import Attempt, utcnow
 from airflow_delay_provider.ledger.schema import delays
 from benchmarks.report import show
@@ -60,7 +61,7 @@ def _arm(ledger: Ledger, key: str | None = None) -> None:
     from airflow_delay_provider.timing.deadline import TimeRules
 
     terms = arming.Terms(TimeRules(duration="1h"), UTC, None, 0, key)
-    arming.arm(ledger, new_run("wait"), lambda: terms, is_retry=False, debounce=False)
+    arming.arm(ledger, new_run("wait"), lambda: terms, is_retry=False)
 
 
 def _round_trips(ledger: Ledger, key: str | None) -> int:
@@ -78,6 +79,7 @@ def _round_trips(ledger: Ledger, key: str | None) -> int:
 def one_night(ledger: Ledger, runs: int, shift: Callable[[int], int]) -> None:
     """Schedule a reminder for each customer, ``shift(customer)`` days later than on the first night."""
     from airflow_delay_provider.service import scheduling, targets
+    from airflow_delay_provider.service.callers import Caller
 
     first = datetime(utcnow().year + 2, 1, 1, 9, tzinfo=UTC)
 
@@ -88,7 +90,9 @@ def one_night(ledger: Ledger, runs: int, shift: Callable[[int], int]) -> None:
 
     # There is no Airflow to ask for the target.
     with patch.object(targets, "require_startable"):
-        scheduling.schedule_runs(ledger, new_run(), reminders(), UTC, cancel_missing=True)
+        scheduling.schedule_runs(
+            ledger, Caller("bench", attempt=new_run()), reminders(), UTC, cancel_missing=True
+        )
 
 
 def nightly(runs: int = ROWS) -> None:
@@ -111,7 +115,7 @@ def nightly(runs: int = ROWS) -> None:
 def keepers_queries(ledger: Ledger) -> dict[str, Callable[[], object]]:
     now = utcnow()
     return {
-        "delayed_runs.outlook": lambda: delayed_runs.outlook(ledger, now),
+        "delayed_runs.deadlines_around": lambda: delayed_runs.deadlines_around(ledger, now),
         "delayed_runs.due_targets": lambda: list(delayed_runs.due_targets(ledger, now)),
         "delayed_runs.due": lambda: delayed_runs.due(ledger, "other", now, 20),
         "delayed_runs.abandoned": lambda: delayed_runs.abandoned(ledger, now),
@@ -119,6 +123,8 @@ def keepers_queries(ledger: Ledger) -> dict[str, Callable[[], object]]:
         "pauses.due": lambda: pauses.due(ledger, now),
         "pauses.changed": lambda: pauses.changed(ledger),
         "pauses.steered": lambda: pauses.steered(ledger),
+        "throttles.put_back": lambda: throttles.put_back(ledger, now),
+        "following.due": lambda: following.due(ledger, now),
         "holds.put_back": lambda: holds.put_back(ledger, now),
     }
 
@@ -134,9 +140,11 @@ def held_back(ledger: Ledger, kind: str, results: Results, rows: int = 200_000) 
     seed(ledger, rows, target_dag_id="paused", first_due=-2 * DAY, spread=DAY)
     seed(ledger, 20, target_dag_id="other", first_due=-DAY / 2, spread=DAY / 4)
     time_keeper(ledger, kind, f"{rows:,} of a paused target", results)
-    hold, _ = holds.place(ledger, Hold(0, None, "none", None, None, "bench", None, utcnow(), utcnow() + DAY))
+    hold = holds.insert(ledger, Hold(0, None, "none", None, None, "bench", None, utcnow(), utcnow() + DAY))
     with ledger.connect(migrating=True) as connection:
-        connection.execute(delays.update().where(delays.c.target_dag_id == "paused").values(hold_id=hold.id))
+        connection.execute(
+            delays.update().where(delays.c.target_dag_id == "paused").values(set_aside_by=hold.id)
+        )
     refresh_statistics(ledger)
     time_keeper(ledger, kind, f"{rows:,} under a hold", results)
     holds.release(ledger, hold.id, utcnow(), "bench")

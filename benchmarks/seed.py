@@ -11,6 +11,8 @@ import sqlalchemy as sa
 
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.migrations import migrate
+from airflow_delay_provider.ledger.model import Attempt, utcnow
+from airflow_delay_provider.ledger.options import Options
 from airflow_delay_provider.ledger.schema import delays
 from devtools.servers import MariaDB, Postgres, SqlServer
 
@@ -90,6 +92,10 @@ def seed(
         FROM {_NUMBERS[ledger.kind].format(last + 1, last + rows)} AS numbers"""
     due = _FROM_NOW[ledger.kind].format("CASE WHEN state = 'waiting' THEN distance ELSE -distance END")
     created = _FROM_NOW[ledger.kind].format("-86400 - ABS(distance)")
+    options = Options(delay_amount=1, delay_unit="days", on_signal=None if target_dag_id else "proceed")
+    owner = Attempt(
+        "", "", "", -1, "00000000-0000-7000-8000-000000000000", 1, 3, utcnow() - 60 * timedelta(days=1)
+    ).owner
     columns = {
         "workflow_id": joined("dag", "'/run_'", "(1000000000 + n)"),
         "delay_node_id": "'wait'",
@@ -106,19 +112,13 @@ def seed(
         "task_id": "'wait'",
         "map_index": "-1",
         "delay_key": joined("'customer/'", "n"),
-        "delay_amount": "1",
-        "delay_unit": "'days'",
-        "ti_id": "'00000000-0000-7000-8000-000000000000'",
-        "try_number": "1",
-        "max_tries": "3",
-        "run_after": created,
-        "triggered_at": created,
+        "kind": "'run'" if target_dag_id else "'pause'",
+        "options": f"'{options.dump()}'".replace(":", "\\:"),
+        "owner": f"'{owner.dump()}'".replace(":", "\\:"),
     }
     if target_dag_id:
         token = joined(f"'{'0' * 22}'", "(1000000000 + n)")
-        columns |= {"target_dag_id": f"'{target_dag_id}'", "token": token, "requested_at": due}
-    else:
-        columns["on_signal"] = "'proceed'"
+        columns |= {"target_dag_id": f"'{target_dag_id}'", "token": token, "stated_at": due}
     statements = [
         f"INSERT INTO workflow_delays ({', '.join(columns)}) "
         f"SELECT {', '.join(columns.values())} FROM ({numbered}) AS numbered"

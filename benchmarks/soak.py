@@ -65,7 +65,7 @@ class Soak:
                     self.cancelled.add(key)
         # A clear after the firing rightly fires again, so these are far enough from their deadlines.
         later = Filter(status="waiting", dag_id="soak_pause", due_from=utcnow() + timedelta(seconds=15))
-        for row in [row for row in queries.search(ledger, later) if not row.changed_at][:2]:
+        for row in [row for row in queries.search(ledger, later) if not row.unseen_since][:2]:
             now = utcnow()
             Run(self.rig.airflow, row.dag_id, row.run_id).clear("wait")
             self.actions["clear"] += 1

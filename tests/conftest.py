@@ -18,7 +18,7 @@ from airflow_delay_provider.ledger.migrations import migrate  # noqa: E402
 from airflow_delay_provider.ledger.schema import metadata  # noqa: E402
 from airflow_delay_provider.runtime import connection  # noqa: E402
 from devtools.servers import MariaDB, PgBouncer, Postgres, Redis  # noqa: E402
-from tests.support import require  # noqa: E402
+from tests.support import ROOT, require  # noqa: E402
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -70,6 +70,11 @@ class Database:
         if self.server:
             return self.server.airflow_connection(self.server.create_database())
         return {"conn_type": "sqlite", "host": str(self.folder / "ledger.db")}
+
+    def restore(self, revision):
+        """Fill it with a ledger that an earlier release wrote."""
+        name = self.kind.replace("pgbouncer", "postgres")
+        self.run_script((ROOT / "tests/fixtures" / revision / f"{name}.sql").read_text())
 
     def run_script(self, script):
         self.has_run_a_script = True

@@ -13,9 +13,25 @@ from pathlib import Path
 import pytest
 from uuid6 import uuid7
 
-from airflow_delay_provider.ledger import arming, delayed_runs, firing, locks, pauses, queries, series
+from airflow_delay_provider import commands
+from airflow_delay_provider.ledger import (
+    arming,
+    booking,
+    delayed_runs,
+    firing,
+    following,
+    locks,
+    pauses,
+    queries,
+    steering,
+)
+from airflow_delay_provider.ledger.database import transactional
 from airflow_delay_provider.ledger.model import Attempt, Request, Status, utcnow
+from airflow_delay_provider.ledger.options import Options
+from airflow_delay_provider.ledger.series import Rule
 from airflow_delay_provider.service import arming as service
+from airflow_delay_provider.service import filtering, scheduling
+from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.timing.deadline import TimeRules
 
 ROOT = Path(__file__).parents[1]
@@ -23,12 +39,16 @@ RUN_AFTER = datetime(2026, 1, 1, tzinfo=UTC)
 GRACE = timedelta(seconds=30)
 HOUR = timedelta(hours=1)
 DAY = timedelta(days=1)
+ADD, REPLACE = Rule("add"), Rule("replace")
 OFFICE_HOURS = json.dumps(
     {"days": "mon-fri", "hours": "09:00-17:00", "timezone": "UTC", "holidays": [], "jitter": 0.0, "draw": 0}
 )
 
 # For a test whose subject is the same on every database.
 on_sqlite = pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+on_each_kind = pytest.mark.parametrize("database", ["sqlite", "mariadb", "postgres"], indirect=True)
+# How many random histories a model-based test tries. Raise it for a long run.
+MODEL_EXAMPLES = int(os.environ.get("MODEL_EXAMPLES", 25))
 
 
 def require(is_installed, what):
@@ -51,21 +71,27 @@ def clear_of(earlier):
 
 
 def request_for(seconds=3600, **changes):
-    now = utcnow()
-    usual = Request(now, now + timedelta(seconds=seconds), seconds, "seconds", "{}", client_id=0)
+    """``changes`` are fields of the request or of its options."""
+    now, options = (
+        utcnow(),
+        {name: changes.pop(name) for name in Options.model_fields.keys() & changes.keys()},
+    )
+    usual = Request(
+        now, now + timedelta(seconds=seconds), "{}", 0, Options(**{"delay_amount": seconds} | options)
+    )
     return usual._replace(**changes)
 
 
-def arm(ledger, by=None, seconds=3600, **changes):
+def arm(ledger, by=None, seconds=3600, rule=ADD, **changes):
     """Write a row as a task would. Without ``by``, in a run of its own."""
     by = by or attempt(run_id=f"run_{uuid7()}")
-    return arming.arm(ledger, by, request_for(seconds, **changes))
+    return arming.arm(ledger, by, request_for(seconds, **changes), rule=rule)
 
 
 def arm_as_task(ledger, by, **terms):
     """Arm an hour's delay with the key ``k`` as an operator does, which looks for cancels and signals."""
     usual = service.Terms(TimeRules(duration="1h"), UTC, None, 0, "k")
-    return service.arm(ledger, by, lambda: usual._replace(**terms), is_retry=False, debounce=False).delay
+    return service.arm(ledger, by, lambda: usual._replace(**terms), is_retry=False).delay
 
 
 def arm_many(ledger, count, prefix="k", **changes):
@@ -73,7 +99,14 @@ def arm_many(ledger, count, prefix="k", **changes):
     for first in range(0, count, 500):
         keys = (f"{prefix}{number}" for number in range(first, min(first + 500, count)))
         requests = [request_for(key=key, **{"target_dag_id": "target", **changes}) for key in keys]
-        series.schedule(ledger, attempt(), requests, series.IfWaiting.REPLACE, "a test")
+        entries = [(request._replace(stated_at=request.scheduled_at), REPLACE) for request in requests]
+        booking.book(ledger, booking.Booker.task(attempt()), entries)
+
+
+def book(ledger, **fields):
+    """Schedule a run of ``target`` with the key ``k``, as REST and the CLI do."""
+    given = filtering.read(commands.Schedule, {"target_dag_id": "target", "key": "k"} | fields)
+    return scheduling.schedule_one(ledger, given, Caller("api"))
 
 
 def actions_of(ledger, row):
@@ -95,12 +128,31 @@ def end_task(ledger, row, *, has_failed=False):
 
 
 def lease(ledger, *rows, now=None):
-    return firing.lease(ledger, rows, now or utcnow(), GRACE, len(rows))[0]
+    return delayed_runs.lease(ledger, rows, now or utcnow(), GRACE, len(rows))[0]
 
 
 def start(ledger, *rows):
     """Record delayed runs as started, as the keeper would."""
-    return delayed_runs.complete(ledger, lease(ledger, *rows), utcnow())
+    return begin_work(ledger, *delayed_runs.complete(ledger, lease(ledger, *rows), utcnow()))
+
+
+def steer(ledger, action, *rows, to=(), now=None):
+    """Resume, cancel or reschedule rows in the ledger alone, and return those that changed."""
+    change = getattr(steering, action)
+    arguments = (*([to] if to else []), now or utcnow(), "admin", None)
+    return transactional(lambda tx: change(tx, tx.lock(ids(rows)), *arguments))(ledger)
+
+
+def begin_work(ledger, *rows):
+    """Note that the work after fired rows has started, as the keeper would, and return the rows."""
+    following.finish(ledger, rows)
+    return queries.get_many(ledger, ids(rows))
+
+
+def end(ledger, row, now=None):
+    """Take a pause through its firing, its task's end and the start of its next task."""
+    end_task(ledger, row := fire(ledger, row, now))
+    return begin_work(ledger, row)[0]
 
 
 def keep_keepers_off(ledger):

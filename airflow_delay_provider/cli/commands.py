@@ -14,6 +14,7 @@ from typing import Any, cast
 
 from airflow.utils.cli import suppress_logs_and_warning
 
+from airflow_delay_provider import commands
 from airflow_delay_provider.cli.output import (
     FOR_PROGRAMS,
     inert,
@@ -25,25 +26,18 @@ from airflow_delay_provider.cli.output import (
     tell,
 )
 from airflow_delay_provider.cli.records import COLUMNS, delay_records, plain
+from airflow_delay_provider.commands import Given, read_id
 from airflow_delay_provider.errors import DelayError, InvalidArgument, InvalidData, InvalidInput
+from airflow_delay_provider.flow import read_length
 from airflow_delay_provider.ledger import purging, queries
 from airflow_delay_provider.ledger.filters import EVERYTHING, Filter
 from airflow_delay_provider.ledger.model import Delay, iso
-from airflow_delay_provider.runtime import database
+from airflow_delay_provider.runtime import dag_runs, database
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.runtime.masking import masked
-from airflow_delay_provider.service import actions, export, health, scheduling, views
-from airflow_delay_provider.service.actions import Caller, Order
-from airflow_delay_provider.service.inputs import (
-    Where,
-    default_zone,
-    read_deadline,
-    read_filter,
-    read_id,
-    read_length,
-)
+from airflow_delay_provider.service import actions, export, filtering, health, holding, scheduling, views
+from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.timing.text import quote, tidy
-from airflow_delay_provider.values import encode_data
 
 Command = Callable[[Namespace], None]
 MAX_LIMIT = 10_000
@@ -78,16 +72,18 @@ def _caller() -> Caller:
     return Caller(f"system user {getpass.getuser()}")
 
 
+def _read(command: Any, args: Namespace, **special: Any) -> Given:
+    given = {name: getattr(args, name) for name in commands.fields_of(command)}
+    return filtering.read(command, given | ({"data": _data(args)} if "data" in given else {}) | special)
+
+
 def _filter(args: Namespace) -> Filter:
-    given: Any = {name: getattr(args, name, None) for name in Where.__annotations__}
-    return read_filter(open_ledger(), open_ledger().now(), **given)
+    return filtering.resolve(open_ledger(), _read(commands.Where, args))
 
 
-def _deadline(args: Namespace, extend: bool = False) -> datetime | timedelta:
-    if [args.moment, args.duration, args.delay_amount].count(None) != 2:
-        raise InvalidArgument("give one of a time, --duration, or --delay-amount and --delay-unit.")
-    length = {name: getattr(args, name) for name in ("duration", "delay_amount", "delay_unit")}
-    return read_deadline(open_ledger().now(), until=args.moment, extend=extend, **length)
+def _tell_of_repeat(repeat: bool) -> None:
+    if repeat:
+        tell("This request had come before, so nothing was changed again.")
 
 
 def _data(args: Namespace) -> Any:
@@ -155,81 +151,88 @@ def show(args: Namespace) -> None:
         print_records(history, args.output)
 
 
-def _what(where: Filter, count: int) -> str:
-    if where.ids:
-        delay = queries.get(open_ledger(), where.ids[0])
+def _what(given: Given, count: int) -> str:
+    if len(given.get("ids", ())) == 1:
+        delay = queries.get(open_ledger(), given["ids"][0])
         return f"delay {delay.id} ({delay.workflow_id}, {delay.delay_node_id}, due {iso(delay.scheduled_at)})"
-    return f"every delay {f'with the key {where.key!r}' if where.key else 'that matches'} ({count:,} now)"
+    key = given.get("key")
+    return f"every delay {f'with the key {key!r}' if key else 'that matches'} ({count:,} now)"
 
 
-def _steer(args: Namespace, order: Order) -> None:
-    where, one = _filter(args), None if args.id is None else read_id(args.id)
-    if one is not None:
-        if where != Filter() or args.all:
-            raise InvalidArgument("give either a delay's id, or --key or a filter, but not both.")
-        where = Filter(ids=(one,))
-    elif where.key is None and not args.all:
+def _steer(action: str, command: Any, args: Namespace) -> None:
+    one = None if getattr(args, "id", None) is None else read_id(args.id)
+    given = commands.by_id(_read(command, args), one)
+    if not given.keys() & {"ids", "key", "all"}:
         raise InvalidArgument("give a delay's id, or --key. To act on every match of a filter, add --all.")
-    steer = partial(actions.steer, open_ledger(), order, where, _caller(), every=args.all)
-    if not (args.yes or args.dry_run):
-        _confirm(f"{order.action.capitalize()} {_what(where, len(steer(dry_run=True).changed))}?")
-    outcome = steer(dry_run=args.dry_run, progress=progress())
-    if args.all:
-        counted = {"would_change" if args.dry_run else "changed": len(outcome.changed)}
-        print_record(counted | {"missed": dict(outcome.missed)}, args.output)
+    if not (args.yes or "dry_run" in given):
+        preview = actions.steer(open_ledger(), action, given | {"dry_run": True}, _caller())
+        _confirm(f"{action.capitalize()} {_what(given, len(preview.changed))}?")
+    report = actions.steer(open_ledger(), action, given, _caller(), progress=progress())
+    _tell_of_repeat(report.repeat)
+    if "all" in given:
+        counted = {"would_change" if "dry_run" in given else "changed": len(report.changed)}
+        print_record(counted | {"missed": dict(report.missed), "repeat": report.repeat}, args.output)
     else:
-        actions.insist(outcome, one)
-        _print_delays(outcome.changed, args.output)
-        if args.dry_run:
-            tell(f"This was a dry run, so nothing was changed. {len(outcome.changed):,} would change.")
-        elif not outcome.changed:
+        actions.raise_if_missed(report, action, one)
+        _print_delays(report.changed, args.output)
+        if "dry_run" in given:
+            tell(f"This was a dry run, so nothing was changed. {len(report.changed):,} would change.")
+        elif report.missed:
+            causes = ", ".join(f"{number:,} {cause}" for cause, number in report.missed.items())
+            tell(f"These matches did not change: {causes}.")
+        elif not report.changed:
             tell("No waiting delay matches, so none was changed.")
-    if outcome.remembered:
-        tell(f"The {order.action} is remembered for the runs that were triggered before it.")
+    if report.remembered:
+        tell(f"The {action} is remembered for the runs that were triggered before it.")
 
 
 @_command
 def resume(args: Namespace) -> None:
-    _steer(args, Order("resume", args.reason))
+    _steer("resume", commands.Action, args)
 
 
 @_command
 def cancel(args: Namespace) -> None:
-    _steer(args, Order("cancel", args.reason))
+    _steer("cancel", commands.Action, args)
 
 
 @_command
 def reschedule(args: Namespace) -> None:
-    _steer(args, Order("reschedule", args.reason, _deadline(args, args.extend)))
+    _steer("reschedule", commands.Reschedule, args)
 
 
 @_command
 def signal(args: Namespace) -> None:
-    order = Order("signal", args.reason, signal_data=encode_data(_data(args)))
-    _steer(Namespace(**vars(args), id=None, all=False, dry_run=False), order)
+    _steer("signal", commands.Signal, args)
 
 
 @_command
 def schedule(args: Namespace) -> None:
-    at, target = cast(datetime, _deadline(args)), args.target_dag_id.strip()
-    run = scheduling.DelayedRun(
-        dag_id=target, key=args.key, at=at, data=_data(args), client_id=args.client_id
+    throttle = {"name": args.throttle, "limit": args.limit, "per": args.per}
+    debounce = {"max_wait": args.max_wait, "collect": args.collect}
+    given = _read(
+        commands.Schedule,
+        args,
+        throttle=throttle if set(throttle.values()) != {None} else None,
+        debounce=debounce if args.max_wait is not None or args.collect else args.debounce,
     )
-    team = database.teams_that_tasks_know().get(target)
-    outcome, delay = scheduling.schedule_one(
-        open_ledger(), run, default_zone(), _caller().actor, args.if_waiting, team
-    )
-    print_record({"outcome": outcome.value, **delay_records([delay])[0]}, args.output)
+    team = database.teams_that_tasks_know().get(given["target_dag_id"])
+    outcome, delay_id, delay, repeat = scheduling.schedule_one(open_ledger(), given, _caller(), team)
+    shown = delay_records([delay])[0] if delay else {"id": delay_id}
+    print_record({"outcome": outcome.value, "repeat": repeat, **shown}, args.output)
+
+
+def _print_hold(answer: holding.Answer, output: str) -> None:
+    print_record(plain(views.of_hold(answer.hold)) | {"repeat": answer.repeat}, output)
 
 
 @_command
 def hold(args: Namespace) -> None:
-    matching = {name: getattr(args, name) for name in ("client_id", "dag_id", "key_prefix", "reason")}
-    ends = cast(datetime, _deadline(args))
+    given = _read(commands.Hold, args)
     if not args.yes:
+        ends = cast(datetime, commands.deadline(given, open_ledger().now()))
         _confirm(f"Keep the matching delays from firing until {iso(ends)}?")
-    placed = actions.hold(open_ledger(), _caller(), ends, **matching)
-    print_record(plain(views.of_hold(placed)), args.output)
+    _print_hold(holding.hold(open_ledger(), given, _caller()), args.output)
 
 
 @_command
@@ -237,12 +240,14 @@ def release(args: Namespace) -> None:
     hold_id = read_id(args.id, "hold")
     if not args.yes:
         _confirm(f"Release hold {hold_id}, so that its delays that are due fire?")
-    print_record(plain(views.of_hold(actions.release(open_ledger(), _caller(), hold_id))), args.output)
+    _print_hold(
+        holding.release(open_ledger(), hold_id, _read(commands.Request, args), _caller()), args.output
+    )
 
 
 @_command
 def holds(args: Namespace) -> None:
-    found = actions.visible_holds(open_ledger(), EVERYTHING, ended=args.ended)
+    found = holding.visible(open_ledger(), EVERYTHING, ended=args.ended)
     print_records([plain(views.of_hold(each)) for each in found], args.output)
     if not found:
         tell("There is no hold.")
@@ -252,7 +257,7 @@ def _read_age(text: str) -> timedelta:
     # Who purges by "6m" means months, and would lose all but six minutes.
     if not re.search(r"^[^p].*(?<![a-z])m$", tidy(text)):
         with suppress(InvalidInput):
-            return read_length(text)
+            return read_length("--older-than", text)
     raise InvalidArgument(
         f"--older-than is {quote(text)}, which is no clear age. Give a positive number of seconds, "
         "minutes, hours or days, up to 100 years: 90d, '12 hours' or P90D."
@@ -263,16 +268,17 @@ def _read_age(text: str) -> timedelta:
 def purge(args: Namespace) -> None:
     ledger, where, now = open_ledger(), _filter(args), open_ledger().now()
     before = None if args.older_than is None else now - _read_age(args.older_than)
-    if before is None and where == Filter():
+    if before is None and not where.named:
         raise InvalidArgument("give --older-than, or a filter such as --client-id whose delays to erase.")
-    purged = purging.purge(ledger, where, now, before, dry_run=True)
-    if any(purged) and not args.dry_run:
-        if not args.yes:
+    erase = partial(purging.purge, ledger, where, now, before, oldest_live_run=dag_runs.oldest_live())
+    purged = erase(dry_run=True)
+    if not args.dry_run:
+        if any(purged) and not args.yes:
             _confirm(
                 f"Delete the delays that closed before {iso(before or now)} ({purged.delays:,}) with their "
                 f"history, remembered cancels and signals ({purged.notices:,}) and holds ({purged.holds:,})?"
             )
-        purged = purging.purge(ledger, where, now, before, progress=progress())
+        purged = erase(progress=progress())
     result = {
         "closed_before": iso(before or now),
         "would_delete" if args.dry_run else "deleted": purged.delays,

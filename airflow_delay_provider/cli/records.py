@@ -17,6 +17,8 @@ def plain(view: View) -> View:
 
 
 def _due(view: View, now: datetime) -> str | None:
+    if view["stalled"] or view["throttled"]:
+        return "stalled" if view["stalled"] else "throttled"
     if view["status"] != Status.WAITING:
         return None
     left = view["scheduled_at"] - now

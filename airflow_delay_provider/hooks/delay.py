@@ -3,38 +3,41 @@
 import builtins
 import getpass
 import json
-from collections.abc import Iterable, Sequence
-from datetime import timedelta
-from typing import Any, Literal, Unpack
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, Unpack, cast
 
 from airflow.sdk import BaseHook
 
+from airflow_delay_provider import commands, flow
 from airflow_delay_provider.errors import InvalidArgument
+from airflow_delay_provider.hooks.records import Changed, ChangedMany, Record, records
 from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.filters import Filter, Hold, Scope
+from airflow_delay_provider.ledger.filters import Scope
+from airflow_delay_provider.ledger.holds import Hold
 from airflow_delay_provider.ledger.model import Delay, Event
 from airflow_delay_provider.runtime import context
 from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.service import actions, scheduling, views
-from airflow_delay_provider.service.actions import Caller, Order
-from airflow_delay_provider.service.inputs import Where, read_deadline, read_filter, read_id, read_whole
+from airflow_delay_provider.service import actions, filtering, holding, scheduling, views
+from airflow_delay_provider.service.callers import Caller
+from airflow_delay_provider.service.filtering import read
 from airflow_delay_provider.service.scheduling import DelayedRun
-from airflow_delay_provider.values import Moment, encode_data
+
+_HOLD_FIELDS = [name for name in Hold._fields if name != "scope"]
 
 
-class Changed(list[Delay]):
-    """The delays that an action by id or key changed."""
+class AnsweredHold(Hold):
+    """A hold, as a type checker is to see the answer to a request about it."""
 
-    #: Whether the action also reaches the delays that earlier runs arm later.
-    remembered = False
+    repeat: bool
 
 
 class DelayHook(BaseHook):
     """The installation's delays. In a task under ``[core] multi_team``, those of the task's team.
 
     An action takes a delay's id, or a ``key``, or with ``all=True`` any filter. It returns the delays that it
-    changed; with ``all`` their rows are read only when asked for. By id, one that comes too late
-    raises ``DELAY_CONFLICT``. With ``dry_run`` it changes nothing.
+    changed; with ``all`` their rows are read only when asked for. By id, one that comes too late raises
+    ``DELAY_CONFLICT``. Every change takes a ``request_id``. In a task it needs none: a retry repeats nothing.
+    ``commands`` explains the arguments.
 
     :param actor: Who the history names. Default: the running task, else the system user.
     """
@@ -47,23 +50,22 @@ class DelayHook(BaseHook):
         if (task := context.current()) is None:
             return Caller(self._actor or f"system user {getpass.getuser()}")
         attempt = context.attempt_of(task)
-        return Caller(self._actor or attempt.actor, Scope(team=context.team_of(task)), attempt.workflow_id)
-
-    def _filter(self, where: Where) -> Filter:
-        return read_filter(open_ledger(), open_ledger().now(), self._caller().scope, **where)
+        return Caller(self._actor or attempt.actor, Scope(team=context.team_of(task)), attempt)
 
     def list(
-        self, *, limit: int | None = None, offset: int = 0, **where: Unpack[Where]
+        self, *, limit: int | None = None, offset: int = 0, **where: Unpack[commands.Where]
     ) -> builtins.list[Delay]:
         """Return the delays that match, earliest deadline first: all of them, unless there is a ``limit``."""
-        most, skipped = read_whole("limit", limit), read_whole("offset", offset) or 0
-        return queries.search(open_ledger(), self._filter(where), limit=most, offset=skipped)
+        most = None if limit is None else flow.read_whole("limit", limit)
+        matching = filtering.resolve(open_ledger(), read(commands.Where, where), self._caller().scope)
+        skipped = flow.read_whole("offset", offset or 0)
+        return records(queries.search(open_ledger(), matching, limit=most, offset=skipped))
 
     def get(self, delay_id: int | str) -> Delay:
-        delay = queries.get(open_ledger(), read_id(delay_id))
+        delay = queries.get(open_ledger(), commands.read_id(delay_id))
         if not self._caller().scope.covers(delay):
             raise queries.not_found(delay.id)
-        return delay
+        return records([delay])[0]
 
     def data(self, delay_id: int | str) -> dict[str, Any]:
         found = self.get(delay_id).id
@@ -72,89 +74,37 @@ class DelayHook(BaseHook):
     def history(self, delay_id: int | str) -> builtins.list[Event]:
         return views.history(open_ledger(), self.get(delay_id))
 
-    def resume(
-        self,
-        delay_id: int | str | None = None,
-        *,
-        reason: str | None = None,
-        all: bool = False,
-        dry_run: bool = False,
-        **where: Unpack[Where],
-    ) -> Sequence[Delay]:
+    def resume(self, delay_id: int | str | None = None, **command: Unpack[commands.Action]) -> Changed:
         """End the wait now, as the deadline would."""
-        return self._steer(Order("resume", reason), delay_id, where, all, dry_run)
+        return self._steer("resume", read(commands.Action, command), delay_id)
 
-    def cancel(
-        self,
-        delay_id: int | str | None = None,
-        *,
-        reason: str | None = None,
-        all: bool = False,
-        dry_run: bool = False,
-        **where: Unpack[Where],
-    ) -> Sequence[Delay]:
-        """Call delays off, so that nothing follows them. By key, also those that earlier runs arm later."""
-        return self._steer(Order("cancel", reason), delay_id, where, all, dry_run)
+    def cancel(self, delay_id: int | str | None = None, **command: Unpack[commands.Action]) -> Changed:
+        """Call delays off, so that nothing follows them. Also those that earlier runs arm later."""
+        return self._steer("cancel", read(commands.Action, command), delay_id)
 
     def reschedule(
-        self,
-        delay_id: int | str | None = None,
-        *,
-        until: Moment | None = None,
-        duration: timedelta | str | None = None,
-        delay_amount: float | str | None = None,
-        delay_unit: str | None = None,
-        extend: bool = False,
-        request_id: str | None = None,
-        reason: str | None = None,
-        all: bool = False,
-        dry_run: bool = False,
-        **where: Unpack[Where],
-    ) -> Sequence[Delay]:
-        """Move deadlines to ``until``, or to a length of time from now, or with ``extend`` by that length.
+        self, delay_id: int | str | None = None, **command: Unpack[commands.Reschedule]
+    ) -> Changed:
+        """Move deadlines to ``until``, or to a length of time from now, or with ``extend`` by that length."""
+        return self._steer("reschedule", read(commands.Reschedule, command), delay_id)
 
-        :param request_id: Any text. A repeat with the same one, as in a retry, moves no delay twice.
-        """
-        length = {"duration": duration, "delay_amount": delay_amount, "delay_unit": delay_unit}
-        to = read_deadline(open_ledger().now(), until=until, extend=extend, zone=None, **length)
-        return self._steer(Order("reschedule", reason, to, request_id), delay_id, where, all, dry_run)
+    def signal(self, **command: Unpack[commands.Signal]) -> Changed:
+        """Answer the delays with this key and an ``on_signal``, also those that earlier runs arm later."""
+        return self._steer("signal", read(commands.Signal, command), None)
 
-    def signal(
-        self,
-        *,
-        key: str | int,
-        data: Any = None,
-        dag_id: str | None = None,
-        client_id: int | str | None = None,
-        reason: str | None = None,
-    ) -> Sequence[Delay]:
-        """End the delays with this key and an ``on_signal``, also those that earlier runs arm later."""
-        order = Order("signal", reason, signal_data=encode_data(data))
-        return self._steer(order, None, {"key": key, "dag_id": dag_id, "client_id": client_id}, False, False)
-
-    def _steer(
-        self, order: Order, delay_id: int | str | None, where: Where, every: bool, dry_run: bool
-    ) -> Sequence[Delay]:
-        if not isinstance(every, bool) or not isinstance(dry_run, bool):
-            raise InvalidArgument("all and dry_run take True or False.")
-        one = None if delay_id is None else read_id(delay_id)
-        if one is not None:
-            if any(value is not None for value in where.values()):
-                raise InvalidArgument("give either a delay's id, or a key or filter, but not both.")
-            where = {"ids": [one]}
-        outcome = actions.steer(
-            open_ledger(), order, self._filter(where), self._caller(), every=every, dry_run=dry_run
-        )
-        if outcome.missed:
-            self.log.info("These matches did not change: %s.", dict(outcome.missed))
-        if outcome.remembered:
-            self.log.info("The %s is remembered for the runs that were triggered before it.", order.action)
-        if every:
-            return outcome.changed
-        actions.insist(outcome, one)
-        changed = Changed(outcome.changed)
-        changed.remembered = outcome.remembered
-        return changed
+    def _steer(self, action: str, given: Mapping[str, Any], delay_id: int | str | None) -> Changed:
+        one = None if delay_id is None else commands.read_id(delay_id)
+        report = actions.steer(open_ledger(), action, commands.by_id(given, one), self._caller())
+        if report.repeat:
+            self.log.info("This %s had been carried out before, so it changed nothing again.", action)
+        if report.missed:
+            self.log.info("These matches did not change: %s.", dict(report.missed))
+        if report.remembered:
+            self.log.info("The %s is remembered for the runs that were triggered before it.", action)
+        if "all" in given:
+            return ChangedMany(report)
+        actions.raise_if_missed(report, action, one)
+        return Changed(report, report.changed)
 
     def schedule_runs(
         self,
@@ -162,6 +112,7 @@ class DelayHook(BaseHook):
         *,
         if_waiting: Literal["replace", "keep", "add"] = "replace",
         cancel_missing: bool = False,
+        request_id: str | None = None,
     ) -> int:
         """From a task, schedule any number of runs. Return how many were armed or replaced.
 
@@ -172,29 +123,25 @@ class DelayHook(BaseHook):
             raise InvalidArgument(
                 "schedule_runs works only in a task. Elsewhere, use `airflow delays schedule`."
             )
-        attempt, zone = context.attempt_of(task), context.zone_of(task["dag"])
-        return scheduling.schedule_runs(open_ledger(), attempt, runs, zone, if_waiting, cancel_missing)
+        zone = context.zone_of(task["dag"])
+        return scheduling.schedule_runs(
+            open_ledger(), self._caller(), runs, zone, if_waiting, cancel_missing, request_id
+        )
 
-    def hold(
-        self,
-        *,
-        client_id: int | str | None = None,
-        dag_id: str | None = None,
-        key_prefix: str | None = None,
-        duration: timedelta | str | None = None,
-        until: Moment | None = None,
-        reason: str | None = None,
-    ) -> Hold:
+    def hold(self, **command: Unpack[commands.Hold]) -> AnsweredHold:
         """Keep matching delays, also those armed later, from firing for ``duration`` or ``until`` a time."""
-        ends = read_deadline(open_ledger().now(), until=until, duration=duration)
-        matching = {"client_id": client_id, "dag_id": dag_id, "key_prefix": key_prefix}
-        return actions.hold(open_ledger(), self._caller(), ends, reason=reason, **matching)
+        return _answered(holding.hold(open_ledger(), read(commands.Hold, command), self._caller()))
 
-    def release(self, hold_id: int | str) -> Hold:
+    def release(self, hold_id: int | str, **command: Unpack[commands.Request]) -> AnsweredHold:
         """End a hold. The delays that fell due meanwhile fire, oldest first."""
-        caller = self._caller()
-        return actions.release(open_ledger(), caller, read_id(hold_id, "hold"), caller.scope)
+        caller, given = self._caller(), read(commands.Request, command)
+        return _answered(holding.release(open_ledger(), hold_id, given, caller, caller.scope))
 
     def holds(self, *, ended: bool = False) -> builtins.list[Hold]:
         """Return the holds that last, or with ``ended`` all of them."""
-        return actions.visible_holds(open_ledger(), self._caller().scope, ended=ended)
+        found = holding.visible(open_ledger(), self._caller().scope, ended=ended)
+        return [cast(Hold, Record(hold, _HOLD_FIELDS)) for hold in found]
+
+
+def _answered(answer: holding.Answer) -> AnsweredHold:
+    return cast(AnsweredHold, Record(answer.hold, _HOLD_FIELDS, repeat=answer.repeat))

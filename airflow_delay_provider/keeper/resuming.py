@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from airflow_delay_provider import settings
-from airflow_delay_provider.ledger import holds, pauses, queries
+from airflow_delay_provider.ledger import holds, pauses, queries, throttles
 from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger, batched
 from airflow_delay_provider.ledger.model import Delay, Status, utcnow
 from airflow_delay_provider.runtime import scheduler, tasks
@@ -25,7 +25,7 @@ _NOT_FOR_THE_ROW = (".LedgerTrigger", ".TasksTrigger")
 
 def _ended_as_prepared(delay: Delay, wait: tasks.Deferral) -> bool:
     """Tell whether the row has ended in the way for which the task wrote its output and skips ahead."""
-    if delay.status != Status.EXECUTED or delay.signalled_at or not wait.kwargs.get("dag_version_id"):
+    if delay.status != Status.EXECUTED or delay.has_items or not wait.kwargs.get("dag_version_id"):
         return False
     return datetime.fromisoformat(wait.kwargs["scheduled_at"]) == delay.scheduled_at
 
@@ -34,13 +34,13 @@ def follow(ledger: Ledger, delays: Sequence[Delay], now: datetime) -> None:
     """Bring a batch of rows that are late or marked into line with their tasks."""
     states = firing.task_states(delays)
     fired = {delay.id: delay for delay in firing.fire_late(ledger, delays, states, now - LATE, now)}
-    paused = [fired.get(delay.id, delay) for delay in delays if not delay.target_dag_id]
+    paused = [fired.get(delay.id, delay) for delay in delays if delay.is_pause]
     waits = tasks.deferrals([delay for delay in paused if states[delay.id] == "deferred"])
     prepared, resuming, waiting = [], [], set()
     for delay in paused:
         if (wait := waits.get(delay.ti_id)) is None:
             continue
-        is_unseen = delay.id in fired or (delay.changed_at and now - delay.changed_at >= UNSEEN)
+        is_unseen = delay.id in fired or (delay.unseen_since and now - delay.unseen_since >= UNSEEN)
         if _ended_as_prepared(delay, wait):
             prepared.append(wait)
         elif is_unseen and not wait.classpath.endswith(_NOT_FOR_THE_ROW):
@@ -63,6 +63,7 @@ class Resumer:
         ledger, began = open_ledger(), time.monotonic()
         now = ledger.now()
         has_more = holds.put_back(ledger, now)
+        next_turn = throttles.put_back(ledger, now)
         deadline = pauses.next_deadline(ledger)
         if deadline and deadline <= now - LATE and (late := pauses.due(ledger, now - LATE)):
             follow(ledger, late, now)
@@ -77,4 +78,5 @@ class Resumer:
         spent = time.monotonic() - began
         # Just after the next deadline, when its trigger has fired the row.
         until_fired = (deadline - now).total_seconds() - spent + 0.05 if deadline else 1.0
-        return min(1.0, max(0.25, 2 * spent) if recent or until_fired <= 0 else until_fired)
+        until_turn = max(0.01, (next_turn - now).total_seconds() - spent) if next_turn else 1.0
+        return min(1.0, until_turn, max(0.25, 2 * spent) if recent or until_fired <= 0 else until_fired)

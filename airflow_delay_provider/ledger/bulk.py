@@ -5,13 +5,14 @@ SQLAlchemy's own forms cost more for each value than the database spends on it.
 
 import json
 from collections.abc import Collection, Mapping, Sequence
-from datetime import datetime
 from itertools import repeat
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
+
+from airflow_delay_provider.ledger.options import Stored
 
 Rows = Sequence[Mapping[str, Any]]
 
@@ -46,10 +47,14 @@ def _differing(rows: Rows) -> list[str]:
     return [name for name, first in rows[0].items() if any(row[name] is not first for row in rows)]
 
 
+def _as_text(value: Any) -> str:
+    return value.dump() if isinstance(value, Stored) else str(value.isoformat())
+
+
 def _as_table(table: sa.Table, rows: Rows, names: Sequence[str]) -> Any:
     """Send rows to Postgres as one JSON text."""
     records = [{table.c[name].name: row[name] for name in names} for row in rows]
-    text = sa.cast(json.dumps(records, default=datetime.isoformat), sa.Text)
+    text = sa.cast(json.dumps(records, default=_as_text), sa.Text)
     columns = (sa.column(table.c[name].name, table.c[name].type) for name in names)
     found = sa.func.json_to_recordset(sa.cast(text, sa.JSON)).table_valued(*columns)
     return found.render_derived("given", with_types=True)

@@ -46,7 +46,6 @@ _BEGIN = {
     f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'",
     "mysql": "BEGIN",
 }
-_DATA = ("continuation_data", "signal_data")
 # Longer than the 0.1 s at which SQLite polls, by enough for a busy machine.
 _GAP_SECONDS = 0.15
 _CLOCKS = {"postgresql": "clock_timestamp()", "mysql": "UTC_TIMESTAMP(6)"}
@@ -79,7 +78,7 @@ def check_tables(connection: sa.Connection) -> None:
 
 def refuse_foreign_table(connection: sa.Connection) -> None:
     if (inspector := sa.inspect(connection)).has_table(delays.name):
-        _require_columns(inspector, delays.name, ["dag_id", "run_id", "task_id", "ti_id"])
+        _require_columns(inspector, delays.name, ["dag_id", "run_id", "task_id", "map_index"])
 
 
 def _require_columns(inspector: sa.Inspector, table: str, names: Iterable[str]) -> None:
@@ -266,6 +265,10 @@ class Transaction:
         fields = without_data(values)
         return [row._replace(**fields) for row in rows]
 
+    def execute(self, statement: sa.Executable) -> int:
+        """Return how many rows the statement has matched."""
+        return self.connection.execute(statement).rowcount
+
     def update_each(self, changes: Sequence[tuple[Delay, Mapping[str, Any]]]) -> list[Delay]:
         """Give locked rows values of their own, for the same columns, and return them as changed."""
         bulk.update(self.connection, delays, [{**values, "id": row.id} for row, values in changes])
@@ -273,9 +276,10 @@ class Transaction:
 
     def close(self, rows: Sequence[Delay], status: Status, now: datetime, **values: Any) -> list[Delay]:
         """End locked rows."""
-        if status == Status.EXECUTED:
-            values["executed_at"] = now
-        closed = self.update(rows, status=status.value, closed_at=now, lease_until=None, **values)
+        ended = {"status": status.value, "closed_at": now, "lease_until": None}
+        if status != Status.EXECUTED:
+            ended |= {"review_at": None, "late_cancel": None}
+        closed = self.update(rows, **ended, **values)
         self.outcomes.append((status.value, closed))
         return closed
 
@@ -287,7 +291,6 @@ class Transaction:
         now: datetime,
         reason: str | None = None,
         before: Sequence[Delay] = (),
-        request_id: str | None = None,
     ) -> None:
         """Add a line to the history of each row. ``before`` holds the rows as they were."""
         old = {row.id: row.scheduled_at for row in before}
@@ -295,7 +298,6 @@ class Transaction:
         lines = [
             {
                 **line,
-                "request_id": request_id,
                 "delay_id": row.id,
                 "old_scheduled_at": old.get(row.id),
                 "new_scheduled_at": row.scheduled_at if row.is_waiting else None,
@@ -305,9 +307,12 @@ class Transaction:
         bulk.insert(self.connection, history, lines)
 
 
+Source = Ledger | Transaction
+
+
 def without_data(columns: Mapping[str, Any]) -> dict[str, Any]:
     """Keep the columns that are fields of ``Delay``."""
-    return {name: value for name, value in columns.items() if name not in _DATA}
+    return {name: value for name, value in columns.items() if name != "continuation_data"}
 
 
 def _lost_a_race(error: BaseException) -> bool:
@@ -325,11 +330,13 @@ _UNTIL_WON = Retrying(
 )
 
 
-def transactional(change: Callable[Concatenate[Transaction, P], T]) -> Callable[Concatenate[Ledger, P], T]:
-    """Let ``change`` be called with a ledger, and run it as one transaction."""
+def transactional(change: Callable[Concatenate[Transaction, P], T]) -> Callable[Concatenate[Source, P], T]:
+    """Run ``change`` as one transaction of a ledger, or as a part of the transaction that it is given."""
 
     @wraps(change)
-    def run(ledger: Ledger, /, *args: P.args, **kwargs: P.kwargs) -> T:
+    def run(ledger: Source, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        if isinstance(ledger, Transaction):
+            return change(ledger, *args, **kwargs)
         with ledger.taking_turns(), ledger.connect() as connection:
             for trial in _UNTIL_WON.copy():
                 transaction = Transaction(connection, is_repeat=trial.retry_state.attempt_number > 1)

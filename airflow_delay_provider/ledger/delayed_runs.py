@@ -1,11 +1,15 @@
-"""The life cycle of a delayed run: a row that starts a run of its target DAG."""
+"""The life cycle of a delayed run: a row that starts a run of its target DAG.
+
+The keeper leases a row before it creates the run. Even once the lease has expired the run may exist, so only
+a keeper can settle a leased row.
+"""
 
 from collections.abc import Collection, Iterator, Sequence
 from datetime import datetime, timedelta
-from enum import StrEnum
 
 import sqlalchemy as sa
 
+from airflow_delay_provider.ledger import firing, following, holds, steering
 from airflow_delay_provider.ledger.database import (
     BATCH_SIZE,
     SELECT_DELAYS,
@@ -14,41 +18,18 @@ from airflow_delay_provider.ledger.database import (
     transactional,
 )
 from airflow_delay_provider.ledger.filters import IS_WAITING, from_queue
-from airflow_delay_provider.ledger.model import Delay, Status
+from airflow_delay_provider.ledger.model import Delay
+from airflow_delay_provider.ledger.obstacles import Cause, Obstacle
 from airflow_delay_provider.ledger.schema import delays
 
 LEASE = timedelta(seconds=9)
 PATIENCE = timedelta(days=1)
-# Of a due row: its target is paused or busy, which is no fault.
-IS_HELD_BACK = delays.c.error_message.is_not(None) & delays.c.failing_since.is_(None)
 
 # Asked for as a range, with both columns in the order, so that every planner reads the queue's index.
 _QUEUE_ORDER = (delays.c.target_dag_id, delays.c.scheduled_at)
 
 
-class Phase(StrEnum):
-    PENDING = "pending"
-    # Leased. Even once the lease has expired the run may exist, so only a keeper can settle the row.
-    STARTING = "starting"
-    FAILED = "failed"
-    ENDED = "ended"
-
-
-ALLOWED = {
-    Phase.PENDING: ("resume", "reschedule", "cancel"),
-    Phase.STARTING: (),
-    Phase.FAILED: ("resume", "cancel"),
-    Phase.ENDED: (),
-}
-
-
-def phase(row: Delay) -> Phase:
-    if row.is_waiting:
-        return Phase.STARTING if row.lease_until else Phase.PENDING
-    return Phase.FAILED if row.status == Status.ERROR else Phase.ENDED
-
-
-def outlook(ledger: Ledger, now: datetime) -> tuple[bool, datetime | None]:
+def deadlines_around(ledger: Ledger, now: datetime) -> tuple[bool, datetime | None]:
     """Return whether any delay is due, and the next deadline after ``now``."""
     first = sa.select(delays.c.scheduled_at).where(IS_WAITING).order_by(delays.c.scheduled_at).limit(1)
     coming = first.where(delays.c.scheduled_at > now)
@@ -66,10 +47,21 @@ def due_targets(ledger: Ledger, now: datetime) -> Iterator[tuple[datetime, str]]
 
 
 def due(ledger: Ledger, target: str, now: datetime, limit: int) -> list[Delay]:
-    """Return the target's oldest rows that are due and pending."""
+    """Return the target's oldest rows that are due and not leased."""
     query = from_queue(SELECT_DELAYS).where(delays.c.target_dag_id >= target, delays.c.lease_until.is_(None))
     rows = ledger.read_delays(query.order_by(*_QUEUE_ORDER).limit(limit))
     return [row for row in rows if row.target_dag_id == target and row.scheduled_at <= now]
+
+
+@transactional
+def lease(
+    tx: Transaction, rows: Sequence[Delay], now: datetime, grace: timedelta, most: int
+) -> tuple[list[Delay], int]:
+    """Take the oldest delayed runs in order to start them. Also return how many have left their queue."""
+    locked = firing.lock_due(tx, [firing.Claim.of(row) for row in rows], now)
+    ready = sorted(firing.ready(tx, locked, now, grace), key=lambda row: row.scheduled_at)
+    leased = tx.update(ready[:most], lease_until=now + LEASE)
+    return leased, len(leased) + len(locked) - len(ready)
 
 
 def abandoned(ledger: Ledger, now: datetime) -> list[Delay]:
@@ -77,67 +69,48 @@ def abandoned(ledger: Ledger, now: datetime) -> list[Delay]:
     return ledger.read_delays(SELECT_DELAYS.where(delays.c.lease_until <= now).limit(BATCH_SIZE))
 
 
-def _still_leased(tx: Transaction, rows: Sequence[Delay]) -> list[Delay]:
-    leases = {row.id: (row.token, row.lease_until) for row in rows}
-    return [row for row in tx.lock(leases) if (row.token, row.lease_until) == leases[row.id]]
-
-
 @transactional
-def complete(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
+def complete(tx: Transaction, rows: Sequence[Delay], now: datetime, skip_locked: bool = False) -> list[Delay]:
     """Record that the runs of ``rows`` exist, whoever holds the lease by now."""
     tokens = {row.id: row.token for row in rows}
-    started = [row for row in tx.lock(tokens) if row.is_waiting and row.token == tokens[row.id]]
-    return tx.close(started, Status.EXECUTED, now, error_message=None, failing_since=None, superseded=None)
+    locked = tx.lock(tokens, skip_locked=skip_locked)
+    started = [row for row in locked if row.is_waiting and row.token == tokens[row.id]]
+    superseded = [row for row in started if row.late_cancel and row.late_cancel.supersedes]
+    rest = [row for row in started if row not in superseded]
+    return firing.execute(tx, rest + tx.update(superseded, late_cancel=None), now)
 
 
 @transactional
 def release(tx: Transaction, rows: Sequence[Delay], now: datetime, refusal: str | None = None) -> None:
     """Give back the leases of rows whose runs are known not to exist. With a ``refusal`` they fail."""
-    leased = _still_leased(tx, rows)
-    for row in leased:
-        if row.superseded:
-            withdrawn = {"error_message": row.superseded, "superseded": None, "requested_at": None}
-            cancelled = tx.close([row], Status.CANCELLED, now, **withdrawn)
-            tx.record("cancelled", cancelled, "keeper", now, row.superseded, before=[row])
-    rest = [row for row in leased if not row.superseded]
+    leases = {row.id: (row.token, row.lease_until) for row in rows}
+    leased = [r for r in tx.lock(leases, skip_locked=True) if (r.token, r.lease_until) == leases[r.id]]
+    following.close_late(tx, leased, now)
+    rest = [row for row in leased if not row.late_cancel]
     if refusal:
-        _fail(tx, rest, now, refusal)
+        steering.fail(tx, rest, now, "keeper", refusal)
     else:
         tx.update(rest, lease_until=None)
 
 
-def _fail(tx: Transaction, rows: Sequence[Delay], now: datetime, message: str) -> None:
-    failed = tx.close(rows, Status.ERROR, now, error_message=message)
-    tx.record("failed", failed, "keeper", now, message, before=rows)
-
-
-def explain(
-    ledger: Ledger, target: str, now: datetime, why: str, is_fault: bool, start: datetime | None = None
-) -> tuple[datetime | None, bool]:
-    """Write into one batch of the target's due rows why they wait. After a day of faults they fail.
-
-    Return the ``start`` for the next batch, and whether there is more to do.
-    """
-    is_behind = sa.func.coalesce(delays.c.error_message, "") != why
-    query = from_queue(sa.select(delays.c.id, delays.c.scheduled_at)).where(
+def give_up(ledger: Ledger, target: str, obstacle: Obstacle, now: datetime) -> bool:
+    """Fail a batch of the rows that a broken target has kept waiting for a day. Tell if there were any."""
+    if obstacle.cause != Cause.BROKEN or obstacle.since > (day_ago := now - PATIENCE):
+        return False
+    query = from_queue(sa.select(delays.c.id)).where(
         delays.c.target_dag_id == target,
-        delays.c.scheduled_at.between(start, now) if start else delays.c.scheduled_at <= now,
-        delays.c.lease_until.is_(None),
-        is_behind | (delays.c.failing_since <= now - PATIENCE),
+        delays.c.scheduled_at <= day_ago,
+        delays.c.created_at <= day_ago,
+        delays.c.resumed_at.is_(None) | (delays.c.resumed_at <= day_ago),
     )
-    if not (found := ledger.read(query.order_by(delays.c.scheduled_at).limit(BATCH_SIZE))):
-        return now, False
-    _explain(ledger, [row.id for row in found], now, why, is_fault)
-    return (found[-1].scheduled_at, True) if len(found) == BATCH_SIZE else (now, False)
+    ids = [row.id for row in ledger.read(query.limit(BATCH_SIZE))]
+    return bool(ids) and _give_up(ledger, ids, obstacle.reason, now)
 
 
 @transactional
-def _explain(tx: Transaction, ids: Collection[int], now: datetime, why: str, is_fault: bool) -> None:
-    locked = tx.lock(ids, skip_locked=True)
-    rows = [row for row in locked if phase(row) is Phase.PENDING and row.scheduled_at <= now]
-    failing = {row: row.failing_since for row in rows if is_fault and row.failing_since}
-    tx.update(
-        [r for r in rows if r not in failing], error_message=why, failing_since=now if is_fault else None
-    )
-    tx.update(list(failing), error_message=why)
-    _fail(tx, [row for row, since in failing.items() if now - since >= PATIENCE], now, why)
+def _give_up(tx: Transaction, ids: Collection[int], reason: str, now: datetime) -> bool:
+    locked = [row for row in tx.lock(ids, skip_locked=True) if row.is_waiting and not row.lease_until]
+    old = [row for row in locked if max(row.scheduled_at, row.resumed_at or row.created_at) <= now - PATIENCE]
+    # A held row has no reason to fail yet.
+    steering.fail(tx, holds.set_aside(tx, old, now), now, "keeper", reason)
+    return bool(old)

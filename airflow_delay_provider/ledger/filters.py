@@ -1,24 +1,32 @@
-"""Which delays something applies to: a caller's scope, a hold, and the one filter of reads and actions."""
+"""The one filter of reads, actions, holds and notices, and a caller's scope."""
 
 import json
-from collections.abc import Collection
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from datetime import UTC, datetime
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
 
 from airflow_delay_provider.ledger.bulk import among
-from airflow_delay_provider.ledger.model import Delay, Status
+from airflow_delay_provider.ledger.model import THROTTLE, Delay, Status
 from airflow_delay_provider.ledger.schema import delays
 
 Condition = sa.ColumnElement[bool]
 
 IS_WAITING = delays.c.status == Status.WAITING.value
+# By its target and not its kind, because the indexes have that column.
 IS_PAUSE = delays.c.target_dag_id.is_(None)
-# A range, not IS NOT NULL, so that every planner uses the index.
-IS_CHANGED = delays.c.changed_at.between(datetime(2000, 1, 1, tzinfo=UTC), datetime(9000, 1, 1, tzinfo=UTC))
+LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
+
+
+def is_set(column: sa.ColumnElement[Any]) -> Condition:
+    # A range, not IS NOT NULL, so that every planner uses the index.
+    return column.between(LONG_AGO, datetime(9000, 1, 1, tzinfo=UTC))
+
+
+IS_UNSEEN = is_set(delays.c.unseen_since)
 
 
 def _by_queue_index(query: sa.Select[Any]) -> sa.Select[Any]:
@@ -26,11 +34,9 @@ def _by_queue_index(query: sa.Select[Any]) -> sa.Select[Any]:
     return query.with_hint(delays, "FORCE INDEX (ix_workflow_delays_queue)", "mysql")
 
 
-def from_queue(query: sa.Select[Any], hold: int | Condition = 0) -> sa.Select[Any]:
+def from_queue(query: sa.Select[Any], set_aside_by: int = 0) -> sa.Select[Any]:
     """Narrow a query to the waiting rows that are in their queues, or that a hold has set aside."""
-    return _by_queue_index(query).where(
-        IS_WAITING, delays.c.hold_id == hold if isinstance(hold, int) else hold
-    )
+    return _by_queue_index(query).where(IS_WAITING, delays.c.set_aside_by == set_aside_by)
 
 
 def unindexed(column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
@@ -50,7 +56,9 @@ class _Least(sa.TypeDecorator[str]):
 
 def starts_with(column: sa.ColumnElement[Any], prefix: str) -> Condition:
     # Not LIKE, which ignores letter case on SQLite.
-    return column.between(sa.literal(prefix, _Least), prefix + "\U0010ffff" * 2)
+    is_in_range = column.between(sa.literal(prefix, _Least), prefix + "\U0010ffff" * 2)
+    # To MySQL, "acme" begins with "acme ".
+    return is_in_range & (sa.func.char_length(column) >= len(prefix)) if prefix.endswith(" ") else is_in_range
 
 
 @dataclass(frozen=True)
@@ -105,56 +113,11 @@ class Scope:
 EVERYTHING = Scope()
 
 
-def reaches(row: Delay, dag_id: str | None, client_id: int | None, scope: str | None) -> bool:
-    """Tell whether a stored hold or notice with these three columns applies to the row."""
-    return (
-        (dag_id is None or dag_id in (row.dag_id, row.target_dag_id))
-        and client_id in (None, row.client_id)
-        and Scope.load(scope).covers(row)
-    )
-
-
-class Hold(NamedTuple):
-    """Keeps the delays that match it from firing before ``ends_at``."""
-
-    id: int
-    client_id: int | None
-    dag_id: str | None
-    key_prefix: str | None
-    scope: str | None
-    actor: str
-    reason: str | None
-    created_at: datetime
-    ends_at: datetime
-    released_by: str | None = None
-
-    def covers(self, row: Delay) -> bool:
-        return (
-            reaches(row, self.dag_id, self.client_id, self.scope)
-            and (row.key or "").startswith(self.key_prefix or "")
-            and not (row.resumed_at and row.resumed_at >= self.created_at)
-        )
-
-    def filter(self) -> "Filter":
-        scope = Scope.load(self.scope)
-        return Filter(client_id=self.client_id, dag_id=self.dag_id, key_prefix=self.key_prefix, scope=scope)
-
-    def condition(self) -> Condition:
-        is_not_resumed = delays.c.resumed_at.is_(None) | (delays.c.resumed_at < self.created_at)
-        return sa.and_(*self.filter().conditions(), is_not_resumed)
-
-
-def is_held(holds: Collection[Hold]) -> Condition:
-    # CASE, because a comparison with an empty key or target is neither true nor false.
-    return sa.case((sa.or_(*map(Hold.condition, holds)), 1), else_=0) == 1 if holds else sa.false()
-
-
 @dataclass(frozen=True)
 class Filter:
-    """Which delays a read or an action covers. ``None`` does not narrow.
+    """``commands.Where``, with its values read. ``None`` does not narrow.
 
-    :param dag_id: The DAG that armed the delay, or the DAG that it starts.
-    :param held: Whether one of ``holds`` applies.
+    :param state: What ``overdue``, ``held``, ``throttled`` or ``stalled`` asks of a row, by its status.
     """
 
     status: str | None = None
@@ -167,32 +130,34 @@ class Filter:
     key: str | None = None
     key_prefix: str | None = None
     client_id: int | None = None
+    throttle: str | None = None
     due_from: datetime | None = None
     due_before: datetime | None = None
-    held: bool | None = None
-    holds: tuple[Hold, ...] = ()
+    armed_before: datetime | None = None
+    state: Mapping[str, Condition] | None = None
     scope: Scope = EVERYTHING
 
     @property
+    def named(self) -> set[str]:
+        """The fields that narrow it, apart from the scope."""
+        return {field.name for field in fields(self) if getattr(self, field.name) is not None} - {"scope"}
+
+    @property
     def is_narrow(self) -> bool:
-        """Whether it names rows by id, key or run. That index is then read, and what it finds is sorted."""
-        return (self.ids, self.key, self.key_prefix) != (None, None, None) or None not in (
-            self.dag_id,
-            self.run_id,
-        )
+        """Whether it names rows by id, key, throttle, run or review. That index is then read."""
+        is_stalled = self.state is not None and list(self.state) == ["executed"]
+        return is_stalled or bool(self.named & {"ids", "key", "key_prefix", "throttle", "run_id"})
 
     def column(self, name: str) -> sa.ColumnElement[Any]:
         is_wide = name in ("status", "dag_id", "target_dag_id")
         return unindexed(delays.c[name]) if is_wide and self.is_narrow else delays.c[name]
 
     def conditions(self) -> list[Condition]:
-        exact = ("status", "target_dag_id", "run_id", "task_id", "map_index", "key", "client_id")
+        exact = ("status", "target_dag_id", "run_id", "task_id", "map_index", "key", "client_id", "throttle")
         found = [self.column(name) == value for name in exact if (value := getattr(self, name)) is not None]
         if self.ids is not None:
             found.append(among(delays.c.id, self.ids))
-        if self.dag_id is not None and self.run_id is not None:
-            found.append(delays.c.workflow_id == f"{self.dag_id}/{self.run_id}")
-        elif self.dag_id is not None:
+        if self.dag_id is not None:
             found.append(sa.or_(*(self.column(name) == self.dag_id for name in ("dag_id", "target_dag_id"))))
         if self.key_prefix is not None:
             found.append(starts_with(delays.c.key, self.key_prefix))
@@ -200,12 +165,18 @@ class Filter:
             found.append(delays.c.scheduled_at >= self.due_from)
         if self.due_before is not None:
             found.append(delays.c.scheduled_at < self.due_before)
-        if self.held is not None:
-            found.append(is_held(self.holds) if self.held else ~is_held(self.holds))
+        if self.armed_before is not None:
+            found.append(delays.c.created_at < self.armed_before)
+        if self.state is not None:
+            found.append(
+                sa.or_(*((self.column("status") == each) & rest for each, rest in self.state.items()))
+            )
         return found + self.scope.conditions(self.column("dag_id"))
 
     def by_status(self) -> "list[Filter]":
         """Split by status, within which deadlines are indexed."""
+        if self.state:
+            return [replace(self, status=each, state={each: rest}) for each, rest in self.state.items()]
         return (
             [self] if self.status or self.is_narrow else [replace(self, status=each.value) for each in Status]
         )
@@ -221,9 +192,11 @@ class Filter:
         if self.dag_id is not None:
             parts.append(query.where(delays.c.dag_id == self.dag_id).limit(most))
             query = query.where(delays.c.target_dag_id == self.dag_id, delays.c.dag_id != self.dag_id)
-        # The index of targets begins with the status and the hold.
+        # The index of targets begins with the status and `set_aside_by`.
         statuses = [self.status] if self.status else [status.value for status in Status]
         query = _by_queue_index(query).where(delays.c.status.in_(statuses))
         # It has no order across holds. Asked for one, planners would search another index to its end.
-        set_aside = query.where(delays.c.hold_id > 0).order_by(None)
-        return [*parts, query.where(delays.c.hold_id == 0).limit(most), set_aside]
+        set_aside = query.where((delays.c.set_aside_by > 0) | (delays.c.set_aside_by == THROTTLE)).order_by(
+            None
+        )
+        return [*parts, query.where(delays.c.set_aside_by == 0).limit(most), set_aside]

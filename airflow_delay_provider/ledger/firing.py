@@ -5,15 +5,12 @@ A row that somebody else has locked is passed over, so that it holds up no other
 
 from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from airflow_delay_provider.errors import InvalidWindow
-from airflow_delay_provider.ledger import delayed_runs, holds, notices
-from airflow_delay_provider.ledger.bulk import among
-from airflow_delay_provider.ledger.database import SELECT_DELAYS, Transaction, transactional
+from airflow_delay_provider.ledger import following, holds, notices, queries, steering, throttles
+from airflow_delay_provider.ledger.database import Transaction, transactional
 from airflow_delay_provider.ledger.model import Delay, Status
-from airflow_delay_provider.ledger.schema import delays
-from airflow_delay_provider.ledger.steering import REQUEUED
 from airflow_delay_provider.timing.deadline import reopening
 
 
@@ -31,49 +28,52 @@ class Claim(NamedTuple):
 
 def _is_in_its_window(tx: Transaction, row: Delay, now: datetime, grace: timedelta) -> bool:
     """Move a row that is over the grace late, with its window closed, to the next opening."""
-    if not row.time_window or now - row.scheduled_at <= grace:
+    if not row.options.time_window or now - row.scheduled_at <= grace:
         return True
     try:
-        opening = reopening(row.time_window, now)
+        opening = reopening(row.options.time_window, now)
     except InvalidWindow as error:
-        failed = tx.close([row], Status.ERROR, now, error_message=str(error), changed_at=now)
-        tx.record("failed", failed, "window", now, str(error), before=[row])
+        steering.fail(tx, [row], now, "window", str(error), unseen_since=now)
         return False
-    if opening:
+    if opening and following.expire(tx, [row], now, by=opening[0]):
         reason = "; ".join(["It came to fire late, with its window closed", *opening[1]])
-        moved = tx.update([row], scheduled_at=opening[0], **REQUEUED)
+        moved = steering.move(tx, [(row, opening[0])], now, keep_window=True)
         tx.record("moved", moved, "window", now, reason, before=[row])
     return opening is None
 
 
-def _lock_due(tx: Transaction, claims: Collection[Claim], now: datetime) -> list[Delay]:
+def lock_due(tx: Transaction, claims: Collection[Claim], now: datetime) -> list[Delay]:
     claimed, locked = set(claims), tx.lock({claim.id for claim in claims}, skip_locked=True)
     free = [row for row in locked if row.is_waiting and not row.lease_until]
     return [row for row in free if row.scheduled_at <= now and Claim.of(row) in claimed]
 
 
-def _ready(tx: Transaction, due: Sequence[Delay], now: datetime, grace: timedelta) -> list[Delay]:
-    """Return the rows that no notice, hold or window stops."""
-    wanted = [row for row in notices.apply(tx, due, now) if row.is_waiting]
-    return [row for row in holds.set_aside(tx, wanted, now) if _is_in_its_window(tx, row, now, grace)]
+def ready(tx: Transaction, due: Sequence[Delay], now: datetime, grace: timedelta) -> list[Delay]:
+    """Return the rows that no notice, expiry, hold, window or throttle stops."""
+    wanted = following.expire(tx, [row for row in notices.apply(tx, due, now) if row.is_waiting], now)
+    free = [row for row in holds.set_aside(tx, wanted, now) if _is_in_its_window(tx, row, now, grace)]
+    return throttles.let_through(tx, free, now)
+
+
+def execute(tx: Transaction, rows: Sequence[Delay], now: datetime, **values: Any) -> list[Delay]:
+    """Record that locked rows have fired. The keeper follows them from here on."""
+    throttles.count_endings(tx, rows, now)
+    fired = tx.close(
+        rows,
+        Status.EXECUTED,
+        now,
+        executed_at=now,
+        set_aside_by=0,
+        review_at=now + following.FIRST_LOOK,
+        **values,
+    )
+    sooner = {row.id: row for row in following.look_again(tx, fired, now + following.FIRST_LOOK)}
+    return [sooner.get(row.id, row) for row in fired]
 
 
 @transactional
 def fire(tx: Transaction, claims: Collection[Claim], now: datetime, grace: timedelta) -> dict[int, Delay]:
     """Execute a batch of pauses. Return every claimed row as it then is."""
-    fired = tx.close(_ready(tx, _lock_due(tx, claims, now), now, grace), Status.EXECUTED, now, changed_at=now)
-    rows = {row.id: row for row in fired}
-    if others := {claim.id for claim in claims} - rows.keys():
-        rows |= {row.id: Delay._make(row) for row in tx.read(SELECT_DELAYS.where(among(delays.c.id, others)))}
-    return rows
-
-
-@transactional
-def lease(
-    tx: Transaction, rows: Sequence[Delay], now: datetime, grace: timedelta, most: int
-) -> tuple[list[Delay], int]:
-    """Take the oldest delayed runs in order to start them. Also return how many have left their queue."""
-    due = _lock_due(tx, [Claim.of(row) for row in rows], now)
-    ready = sorted(_ready(tx, due, now, grace), key=lambda row: row.scheduled_at)
-    leased = tx.update(ready[:most], lease_until=now + delayed_runs.LEASE)
-    return leased, len(leased) + len(due) - len(ready)
+    fired = execute(tx, ready(tx, lock_due(tx, claims, now), now, grace), now, unseen_since=now)
+    others = {claim.id for claim in claims} - {row.id for row in fired}
+    return {row.id: row for row in [*fired, *queries.get_many(tx, list(others))]}

@@ -4,51 +4,104 @@ Whoever is about to fire a row asks for the holds after locking it, and sets a h
 queue. Once the hold has ended, its rows are put back.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, Transaction, transactional
-from airflow_delay_provider.ledger.filters import IS_WAITING, Hold, from_queue
+from airflow_delay_provider.ledger.bulk import among
+from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, Source, Transaction, transactional
+from airflow_delay_provider.ledger.filters import IS_WAITING, Condition, from_queue
 from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.ledger.queries import Selection
+from airflow_delay_provider.ledger.reach import Index, Reach, any_reaches
 from airflow_delay_provider.ledger.schema import delays, holds
 
+# A firing that read a hold before its end has committed, or has been cut off, this long after.
+_SETTLING = timedelta(seconds=45)
+
+
+class Hold(NamedTuple):
+    """Keeps the delays that match it from firing before ``ends_at``."""
+
+    id: int
+    client_id: int | None
+    dag_id: str | None
+    key_prefix: str | None
+    scope: str | None
+    actor: str
+    reason: str | None
+    created_at: datetime
+    ends_at: datetime
+    released_by: str | None = None
+
+    @property
+    def reach(self) -> Reach:
+        return Reach(self.client_id, self.dag_id, self.key_prefix, scope=self.scope)
+
+
+HAS_ROWS = sa.exists().where(IS_WAITING, delays.c.set_aside_by == holds.c.id)
 _SELECT = sa.select(*(holds.c[name] for name in Hold._fields)).order_by(holds.c.id)
 
 
-def active(source: Ledger | Transaction, now: datetime) -> tuple[Hold, ...]:
+def active(source: Source, now: datetime) -> list[Hold]:
     query = _SELECT.where(holds.c.ends_at > now, holds.c.released_by.is_(None))
-    return tuple(map(Hold._make, source.read(query)))
+    return [Hold._make(row) for row in source.read(query)]
 
 
-def every(ledger: Ledger, *, hold_id: int | None = None) -> list[Hold]:
-    # No database takes a larger number, and no hold has this one.
-    query = _SELECT if hold_id is None else _SELECT.where(holds.c.id == max(0, min(hold_id, 2**63 - 1)))
-    return [Hold._make(row) for row in ledger.read(query)]
+def every(source: Source, *, hold_id: int | None = None) -> list[Hold]:
+    query = _SELECT if hold_id is None else _SELECT.where(holds.c.id == hold_id)
+    return [Hold._make(row) for row in source.read(query)]
 
 
-def holding(row: Delay, among: Collection[Hold]) -> Hold | None:
-    """Return the hold that keeps a waiting row longest."""
-    covering = [hold for hold in among if row.is_waiting and hold.covers(row)]
-    return max(covering, key=lambda hold: hold.ends_at, default=None)
+def holding(row: Delay, found: Index[Hold]) -> Hold | None:
+    """Return the hold that keeps a waiting row longest. A "Resume now" overrides the holds before it."""
+    covering = (
+        hold for hold in found.reaching(row) if not row.resumed_at or row.resumed_at < hold.created_at
+    )
+    return max(covering, key=lambda hold: (hold.ends_at, hold.id), default=None) if row.is_waiting else None
+
+
+def is_held(found: Collection[Hold]) -> Condition:
+    if not found:
+        return sa.false()
+    # A resumed row is due, so a hold that came after the resume has set it aside.
+    return sa.case(
+        (delays.c.resumed_at.is_(None), any_reaches(hold.reach for hold in found)),
+        else_=among(delays.c.set_aside_by, [hold.id for hold in found]),
+    )
 
 
 def set_aside(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
     """Set aside the locked rows that are held, and return the others."""
-    found = active(tx, now) if rows else ()
-    held_by = {row.id: holding(row, found) for row in rows}
-    for hold in found:
-        held = [row for row in rows if held_by[row.id] is hold and row.hold_id != hold.id]
-        tx.update(held, hold_id=hold.id, failing_since=None, error_message=None)
-        tx.record("held", held, hold.actor, now, hold.reason, before=held)
-    return [row for row in rows if held_by[row.id] is None]
+    found, free, held = Index(active(tx, now) if rows else ()), [], defaultdict(list)
+    for row in rows:
+        if (hold := holding(row, found)) is None:
+            free.append(row)
+        elif row.set_aside_by != hold.id:
+            held[hold].append(row)
+    for hold, caught in held.items():
+        tx.record(
+            "held", tx.update(caught, set_aside_by=hold.id), hold.actor, now, hold.reason, before=caught
+        )
+    return free
 
 
 @transactional
-def _insert(tx: Transaction, hold: Hold) -> Hold:
+def insert(tx: Transaction, hold: Hold) -> Hold:
     return hold._replace(id=tx.insert(holds, {name: getattr(hold, name) for name in Hold._fields[1:]}))
+
+
+def catch_due(ledger: Ledger, hold: Hold) -> list[int]:
+    """Set aside the due rows of a new hold. Return the ids of those whose runs are being started.
+
+    Locking them waits for each firing that began without seeing the hold.
+    """
+    now, matching = ledger.now(), hold.reach.filter().conditions()
+    due = Selection.where(ledger, IS_WAITING, delays.c.scheduled_at <= now, *matching)
+    return [delay_id for ids in due.id_batches() for delay_id in _catch(ledger, ids, now)]
 
 
 @transactional
@@ -58,37 +111,28 @@ def _catch(tx: Transaction, ids: Collection[int], now: datetime) -> list[int]:
     return [row.id for row in rows if row.lease_until]
 
 
-def place(ledger: Ledger, hold: Hold) -> tuple[Hold, list[int]]:
-    """Store a hold. Return it with its id, and the ids of matching rows whose runs are being started."""
-    hold, now = _insert(ledger, hold), ledger.now()
-    # Locking the rows that are due waits for each firing that began without seeing the hold.
-    due = Selection.where(ledger, IS_WAITING, delays.c.scheduled_at <= now, hold.condition())
-    return hold, [delay_id for ids in due.id_batches() for delay_id in _catch(ledger, ids, now)]
-
-
 @transactional
 def release(tx: Transaction, hold_id: int, now: datetime, actor: str) -> bool:
     """End a hold. Return false if it had ended."""
     is_active = (holds.c.id == hold_id) & (holds.c.ends_at > now) & holds.c.released_by.is_(None)
-    return bool(
-        tx.connection.execute(holds.update().where(is_active).values(ends_at=now, released_by=actor)).rowcount
-    )
+    return bool(tx.execute(holds.update().where(is_active).values(ends_at=now, released_by=actor)))
 
 
 def put_back(ledger: Ledger, now: datetime) -> bool:
     """Return the oldest rows of each hold that has ended to their queues. Tell whether there were any."""
-    first = sa.select(delays.c.hold_id).order_by(delays.c.hold_id).limit(1)
-    hold_id, were_any = 0, False
-    while found := ledger.read(from_queue(first, delays.c.hold_id > hold_id)):
-        hold_id = found[0].hold_id
-        if hold_id not in {hold.id for hold in active(ledger, now)}:
-            oldest = from_queue(sa.select(delays.c.id), hold_id)
-            rows = ledger.read(oldest.order_by(delays.c.scheduled_at).limit(BULK_SIZE))
-            _put_back(ledger, [row.id for row in rows])
-            were_any = True
-    return were_any
+    ended = sa.select(holds.c.id, holds.c.ends_at, HAS_ROWS).where(
+        holds.c.emptied_at.is_(None), holds.c.ends_at <= now
+    )
+    found = ledger.read(ended)
+    for hold_id in (hold_id for hold_id, _, has_any in found if has_any):
+        oldest = from_queue(sa.select(delays.c.id), hold_id).order_by(delays.c.scheduled_at).limit(BULK_SIZE)
+        _put_back(ledger, hold_id, [row.id for row in ledger.read(oldest)])
+    if emptied := [hold_id for hold_id, end, has_any in found if not has_any and now - end > _SETTLING]:
+        with ledger.connect() as connection:
+            connection.execute(holds.update().where(among(holds.c.id, emptied)).values(emptied_at=now))
+    return any(has_any for *_, has_any in found)
 
 
 @transactional
-def _put_back(tx: Transaction, ids: Collection[int]) -> None:
-    tx.update(tx.lock(ids, skip_locked=True), hold_id=0)
+def _put_back(tx: Transaction, hold_id: int, ids: Collection[int]) -> None:
+    tx.update([row for row in tx.lock(ids, skip_locked=True) if row.set_aside_by == hold_id], set_aside_by=0)

@@ -1,12 +1,10 @@
-"""Named rows: the keeper's lease, what makes the calls of one series take turns, and a purge's marks."""
+"""Named rows: the keeper's lease, and what makes the requests of one caller take turns."""
 
-from collections.abc import Collection
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import Ledger, Transaction, transactional
 from airflow_delay_provider.ledger.schema import locks
 
@@ -26,32 +24,22 @@ def look(ledger: Ledger, name: str) -> Lock | None:
     return next(map(Lock._make, ledger.read(_select(name))), None)
 
 
-def ends(tx: Transaction, names: Collection[str]) -> dict[str, datetime]:
-    query = sa.select(locks.c.name, locks.c.ends_at).where(among(locks.c.name, names))
-    return {name: ends_at for name, ends_at in tx.read(query) if ends_at}
-
-
-def take(tx: Transaction, name: str) -> Lock:
+def take(tx: Transaction, name: str) -> None:
     """Lock the row until the transaction ends. It is made if need be."""
-    for found in tx.read(_select(name).with_for_update()):
-        return Lock._make(found)
-    tx.insert(locks, {"name": name})
-    return Lock(None, None)
+    if not tx.read(_select(name).with_for_update()):
+        tx.insert(locks, {"name": name})
 
 
-def write(tx: Transaction, name: str, lock: Lock) -> None:
-    tx.connection.execute(locks.update().where(locks.c.name == name).values(lock._asdict()))
-
-
-@transactional
-def _open(tx: Transaction, name: str) -> None:
-    take(tx, name)
+def is_kept(ledger: Ledger) -> bool:
+    """Tell whether a keeper holds the lease."""
+    found = look(ledger, KEEPER)
+    return bool(found and found.ends_at and found.ends_at > ledger.now())
 
 
 def lease(ledger: Ledger, name: str, holder: str, now: datetime, length: timedelta) -> bool:
     """Take or renew a lease, unless another holder's is still running. A length of zero gives it up."""
     if (found := look(ledger, name)) is None:
-        _open(ledger, name)
+        transactional(take)(ledger, name)
     elif found.holder != holder and found.ends_at and found.ends_at > now:
         return False
     is_free = (locks.c.holder == holder) | locks.c.ends_at.is_(None) | (locks.c.ends_at <= now)

@@ -1,12 +1,18 @@
 """The ledger's rows, as Python values."""
 
 import json
+from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from hashlib import sha256
 from typing import Any, NamedTuple
+from uuid import uuid4
+
+from airflow_delay_provider.ledger.options import LateCancel, Options, Owner
 
 RUN_ID_PREFIX = "delay__"
+# The value of `set_aside_by` for a row that waits for its turn in a throttle. Holds have positive ids.
+THROTTLE = -1
 
 
 def utcnow() -> datetime:
@@ -25,15 +31,19 @@ class Status(StrEnum):
     CANCELLED = "cancelled"
 
 
+class Kind(StrEnum):
+    PAUSE = "pause"
+    RUN = "run"
+
+
 def node_id(text: str) -> str:
     """Fit a ``delay_node_id`` into its column, and keep different ones different."""
     return text if len(text) <= 267 else f"{text[:200]}#{sha256(text.encode()).hexdigest()}"
 
 
 class Attempt(NamedTuple):
-    """One try of the task instance that arms a delay.
+    """One try of a task instance. ``Owner`` is the part of it that a row keeps as JSON.
 
-    :param triggered_at: When its run was triggered, or else when the task was last cleared.
     :param loop_pass: Tells apart the passes of a loop, which share their task id and map index.
     """
 
@@ -64,12 +74,14 @@ class Attempt(NamedTuple):
     def actor(self) -> str:
         return f"task {self.workflow_id}/{self.node_id}"
 
+    @property
+    def owner(self) -> Owner:
+        return Owner.model_validate(self._asdict() | {"triggered_at": self.triggered_at or self.run_after})
+
     def columns(self) -> dict[str, Any]:
         """Return the columns that make this try a row's owner."""
-        columns = self._asdict()
-        del columns["loop_pass"]
-        columns["triggered_at"] = self.triggered_at or self.run_after
-        return {**columns, "workflow_id": self.workflow_id}
+        names = ("workflow_id", "dag_id", "run_id", "task_id", "map_index", "team", "owner")
+        return {name: getattr(self, name) for name in names} | {"delay_node_id": self.node_id}
 
 
 class Request(NamedTuple):
@@ -77,21 +89,30 @@ class Request(NamedTuple):
 
     created_at: datetime
     scheduled_at: datetime
-    delay_amount: float
-    delay_unit: str
     continuation_data: str
     client_id: int
+    options: Options
     key: str | None = None
     next_module: str = ""
-    on_signal: str | None = None
-    time_window: str | None = None
     target_dag_id: str | None = None
+    throttle: str | None = None
+    stated_at: datetime | None = None
+
+    def columns(self) -> dict[str, Any]:
+        expires_after = self.options.expires_after
+        return self._asdict() | {
+            "kind": "run" if self.target_dag_id else "pause",
+            "status": "waiting",
+            "token": uuid4().hex if self.target_dag_id else None,
+            "review_at": expires_after and self.scheduled_at + expires_after,
+        }
 
 
 class Delay(NamedTuple):
     """A row of ``workflow_delays`` without its data, which can be large. ``schema`` explains the columns."""
 
     id: int
+    kind: str
     workflow_id: str
     delay_node_id: str
     client_id: int
@@ -99,42 +120,68 @@ class Delay(NamedTuple):
     created_at: datetime
     scheduled_at: datetime
     dag_id: str
-    run_id: str
-    task_id: str
-    map_index: int
-    delay_amount: float
-    delay_unit: str
-    ti_id: str
-    try_number: int
-    max_tries: int
-    run_after: datetime
+    options: Options
+    run_id: str = ""
+    task_id: str = ""
+    map_index: int = -1
+    owner: Owner | None = None
+    team: str | None = None
+    key: str | None = None
     next_module: str = ""
     executed_at: datetime | None = None
     closed_at: datetime | None = None
     error_message: str | None = None
-    team: str | None = None
-    key: str | None = None
-    time_window: str | None = None
-    clear_number: int = 0
-    run_started_at: datetime | None = None
     task_ended_at: datetime | None = None
-    changed_at: datetime | None = None
-    triggered_at: datetime | None = None
-    notice_id: int | None = None
+    unseen_since: datetime | None = None
     resumed_at: datetime | None = None
-    hold_id: int = 0
-    on_signal: str | None = None
+    set_aside_by: int = 0
+    throttle: str | None = None
+    review_at: datetime | None = None
+    late_cancel: LateCancel | None = None
+    signals_received: int = 0
     signalled_at: datetime | None = None
     target_dag_id: str | None = None
     token: str | None = None
     lease_until: datetime | None = None
-    failing_since: datetime | None = None
-    superseded: str | None = None
-    requested_at: datetime | None = None
+    stated_at: datetime | None = None
 
     @property
     def is_waiting(self) -> bool:
         return self.status == Status.WAITING
+
+    @property
+    def is_pause(self) -> bool:
+        return self.kind == Kind.PAUSE
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether it has fired, and the work after it is not known to have started."""
+        return self.status == Status.EXECUTED and self.review_at is not None
+
+    @property
+    def ti_id(self) -> str:
+        return self.owner.ti_id if self.owner else ""
+
+    @property
+    def on_signal(self) -> str | None:
+        return self.options.on_signal
+
+    @property
+    def digest(self) -> str | None:
+        return self.options.burst.digest if self.options.burst else None
+
+    @property
+    def has_items(self) -> bool:
+        """Whether its output holds data that came after it was armed."""
+        return bool(self.signals_received or self.digest)
+
+    @property
+    def triggered_at(self) -> datetime:
+        return self.owner.triggered_at if self.owner else self.options.asked_at or self.created_at
+
+    @property
+    def expires_at(self) -> datetime | None:
+        return self.scheduled_at + self.options.expires_after if self.options.expires_after else None
 
     @property
     def lateness(self) -> timedelta | None:
@@ -145,20 +192,41 @@ class Delay(NamedTuple):
         """The id of the run that a delayed run starts."""
         return f"{RUN_ID_PREFIX}{self.token}" if self.token else None
 
+    @property
+    def actions(self) -> tuple[str, ...]:
+        """What can be done to it now."""
+        if self.lease_until or self.is_followed:
+            return () if self.late_cancel and not self.late_cancel.supersedes else ("cancel",)
+        if not self.is_waiting:
+            return ("resume", "cancel") if self.status == Status.ERROR and not self.is_pause else ()
+        # A signal or a "Resume now" has decided the branch, although a hold may still keep the row waiting.
+        if self.signalled_at:
+            return ("resume", "cancel")
+        return (
+            "resume",
+            "reschedule",
+            "cancel",
+            *(["signal"] if self.on_signal and not self.resumed_at else []),
+        )
+
     def _info(self) -> dict[str, Any]:
-        amount = self.delay_amount
+        amount = self.options.delay_amount
         return {
             "scheduledAt": iso(self.scheduled_at),
             "delayAmount": int(amount) if amount == int(amount) else amount,
-            "delayUnit": self.delay_unit,
+            "delayUnit": self.options.delay_unit,
         }
 
-    def output(self, data: str, signal: str | None = None) -> dict[str, Any]:
-        """Return what the next task or run receives, from the stored JSON of the data and of the signal."""
+    def output(self, data: str, signals: Sequence[str] = (), collected: Sequence[str] = ()) -> dict[str, Any]:
+        """Return what the next task or run receives, from the stored JSON of the data and of its items."""
         output = {**json.loads(data), "delayInfo": self._info()}
+        if self.digest:
+            output["collected"] = [json.loads(item) for item in collected]
         if self.on_signal:
-            output["signal"] = None if signal is None else json.loads(signal)
-            output["delayInfo"]["endedBy"] = "deadline" if signal is None else "signal"
+            received = [json.loads(item) for item in signals]
+            output.setdefault("signals", received)
+            output["signal"] = received[-1] if self.signalled_at and received else None
+            output["delayInfo"]["endedBy"] = "signal" if self.signalled_at else "deadline"
         return output
 
     def waiting_output(self, data: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Cancels and signals by key, which also reach the delays that earlier runs arm later.
+"""Cancels and signals, which also reach the delays that earlier runs arm later.
 
 A notice is committed before its sender looks for rows, and a row before its task looks for notices, so at
 least one of the two finds the other. Firing looks once more, for a task that died in between.
@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger import steering
+from airflow_delay_provider.ledger import items, receipts, steering
 from airflow_delay_provider.ledger.bulk import among
-from airflow_delay_provider.ledger.database import Ledger, Transaction, transactional
-from airflow_delay_provider.ledger.filters import reaches
+from airflow_delay_provider.ledger.database import Ledger, Source, Transaction, transactional
 from airflow_delay_provider.ledger.model import Delay
-from airflow_delay_provider.ledger.schema import delays, notices
+from airflow_delay_provider.ledger.reach import Index, Reach
+from airflow_delay_provider.ledger.schema import notices
 
 
 class Notice(NamedTuple):
@@ -27,25 +27,19 @@ class Notice(NamedTuple):
     actor: str
     created_at: datetime
     reason: str | None = None
+    key_prefix: str | None = None
     dag_id: str | None = None
     client_id: int | None = None
     scope: str | None = None
     workflow_id: str | None = None
     id: int = 0
 
-    def applies_to(self, row: Delay) -> bool:
-        return (
-            row.key == self.key
-            and self.action in steering.allowed(row)
-            and reaches(row, self.dag_id, self.client_id, self.scope)
-        )
+    @property
+    def reach(self) -> Reach:
+        return Reach(self.client_id, self.dag_id, self.key_prefix, self.key or None, self.scope)
 
-    def waited_for(self, row: Delay) -> bool:
-        """Tell whether it reaches a row that may have been armed after it was sent."""
-        # A run may drop older delays before it arms its own. It may well answer itself.
-        is_own_cancel = self.action == "cancel" and self.workflow_id == row.workflow_id
-        is_earlier_run = (row.triggered_at or row.run_after) <= self.created_at
-        return row.is_waiting and is_earlier_run and not is_own_cancel and self.applies_to(row)
+
+_SELECT = sa.select(*(notices.c[name] for name in Notice._fields))
 
 
 @transactional
@@ -55,70 +49,79 @@ def remember(tx: Transaction, notice: Notice, signal_data: str | None = None) ->
     return notice._replace(id=tx.insert(notices, columns))
 
 
-def _pending(source: Ledger | Transaction, rows: Sequence[Delay]) -> dict[int, list[Notice]]:
-    """Return, by row id and oldest first, the notices that may reach each row."""
-    by_key = defaultdict(list)
-    if keys := {row.key for row in rows if row.key}:
-        query = sa.select(*(notices.c[name] for name in Notice._fields)).where(among(notices.c.key, keys))
-        for notice in sorted(map(Notice._make, source.read(query)), key=lambda notice: notice.id):
-            by_key[notice.key].append(notice)
-    found = {row.id: [each for each in by_key.get(row.key or "", ()) if each.waited_for(row)] for row in rows}
-    return {delay_id: waiting for delay_id, waiting in found.items() if waiting}
+def uses_of(notice_id: int) -> str:
+    """Name the receipts of the runs that have used a signal."""
+    return receipts.digest("signal", notice_id)
 
 
-def _signal(tx: Transaction, row: Delay, signal: Notice, now: datetime) -> list[Delay]:
-    # Locked, so that of two waits in one run only one uses it.
-    stored = tx.read(sa.select(notices.c.signal_data).where(notices.c.id == signal.id).with_for_update())
-    users = sa.select(delays.c.id).where(
-        delays.c.workflow_id == row.workflow_id, delays.c.notice_id == signal.id
+def pending(source: Source, rows: Sequence[Delay]) -> dict[Delay, list[Notice]]:
+    """Return, oldest first, the notices that each row may have missed because it was armed after them."""
+    since = {row: row.triggered_at - row.options.lookback for row in rows if row.is_waiting}
+    if not since:
+        return {}
+    query = _SELECT.where(
+        among(notices.c.key, {"", *(row.key for row in rows if row.key)}),
+        notices.c.created_at >= min(since.values()),
+        notices.c.client_id.is_(None) | among(notices.c.client_id, {row.client_id for row in rows}),
     )
-    if not stored or tx.read(users):
-        return []
-    signalled = steering.make_due(
-        tx, [row], now, signalled_at=now, signal_data=stored[0].signal_data, notice_id=signal.id
-    )
-    tx.record("signalled", signalled, signal.actor, now, signal.reason, before=[row])
-    return signalled
+    sent, found = Index(map(Notice._make, source.read(query))), defaultdict(list)
+    for row, earliest in since.items():
+        for notice in sorted(sent.reaching(row), key=lambda notice: notice.id):
+            # A run may drop older delays before it arms its own. It may well answer itself.
+            is_own_cancel = notice.action == "cancel" and notice.workflow_id == row.workflow_id
+            if notice.created_at >= earliest and notice.action in row.actions and not is_own_cancel:
+                found[row].append(notice)
+    return found
 
 
-def _cancel(tx: Transaction, rows: Sequence[Delay], cancel: Notice, now: datetime) -> list[Delay]:
-    return steering.cancel_locked(tx, rows, now, cancel.actor, cancel.reason, notice_id=cancel.id)
+def signal(tx: Transaction, row: Delay, notice_ids: Collection[int], now: datetime) -> Delay:
+    """Give a locked row the signals that it needs and that its run has not used, oldest first."""
+    if "signal" not in row.actions:
+        return row
+    run = int(receipts.digest(row.workflow_id)[:15], 16)
+    used = receipts.having(tx, [uses_of(each) for each in notice_ids], run)
+    wanted = sorted(each for each in notice_ids if uses_of(each) not in used)
+    wanted = wanted[: row.options.signals - row.signals_received]
+    # A purge may have taken a notice since it was found.
+    if not (sent := tx.read(sa.select(notices).where(among(notices.c.id, wanted)).order_by(notices.c.id))):
+        return row
+    receipts.write(tx, [(uses_of(each.id), run, row.id) for each in sent], life=None)
+    items.add(tx, [(items.signals_list(row), each.created_at, each.signal_data) for each in sent])
+    received = row.signals_received + len(sent)
+    if received == row.options.signals:
+        changed = steering.make_due(tx, [row], now, signals_received=received, signalled_at=now)
+    else:
+        changed = tx.update([row], signals_received=received)
+    for each in sent:
+        tx.record("signalled", changed, each.actor, now, each.reason, before=[row])
+    return changed[0]
 
 
 def apply(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
-    """Let the notices that have waited for locked rows reach them. Return all the rows as they then are."""
-    pending, current = _pending(tx, rows), []
-    for row in rows:
-        changed: list[Delay] = []
+    """Let the notices that locked rows have missed reach them. Return all the rows as they then are."""
+    cancels, changed = defaultdict(list), []
+    for row, found in pending(tx, rows).items():
         # A cancel wins over any signal.
-        for notice in sorted(pending.get(row.id, ()), key=lambda notice: notice.action != "cancel"):
-            is_cancel = notice.action == "cancel"
-            if changed := _cancel(tx, [row], notice, now) if is_cancel else _signal(tx, row, notice, now):
-                break
-        current += changed or [row]
-    return current
-
-
-@transactional
-def _apply(tx: Transaction, ids: Collection[int], now: datetime) -> list[Delay]:
-    return apply(tx, tx.lock(ids), now)
+        if cancel := next((notice for notice in found if notice.action == "cancel"), None):
+            cancels[cancel].append(row)
+        else:
+            changed.append(signal(tx, row, [notice.id for notice in found], now))
+    for cancel, reached in cancels.items():
+        changed += steering.cancel(tx, reached, now, cancel.actor, cancel.reason)
+    current = {row.id: row for row in changed}
+    return [current.get(row.id, row) for row in rows]
 
 
 def collect(ledger: Ledger, rows: Sequence[Delay], now: datetime) -> list[Delay]:
     """Apply notices to rows that were just committed. Return the rows as they then are."""
-    pending = _pending(ledger, rows)
-    current = {row.id: row for row in _apply(ledger, pending, now)} if pending else {}
+    ids = [row.id for row in pending(ledger, rows)]
+    changed = transactional(lambda tx: apply(tx, tx.lock(ids), now))(ledger) if ids else []
+    current = {row.id: row for row in changed}
     return [current.get(row.id, row) for row in rows]
 
 
-@transactional
-def deliver(tx: Transaction, ids: Collection[int], notice: Notice, now: datetime) -> list[Delay]:
-    """Act on rows that are there as a notice is sent. Return those that it has reached, by any way."""
-    rows = tx.lock(ids)
-    if notice.action == "cancel":
-        changed = _cancel(tx, [row for row in rows if notice.applies_to(row)], notice, now)
-    else:
-        # Older signals first.
-        rows = apply(tx, rows, now)
-        changed = [each for row in rows if notice.applies_to(row) for each in _signal(tx, row, notice, now)]
-    return changed + [row for row in rows if row.notice_id == notice.id]
+def deliver_signal(tx: Transaction, rows: Sequence[Delay], notice_id: int, now: datetime) -> list[Delay]:
+    """Give a new signal to locked rows, after any older ones. Return the rows that have it, by any way."""
+    current = [signal(tx, row, [notice_id], now) for row in apply(tx, rows, now)]
+    takers = set(receipts.parts_of(tx, uses_of(notice_id)))
+    return [row for row in current if row.id in takers]

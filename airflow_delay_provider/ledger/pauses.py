@@ -1,12 +1,11 @@
 """The life cycle of a pause: a delay that holds a deferred task.
 
-``changed_at`` marks a row whose task has something to follow. A worker clears it when it has seen a move
+``unseen_since`` marks a row whose task has something to follow. A worker clears it when it has seen a move
 or a cancel. An executed row keeps it until its task has ended, so that a task which fails is noticed.
 """
 
 from collections.abc import Collection, Mapping
 from datetime import datetime
-from enum import StrEnum
 from typing import Any
 
 import sqlalchemy as sa
@@ -20,33 +19,11 @@ from airflow_delay_provider.ledger.database import (
     Transaction,
     transactional,
 )
-from airflow_delay_provider.ledger.filters import IS_CHANGED, IS_PAUSE, IS_WAITING, from_queue, unindexed
+from airflow_delay_provider.ledger.filters import IS_PAUSE, IS_UNSEEN, IS_WAITING, from_queue, unindexed
 from airflow_delay_provider.ledger.model import Attempt, Delay, Status
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays
 from airflow_delay_provider.ledger.tries import Try
-
-
-class Phase(StrEnum):
-    WAITING = "waiting"
-    # These two are due, and have their outcome. They fire in a moment, or when a hold lets them.
-    RESUMED = "resumed"
-    SIGNALLED = "signalled"
-    ENDED = "ended"
-
-
-ALLOWED = {
-    Phase.WAITING: ("resume", "reschedule", "cancel", "signal"),
-    Phase.RESUMED: ("resume", "reschedule", "cancel"),
-    Phase.SIGNALLED: ("resume", "cancel"),
-    Phase.ENDED: (),
-}
-
-
-def phase(row: Delay) -> Phase:
-    if not row.is_waiting:
-        return Phase.ENDED
-    return Phase.SIGNALLED if row.signalled_at else Phase.RESUMED if row.resumed_at else Phase.WAITING
 
 
 def _oldest_first(ledger: Ledger, query: sa.Select[Any]) -> sa.Select[Any]:
@@ -57,7 +34,7 @@ def _oldest_first(ledger: Ledger, query: sa.Select[Any]) -> sa.Select[Any]:
 
 def due(ledger: Ledger, by: datetime) -> list[Delay]:
     """Return the oldest pauses that are due ``by`` then, and are neither marked nor set aside."""
-    is_unmarked = sa.case((delays.c.changed_at.is_(None), 1)) == 1
+    is_unmarked = sa.case((delays.c.unseen_since.is_(None), 1)) == 1
     query = _oldest_first(ledger, SELECT_DELAYS.where(delays.c.scheduled_at <= by, is_unmarked))
     return ledger.read_delays(query.limit(BATCH_SIZE))
 
@@ -69,19 +46,19 @@ def next_deadline(ledger: Ledger) -> datetime | None:
 
 def unsettled(ledger: Ledger) -> Selection:
     """Select the delays that may still hold a task."""
-    return Selection.where(ledger, (IS_WAITING & IS_PAUSE) | IS_CHANGED)
+    return Selection.where(ledger, (IS_WAITING & IS_PAUSE) | IS_UNSEEN)
 
 
 def changed(ledger: Ledger, since: datetime | None = None) -> list[int]:
     """Return the ids of the marked rows, of delayed runs too."""
-    query = sa.select(delays.c.id).where(IS_CHANGED, *([delays.c.changed_at >= since] if since else []))
-    return [row.id for row in ledger.read(query.order_by(delays.c.changed_at).limit(20 * BATCH_SIZE))]
+    query = sa.select(delays.c.id).where(IS_UNSEEN, *([delays.c.unseen_since >= since] if since else []))
+    return [row.id for row in ledger.read(query.order_by(delays.c.unseen_since).limit(20 * BATCH_SIZE))]
 
 
 def steered(ledger: Ledger, also: Collection[int] = ()) -> dict[int, Delay]:
     """Return, in one query, the pauses with a move or cancel that is unseen, and those in ``also``."""
     is_pause = unindexed(delays.c.target_dag_id).is_(None)
-    query = SELECT_DELAYS.where(IS_CHANGED, is_pause, unindexed(delays.c.status) != Status.EXECUTED.value)
+    query = SELECT_DELAYS.where(IS_UNSEEN, is_pause, unindexed(delays.c.status) != Status.EXECUTED.value)
     rows = ledger.read_delays(
         query.union_all(SELECT_DELAYS.where(among(delays.c.id, also))) if also else query
     )
@@ -94,8 +71,8 @@ def catch_up(tx: Transaction, attempt: Attempt) -> Delay | None:
     if (own := arming.lock_own(tx, attempt)) is None:
         return None
     row, kind = own
-    if kind is Try.OWNER and row.changed_at and row.status != Status.EXECUTED:
-        return tx.update([row], changed_at=None)[0]
+    if kind is Try.OWNER and row.unseen_since and row.status != Status.EXECUTED:
+        return tx.update([row], unseen_since=None)[0]
     return row
 
 
@@ -114,10 +91,11 @@ def settle(
     :param ending: The status and the reason for a row that still waits.
     :param has_failed: Whether nothing follows the tasks, not even those whose rows were executed.
     """
-    rows = [row for row in tx.lock(owners) if row.ti_id == owners[row.id]]
-    rows = tx.update(rows, changed_at=None, task_ended_at=now)
+    # A locked row holds up no other. It keeps its mark or its wait, so it is met again.
+    rows = [row for row in tx.lock(owners, skip_locked=True) if row.ti_id == owners[row.id]]
+    rows = tx.update(rows, unseen_since=None, task_ended_at=now)
     # A delayed run outlives its task.
-    pauses = [row for row in rows if not row.target_dag_id]
+    pauses = [row for row in rows if row.is_pause]
     waiting = [row for row in pauses if row.is_waiting]
     in_vain = [row for row in pauses if has_failed and row.status == Status.EXECUTED]
     nothing_followed = f"Nothing followed this delay, although it fired. {ending[1]}"

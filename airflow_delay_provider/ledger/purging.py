@@ -1,18 +1,20 @@
-"""Deleting closed delays with their history, and the notices and holds that are as old."""
+"""Deleting closed delays with their history, and the notices, holds and receipts that are as old."""
 
 from collections.abc import Callable, Collection
-from dataclasses import replace
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger import locks, queries
+from airflow_delay_provider.ledger import booking, queries
 from airflow_delay_provider.ledger.bulk import among
-from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, Transaction, transactional
-from airflow_delay_provider.ledger.filters import Condition, Filter, starts_with
-from airflow_delay_provider.ledger.schema import delays, history, holds, notices
-from airflow_delay_provider.ledger.series import purge_mark
+from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, Transaction, batched, transactional
+from airflow_delay_provider.ledger.filters import LONG_AGO, Condition, Filter, starts_with
+from airflow_delay_provider.ledger.holds import HAS_ROWS
+from airflow_delay_provider.ledger.items import signals_list
+from airflow_delay_provider.ledger.notices import uses_of
+from airflow_delay_provider.ledger.receipts import part_for
+from airflow_delay_provider.ledger.schema import delays, history, holds, items, notices, receipts, throttles
 
 
 class Purged(NamedTuple):
@@ -21,23 +23,39 @@ class Purged(NamedTuple):
     holds: int
 
 
-def _closed(where: Filter, now: datetime, before: datetime | None) -> list[Condition]:
-    # A task that has yet to follow its row still needs it.
-    found = [*where.conditions(), delays.c.closed_at <= (before or now), delays.c.changed_at.is_(None)]
-    if before:
-        # A reminder that was cancelled for a time still to come would be armed again.
-        found.append(delays.c.requested_at.is_(None) | (delays.c.requested_at <= now))
-    return found
-
-
-def _addressed_to(table: sa.Table, where: Filter) -> list[Condition]:
+def _addressed_to(table: sa.Table, where: Filter) -> Condition:
     """Match the notices or holds that name all that the filter names."""
-    if replace(where, dag_id=None, client_id=None, key=None, key_prefix=None, holds=()) != Filter():
-        return [sa.false()]
-    key = table.c.key if table is notices else table.c.key_prefix
+    if where.named - {"dag_id", "client_id", "key", "key_prefix"}:
+        return sa.false()
+    key = sa.func.coalesce(table.c.key_prefix, table.c.key) if table is notices else table.c.key_prefix
     named = [(table.c.dag_id, where.dag_id), (table.c.client_id, where.client_id), (key, where.key)]
     found = [column == value for column, value in named if value is not None]
-    return [*found, starts_with(key, where.key_prefix)] if where.key_prefix else found
+    return sa.and_(sa.true(), *found, *([starts_with(key, where.key_prefix)] if where.key_prefix else []))
+
+
+def _longest_lookback(ledger: Ledger) -> timedelta:
+    query = sa.select(delays.c.options).where(sa.type_coerce(delays.c.options, sa.Text).like('%"lookback"%'))
+    recent = ledger.read(query.order_by(delays.c.id.desc()).limit(BULK_SIZE))
+    return max((options.lookback for (options,) in recent), default=timedelta())
+
+
+def _old_notices(
+    ledger: Ledger,
+    where: Filter,
+    closed: Condition,
+    now: datetime,
+    before: datetime | None,
+    live: datetime | None,
+) -> Condition:
+    addressed = _addressed_to(notices, where)
+    if where.named == {"client_id"} and before is None:
+        # A notice need not name the tenant whose key it bears. It is the tenant's if all delays with it are.
+        with_key = sa.exists().where(delays.c.key == notices.c.key)
+        is_theirs = with_key.where(closed) & ~with_key.where(sa.case((closed, 0), else_=1) == 1)
+        addressed |= notices.c.client_id.is_(None) & is_theirs
+    # A run that is live, or one still to come that looks back, could meet a later one.
+    reach = _longest_lookback(ledger) if before or live else timedelta()
+    return addressed & (notices.c.created_at < min(before or now, min(live or now, now) - reach))
 
 
 def purge(
@@ -46,67 +64,82 @@ def purge(
     now: datetime,
     before: datetime | None = None,
     *,
+    oldest_live_run: datetime | None = None,
     dry_run: bool = False,
     progress: Callable[[int, int], None] | None = None,
 ) -> Purged:
-    """Delete what matches and ended ``before`` a moment. Without one, all that matches and has ended."""
-    closed = _closed(where, now, before)
-    old_notices = [*_addressed_to(notices, where), *([notices.c.created_at <= before] if before else [])]
-    old_holds = [*_addressed_to(holds, where), holds.c.ends_at <= (before or now)]
-    others = [(notices, old_notices), (holds, old_holds)]
+    """Delete what matches and ended ``before`` a moment. Without one, all that matches and has ended.
+
+    :param oldest_live_run: When the oldest run that has not ended was triggered.
+    """
+    # The keeper, or a task that has yet to see its row, still needs it.
+    is_over = (
+        delays.c.closed_at <= (before or now),
+        delays.c.unseen_since.is_(None),
+        delays.c.review_at.is_(None),
+    )
+    closed = sa.and_(*where.conditions(), *is_over)
+    old_notices = _ids(ledger, notices, _old_notices(ledger, where, closed, now, before, oldest_live_run))
+    old_holds = _ids(
+        ledger, holds, _addressed_to(holds, where) & (holds.c.ends_at <= (before or now)) & ~HAS_ROWS
+    )
     if dry_run:
-        counted = (sa.select(sa.func.count()).select_from(table).where(*old) for table, old in others)
-        return Purged(
-            queries.count(ledger, Filter(), *closed), *(ledger.read(query)[0][0] for query in counted)
-        )
-    chosen, deleted, notices_of_rows = queries.Selection.where(ledger, *closed), 0, 0
-    # Erasing some keys must not make the past times of all the others doubtful.
-    by_key = before is None and bool(where.key or where.key_prefix)
+        return Purged(queries.count(ledger, Filter(), closed), len(old_notices), len(old_holds))
+    chosen, deleted = queries.Selection.where(ledger, closed), 0
     for ids in chosen.id_batches():
-        rows, their_notices = _delete_delays(ledger, ids, now, before, by_key)
-        deleted, notices_of_rows = deleted + rows, notices_of_rows + their_notices
+        deleted += _delete_delays(ledger, ids, before or now)
         if progress:
             progress(deleted, len(chosen))
-    named_notices, ended_holds = (_delete_all(ledger, table, old) for table, old in others)
-    return Purged(deleted, notices_of_rows + named_notices, ended_holds)
-
-
-@transactional
-def _delete_delays(
-    tx: Transaction, ids: Collection[int], now: datetime, before: datetime | None, by_key: bool
-) -> tuple[int, int]:
-    rows = [
-        row
-        for row in tx.lock(ids)
-        if row.closed_at and row.closed_at <= (before or now) and not row.changed_at
-    ]
-    latest: dict[str, datetime] = {}
-    for row in rows:
-        if row.requested_at and row.requested_at <= now:
-            name = purge_mark(row, row.client_id, row.key if by_key else None)
-            latest[name] = max(row.requested_at, latest.get(name, row.requested_at))
-    for name, at in sorted(latest.items()):
-        locks.write(tx, name, locks.Lock(None, max(at, locks.take(tx, name).ends_at or at)))
-    ids = [row.id for row in rows]
-    tx.connection.execute(history.delete().where(among(history.c.delay_id, ids)))
-    tx.connection.execute(delays.delete().where(among(delays.c.id, ids)))
+    for table, old in [(notices, old_notices), (holds, old_holds)]:
+        for ids in batched(old, BULK_SIZE):
+            _delete_orders(ledger, table, ids)
     if before:
-        return len(ids), 0
-    # A notice need not name the tenant whose key it bears. It stays while another delay has that key.
-    is_unused = ~sa.exists().where(delays.c.key == notices.c.key)
-    is_theirs = among(notices.c.key, {row.key for row in rows if row.key}) & notices.c.client_id.is_(None)
-    return len(ids), tx.connection.execute(notices.delete().where(is_theirs, is_unused)).rowcount
+        _delete_old_receipts(ledger, now)
+    return Purged(deleted, len(old_notices), len(old_holds))
 
 
-def _delete_all(ledger: Ledger, table: sa.Table, conditions: list[Condition]) -> int:
-    query = sa.select(table.c.id).where(*conditions).order_by(table.c.id).limit(BULK_SIZE)
-    deleted = last_id = 0
-    while ids := [row.id for row in ledger.read(query.where(table.c.id > last_id))]:
-        _delete(ledger, table, ids)
-        deleted, last_id = deleted + len(ids), ids[-1]
-    return deleted
+def _ids(ledger: Ledger, table: sa.Table, condition: Condition) -> list[int]:
+    return [each for (each,) in ledger.read(sa.select(table.c.id).where(condition))]
 
 
 @transactional
-def _delete(tx: Transaction, table: sa.Table, ids: Collection[int]) -> None:
-    tx.connection.execute(table.delete().where(among(table.c.id, ids)))
+def _delete_delays(tx: Transaction, ids: Collection[int], before: datetime) -> int:
+    locked = tx.lock(ids)
+    rows = [
+        r for r in locked if r.closed_at and r.closed_at <= before and not (r.unseen_since or r.review_at)
+    ]
+    booking.leave_receipts(tx, rows)
+    ids = [row.id for row in rows]
+    lists = [
+        *(signals_list(row) for row in rows if row.on_signal),
+        *(row.digest for row in rows if row.digest),
+    ]
+    tx.execute(items.delete().where(among(items.c.list_name, lists)))
+    tx.execute(history.delete().where(among(history.c.delay_id, ids)))
+    tx.execute(delays.delete().where(among(delays.c.id, ids)))
+    # Its name can be a tenant's. Its turns are receipts, and stay.
+    is_unused = ~sa.exists().where(delays.c.throttle == throttles.c.name)
+    tx.execute(
+        throttles.delete().where(among(throttles.c.name, {r.throttle for r in rows if r.throttle}), is_unused)
+    )
+    return len(ids)
+
+
+@transactional
+def _delete_orders(tx: Transaction, table: sa.Table, ids: Collection[int]) -> None:
+    tx.execute(table.delete().where(among(table.c.id, ids)))
+    if table is notices:
+        tx.execute(receipts.delete().where(among(receipts.c.name, [uses_of(each) for each in ids])))
+
+
+def _delete_old_receipts(ledger: Ledger, now: datetime) -> None:
+    """The steps of a request go together, once the last has expired. A throttle's turns go one by one."""
+    is_old, name = receipts.c.kept_until < now, receipts.c.name
+    is_whole = (sa.func.max(receipts.c.kept_until) < now) | (
+        sa.func.min(receipts.c.part) > part_for(LONG_AGO)
+    )
+    query = sa.select(name).where(receipts.c.kept_until.is_not(None)).group_by(name).order_by(name)
+    query, last = query.having(is_whole, sa.func.min(receipts.c.kept_until) < now).limit(BULK_SIZE), ""
+    while names := [each for (each,) in ledger.read(query.where(name > last))]:
+        transactional(Transaction.execute)(ledger, receipts.delete().where(among(name, names), is_old))
+        last = names[-1]

@@ -1,30 +1,28 @@
 """Reading the ledger."""
 
-import sqlite3
-import weakref
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import datetime
-from itertools import chain
-from tempfile import TemporaryFile
-from typing import Any, NamedTuple
+from typing import Any
 
 import sqlalchemy as sa
 
 from airflow_delay_provider.errors import DelayNotFound
+from airflow_delay_provider.ledger import items
 from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import (
     BATCH_SIZE,
     BULK_SIZE,
     SELECT_DELAYS,
     Ledger,
+    Source,
     atomic,
     batched,
 )
-from airflow_delay_provider.ledger.filters import EVERYTHING, Condition, Filter, Scope, is_held, unindexed
+from airflow_delay_provider.ledger.filters import Condition, Filter, unindexed
 from airflow_delay_provider.ledger.model import Delay, Event, Status
 from airflow_delay_provider.ledger.schema import delays, history
 
@@ -44,19 +42,11 @@ def not_found(delay_id: int) -> DelayNotFound:
     return DelayNotFound(f"there is no delay {delay_id}. Look its id up in the list of delays.")
 
 
-def get_many(ledger: Ledger, ids: Sequence[int], *conditions: Condition) -> list[Delay]:
+def get_many(source: Source, ids: Sequence[int], *conditions: Condition) -> list[Delay]:
     """Return those of a batch of delays that exist and match, in the order of ``ids``."""
-    found = ledger.read_delays(SELECT_DELAYS.where(among(delays.c.id, ids), *conditions)) if ids else []
-    rows = {row.id: row for row in found}
+    found = source.read(SELECT_DELAYS.where(among(delays.c.id, ids), *conditions)) if ids else []
+    rows = {row.id: row for row in map(Delay._make, found)}
     return [rows[delay_id] for delay_id in ids if delay_id in rows]
-
-
-def within(ledger: Ledger, ids: Sequence[int], scope: Scope) -> Sequence[int]:
-    """Return those of a batch of ids whose delays are in ``scope``."""
-    if scope == EVERYTHING:
-        return ids
-    query = sa.select(delays.c.id).where(*Filter(ids=tuple(ids), scope=scope).conditions())
-    return [row.id for row in ledger.read(query)]
 
 
 def get(ledger: Ledger, delay_id: int) -> Delay:
@@ -72,10 +62,9 @@ def data_of(ledger: Ledger, ids: Collection[int]) -> dict[int, str]:
     return {row.id: row.continuation_data for row in ledger.read(query)}
 
 
-def signal_of(ledger: Ledger, delay: Delay) -> str | None:
-    """Return the stored JSON text of the signal that the delay got."""
-    query = sa.select(delays.c.signal_data).where(delays.c.id == delay.id)
-    return ledger.read(query)[0][0] if delay.signalled_at else None
+def output_of(ledger: Ledger, delay: Delay, data: str | None = None) -> dict[str, Any]:
+    """Return what the next task or run receives. ``data`` saves reading the delay's own."""
+    return delay.output(data or data_of(ledger, [delay.id])[delay.id], *items.of(ledger, delay))
 
 
 def history_of(ledger: Ledger, delay_id: int) -> list[Event]:
@@ -93,18 +82,22 @@ def search(
     offset: int = 0,
 ) -> list[Delay]:
     """Return a page of delays. ``order_by`` is one of ``SORT_COLUMNS``, with a minus for descending."""
-    direction = sa.desc if order_by.startswith("-") else sa.asc
-    names = _ORDERS[order_by.removeprefix("-")]
+    is_reversed, names = order_by.startswith("-"), _ORDERS[order_by.removeprefix("-")]
+    direction = sa.desc if is_reversed else sa.asc
 
     def ordered(query: sa.Select[Any], source: sa.FromClause = delays) -> sa.Select[Any]:
-        return query.order_by(*(direction(source.c[name]) for name in names))
+        order: list[Any] = [direction(source.c[name]) for name in names]
+        if names[0] == "key" and ledger.kind == "postgresql":
+            # The other databases sort an empty key first.
+            order[0] = order[0].nulls_last() if is_reversed else order[0].nulls_first()
+        return query.order_by(*order)
 
     if limit is None:
         return ledger.read_delays(ordered(SELECT_DELAYS.where(*where.conditions())).offset(offset))
     # The page is picked from indexes alone, by merging the heads of sorted lists. Only its rows are read.
     filters = where.by_status() if names[0] == "scheduled_at" else [where]
     entries = ordered(sa.select(*(delays.c[name] for name in names)))
-    has_a_range = where.dag_id or where.target_dag_id or where.due_from or where.due_before or where.held
+    has_a_range = where.named & {"dag_id", "target_dag_id", "due_from", "due_before", "state"}
     if names[0] == "key" and where.status and not has_a_range:
         # Planners would read every row of the status for its key, where the keys' index has the status too.
         entries = entries.where(unindexed(delays.c.status) == where.status)
@@ -117,62 +110,54 @@ def search(
 
 
 class Selection(Sequence[Delay]):
-    """Any number of delays in constant memory. Their ids lie in a temporary file; rows are read on use."""
+    """Any number of delays, at eight bytes each. Their rows are read on use."""
 
     def __init__(self, ledger: Ledger, ids: Iterable[int] = ()) -> None:
-        self._ledger = ledger
-        self._file = sqlite3.connect("", check_same_thread=False)
-        weakref.finalize(self, self._file.close)
-        self._file.execute("CREATE TABLE chosen (id INTEGER UNIQUE)")
-        self._size = 0
-        self.add(ids)
+        self._ledger, self.ids = ledger, array("q", ids)
 
     @classmethod
     def where(cls, ledger: Ledger, *conditions: Condition) -> "Selection":
         """Select what matches at this moment, earliest deadline first."""
-        query = sa.select(delays.c.id).where(*conditions).order_by(delays.c.scheduled_at, delays.c.id)
-        # The ids are first only copied, which is quick, because a read keeps SQLite's writers waiting.
-        with TemporaryFile() as copy:
-            # Postgres streams only inside a transaction. SQLite would take its write lock for one.
-            with ledger.connect() as live, atomic(live) if ledger.kind == "postgresql" else nullcontext():
-                for ids in live.scalars(query.execution_options(yield_per=10_000)).partitions():
-                    copy.write(array("q", ids))
-            copy.seek(0)
-            return cls(ledger, chain.from_iterable(iter(lambda: array("q", copy.read(80_000)), array("q"))))
+        return cls._of(
+            ledger, sa.select(delays.c.id).where(*conditions).order_by(delays.c.scheduled_at, delays.c.id)
+        )
 
-    def add(self, ids: Iterable[int]) -> None:
-        self._size += self._file.executemany("INSERT OR IGNORE INTO chosen VALUES (?)", zip(ids)).rowcount
+    @classmethod
+    def in_order_of_ids(cls, ledger: Ledger, *queries: sa.Select[Any]) -> "Selection":
+        ids = sa.union_all(*queries).subquery().c.id
+        # With "+ 0", no planner reads the whole table for its order.
+        return cls._of(ledger, sa.select(ids).order_by(ids + 0))
+
+    @classmethod
+    def _of(cls, ledger: Ledger, query: sa.Select[Any]) -> "Selection":
+        found = cls(ledger)
+        # Postgres streams only inside a transaction. SQLite would take its write lock for one.
+        with ledger.connect() as live, atomic(live) if ledger.kind == "postgresql" else nullcontext():
+            for ids in live.scalars(query.execution_options(yield_per=10_000)).partitions():
+                found.ids.extend(ids)
+        return found
 
     def __len__(self) -> int:
-        return self._size
-
-    def has(self, delay_id: int) -> bool:
-        return self._file.execute("SELECT 1 FROM chosen WHERE id = ?", [delay_id]).fetchone() is not None
+        return len(self.ids)
 
     def __getitem__(self, index: Any) -> Any:
-        positions = range(1, self._size + 1)[index]
-        if isinstance(positions, range):
-            return [self[position - 1] for position in positions]
-        return get(
-            self._ledger,
-            self._file.execute("SELECT id FROM chosen WHERE rowid = ?", [positions]).fetchone()[0],
-        )
+        if isinstance(index, slice):
+            return list(Selection(self._ledger, self.ids[index]))
+        return get(self._ledger, self.ids[index])
 
-    def id_batches(self, size: int | None = None) -> Iterator[list[int]]:
-        """Without a ``size``, only a long job gets large batches, so that a short one shows its progress."""
-        size = size or min(max(BATCH_SIZE, self._size // 20), BULK_SIZE)
-        yield from batched(
-            (row[0] for row in self._file.execute("SELECT id FROM chosen ORDER BY rowid")), size
-        )
+    @property
+    def batch_size(self) -> int:
+        """Only a long job gets large batches, so that a short one shows its progress."""
+        return min(max(BATCH_SIZE, len(self) // 20), BULK_SIZE)
+
+    def id_batches(self) -> Iterator[list[int]]:
+        return batched(self.ids, self.batch_size)
 
     def batches(self) -> Iterator[list[Delay]]:
-        return (get_many(self._ledger, ids) for ids in self.id_batches(BATCH_SIZE))
+        return (get_many(self._ledger, ids) for ids in batched(self.ids))
 
     def __iter__(self) -> Iterator[Delay]:
         return (row for batch in self.batches() for row in batch)
-
-    def __repr__(self) -> str:
-        return f"<{len(self):,} delays>"
 
 
 def _tallies(
@@ -195,30 +180,18 @@ def _add_up(ledger: Ledger, tallies: Sequence[sa.Select[Any]]) -> Counter[Any]:
 
 
 def count(ledger: Ledger, where: Filter, *conditions: Condition) -> int:
-    return _add_up(ledger, _tallies(where, "all", *conditions)).total()
+    parts = where.by_status() if where.state else [where]
+    return _add_up(ledger, [tally for part in parts for tally in _tallies(part, "all", *conditions)]).total()
 
 
-class Counts(NamedTuple):
-    """``waiting`` includes ``overdue`` and ``held``."""
-
-    waiting: int
-    overdue: int
-    held: int
-    executed: int
-    cancelled: int
-    error: int
-
-
-def counts(ledger: Ledger, where: Filter, overdue_before: datetime) -> Counts:
+def counts(ledger: Ledger, where: Filter, states: Mapping[str, Sequence[Filter]]) -> dict[str, int]:
+    """Count by status, and under each name in ``states`` the sum of what its filters match."""
     tallies = [
         tally for each in where.by_status() for tally in _tallies(each, each.status or delays.c.status)
     ]
-    if where.status in (None, Status.WAITING):
-        waiting, held = replace(where, status=Status.WAITING.value), is_held(where.holds)
-        tallies += _tallies(waiting, "overdue", delays.c.scheduled_at < overdue_before, ~held)
-        tallies += _tallies(waiting, "held", held) if where.holds else []
+    tallies += [tally for name, parts in states.items() for part in parts for tally in _tallies(part, name)]
     found = _add_up(ledger, tallies)
-    return Counts._make(found[name] for name in Counts._fields)
+    return {name: found[name] for name in (*(status.value for status in Status), *states)}
 
 
 def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> list[int]:

@@ -1,16 +1,17 @@
-"""The tables as the code uses them. A test holds the migrations to this."""
+"""The tables. A new ledger is made from these, and a test holds the migrations to them."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
+from airflow_delay_provider.ledger.options import LateCancel, Options, Owner, Rate, Stored
+
 VERSION_TABLE = "workflow_delays_version"
-REVISION = "0002"
-# Unused, but still in the table: a 0.1.0 worker reads them until a rolling restart reaches it.
-RETIRED_COLUMNS = ("backfill_at",)
+REVISION = "0003"
 
 
 class Instant(sa.TypeDecorator[datetime]):
@@ -39,92 +40,127 @@ class Instant(sa.TypeDecorator[datetime]):
         return lambda value: value and value.astimezone(UTC)
 
 
+class Json(sa.TypeDecorator[Stored]):
+    """A value of ``options``, as text."""
+
+    impl = sa.Text
+    cache_ok = True
+
+    def __init__(self, model: type[Stored]) -> None:
+        super().__init__()
+        self.model = model
+
+    def process_bind_param(self, value: Stored | None, dialect: sa.Dialect) -> str | None:
+        return value.dump() if value else None
+
+    def result_processor(self, dialect: sa.Dialect, coltype: object) -> Callable[[Any], Stored | None]:
+        # Rows that were written together share their values.
+        return lru_cache(256)(lambda text: text and self.model.model_validate_json(text))
+
+
 _ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 _LONG_TEXT = sa.Text().with_variant(mysql.MEDIUMTEXT(), "mysql")
 # Postgres would sort keys by a language's rules, under which a prefix is no range of the index.
 _KEY = sa.String(255).with_variant(sa.String(255, collation="C"), "postgresql")
 _BY_DEADLINE = ("status", "scheduled_at", "id")
+# Airflow's ids differ by letter case.
+_MYSQL: dict[str, Any] = {
+    "mysql_engine": "InnoDB",
+    "mysql_charset": "utf8mb4",
+    "mysql_collate": "utf8mb4_bin",
+}
 
 metadata = sa.MetaData()
 
 
 def _table(name: str, *parts: sa.schema.SchemaItem) -> sa.Table:
-    return sa.Table(name, metadata, sa.Column("id", _ID, primary_key=True), *parts)
+    # With AUTOINCREMENT, an id that was purged never comes back as another row's.
+    key = sa.Column("id", _ID, primary_key=True)
+    return sa.Table(name, metadata, key, *parts, sqlite_autoincrement=True, **_MYSQL)
+
+
+def _sparse_index(name: str, *columns: str) -> sa.Index:
+    is_set = sa.text(f"{columns[0]} IS NOT NULL")
+    return sa.Index(f"ix_workflow_delays_{name}", *columns, postgresql_where=is_set, sqlite_where=is_set)
+
+
+def _check(name: str, rule: str) -> sa.CheckConstraint:
+    return sa.CheckConstraint(rule, name=f"ck_workflow_delays_{name}")
 
 
 delays = _table(
     "workflow_delays",
+    sa.Column("kind", sa.String(5), nullable=False),
     # These two fill the 768 characters that MySQL can index.
     sa.Column("workflow_id", sa.String(501), nullable=False),
     sa.Column("delay_node_id", sa.String(267), nullable=False),
     sa.Column("client_id", sa.BigInteger, nullable=False),
     sa.Column("next_module", sa.String(255), nullable=False),
     sa.Column("continuation_data", _LONG_TEXT, nullable=False),
-    sa.Column("status", sa.String(9), nullable=False),
+    sa.Column("status", sa.String(9), nullable=False, server_default="waiting"),
     sa.Column("created_at", Instant, nullable=False),
     sa.Column("scheduled_at", Instant, nullable=False),
     sa.Column("executed_at", Instant),
     sa.Column("closed_at", Instant),
+    # Why it failed or was cancelled. In an executed row, why the work after it is stalled.
     sa.Column("error_message", sa.Text),
+    # A delay that no task armed has no owner, run or task, and belongs to its target DAG.
+    sa.Column("owner", Json(Owner)),
     sa.Column("dag_id", sa.String(250), nullable=False),
     sa.Column("run_id", sa.String(250), nullable=False),
     sa.Column("task_id", sa.String(250), nullable=False),
     sa.Column("map_index", sa.Integer, nullable=False),
     sa.Column("team", sa.String(50)),
     sa.Column("delay_key", _KEY, key="key"),
-    sa.Column("delay_amount", sa.Double, nullable=False),
-    sa.Column("delay_unit", sa.String(7), nullable=False),
-    sa.Column("time_window", sa.Text),
-    # The try that owns the row. `tries` tells a retry from a clear by these seven.
-    sa.Column("ti_id", sa.String(36), nullable=False),
-    sa.Column("try_number", sa.Integer, nullable=False),
-    sa.Column("max_tries", sa.Integer, nullable=False),
-    sa.Column("clear_number", sa.Integer, nullable=False, server_default="0"),
-    sa.Column("run_after", Instant, nullable=False),
-    sa.Column("run_started_at", Instant),
+    sa.Column("options", Json(Options), nullable=False),
     sa.Column("task_ended_at", Instant),
-    # Set from a change until the task has followed it. It is polled, so no change can slip by.
-    sa.Column("changed_at", Instant),
-    # Cancels and signals that were sent after this reach the row. Empty in rows from 0.1.0.
-    sa.Column("triggered_at", Instant),
-    sa.Column("notice_id", sa.BigInteger),
-    # A hold that is older than a "Resume now" does not apply.
+    # Set from a change until the owner's task has seen it. It is polled, so no change can slip by.
+    sa.Column("unseen_since", Instant),
+    # A hold that is older than a "Resume now" does not apply, and nor does a throttle.
     sa.Column("resumed_at", Instant),
-    # The hold that took this due row out of its queue, or 0.
-    sa.Column("hold_id", sa.BigInteger, nullable=False, server_default="0"),
-    # For pauses alone.
-    sa.Column("on_signal", sa.String(255)),
+    # What took this due row out of its queue: a hold's id, or -1 for its throttle.
+    sa.Column("set_aside_by", sa.BigInteger, nullable=False, server_default="0"),
+    sa.Column("throttle", _KEY),
+    # When the keeper next looks whether it has expired or, once it has fired, whether its work has started.
+    sa.Column("review_at", Instant),
+    sa.Column("late_cancel", Json(LateCancel)),
+    # For pauses alone. `signalled_at` is set by the last signal that the pause needs.
+    sa.Column("signals_received", sa.Integer, nullable=False, server_default="0"),
     sa.Column("signalled_at", Instant),
-    sa.Column("signal_data", _LONG_TEXT),
     # For delayed runs alone.
     sa.Column("target_dag_id", sa.String(250)),
     sa.Column("token", sa.String(32)),
     sa.Column("lease_until", Instant),
-    sa.Column("failing_since", Instant),
-    # Why the row is to be cancelled, should the run that is being started not come to exist.
-    sa.Column("superseded", sa.Text),
-    # The time that `series` was last asked for. Empty in an operator's rows, and in withdrawn ones.
-    sa.Column("requested_at", Instant),
+    # The time that it was scheduled for by key. Empty in an operator's rows, and in withdrawn ones.
+    sa.Column("stated_at", Instant),
     sa.UniqueConstraint("workflow_id", "delay_node_id", name="unique_workflow_delay"),
+    _check("status", "status IN ('waiting', 'executed', 'error', 'cancelled')"),
+    _check("closed", "(status = 'waiting') = (closed_at IS NULL)"),
+    _check("executed", "status <> 'executed' OR executed_at IS NOT NULL"),
+    _check("kind", "kind = CASE WHEN target_dag_id IS NULL THEN 'pause' ELSE 'run' END"),
+    _check("token", "(token IS NULL) = (target_dag_id IS NULL)"),
+    _check("lease", "lease_until IS NULL OR (status = 'waiting' AND token IS NOT NULL)"),
     # Up to the id, each of these four gives an order. The rest lets a filter pass over rows unread.
     sa.Index(
         "ix_workflow_delays_by_status", *_BY_DEADLINE, "client_id", "dag_id", "target_dag_id", "resumed_at"
     ),
     sa.Index("ix_workflow_delays_by_dag", "dag_id", *_BY_DEADLINE, "client_id"),
-    sa.Index("ix_workflow_delays_by_key", "key", *_BY_DEADLINE, "client_id"),
+    sa.Index(
+        "ix_workflow_delays_by_key",
+        *("key", *_BY_DEADLINE, "client_id"),
+        # The other databases sort an empty key first.
+        postgresql_ops={"key": "NULLS FIRST"},
+    ),
+    _sparse_index("by_throttle", "throttle", *_BY_DEADLINE, "set_aside_by", "target_dag_id"),
     # A queue for each target and one for pauses, so that rows which cannot fire are in nobody's way.
     sa.Index(
         "ix_workflow_delays_queue",
-        "status",
-        "hold_id",
-        "target_dag_id",
-        "scheduled_at",
-        "id",
-        "client_id",
-        "dag_id",
+        *("status", "set_aside_by", "target_dag_id", "scheduled_at", "id", "client_id", "dag_id"),
     ),
-    sa.Index("ix_workflow_delays_marked", "changed_at"),
-    sa.Index("ix_workflow_delays_lease", "lease_until"),
+    sa.Index("ix_workflow_delays_run", "run_id"),
+    _sparse_index("marked", "unseen_since"),
+    _sparse_index("lease", "lease_until"),
+    _sparse_index("review", "review_at"),
 )
 
 history = _table(
@@ -138,13 +174,33 @@ history = _table(
     sa.Column("new_scheduled_at", Instant),
     sa.Column("target_dag_id", sa.String(250)),
     sa.Column("target_run_id", sa.String(250)),
-    sa.Column("request_id", sa.String(64)),
     sa.Index("ix_workflow_delays_history_delay", "delay_id"),
+)
+
+items = _table(
+    "workflow_delays_items",
+    sa.Column("list_name", sa.String(32), nullable=False),
+    sa.Column("sent_at", Instant, nullable=False),
+    sa.Column("item_data", _LONG_TEXT, nullable=False),
+    sa.Index("ix_workflow_delays_items_list", "list_name"),
+)
+
+receipts = sa.Table(
+    "workflow_delays_receipts",
+    metadata,
+    sa.Column("name", sa.String(32), primary_key=True),
+    sa.Column("part", sa.BigInteger, primary_key=True, autoincrement=False),
+    sa.Column("answer", _LONG_TEXT, nullable=False),
+    # Empty: for good.
+    sa.Column("kept_until", Instant),
+    sqlite_with_rowid=False,
+    **_MYSQL,
 )
 
 
 def _reach_and_sender() -> list[sa.Column[Any]]:
     return [
+        sa.Column("key_prefix", _KEY),
         sa.Column("dag_id", sa.String(250)),
         sa.Column("client_id", sa.BigInteger),
         # The sender's rights, as JSON. Empty: all.
@@ -155,24 +211,47 @@ def _reach_and_sender() -> list[sa.Column[Any]]:
     ]
 
 
-# Cancels and signals by key, kept for the delays that are armed later.
+# Cancels and signals, kept for the delays that are armed later.
 notices = _table(
     "workflow_delays_notices",
     sa.Column("action", sa.String(16), nullable=False),
+    # An empty text if the notice names no key.
     sa.Column("delay_key", _KEY, key="key", nullable=False),
     *_reach_and_sender(),
     sa.Column("workflow_id", sa.String(501)),
     sa.Column("signal_data", _LONG_TEXT),
-    sa.Index("ix_workflow_delays_notices_key", "key"),
+    sa.Index("ix_workflow_delays_notices_sent", "key", "created_at"),
 )
 
 holds = _table(
     "workflow_delays_holds",
-    sa.Column("key_prefix", _KEY),
     *_reach_and_sender(),
     sa.Column("ends_at", Instant, nullable=False),
     sa.Column("released_by", sa.Text),
+    # Set once it has ended and all its rows are back in their queues.
+    sa.Column("emptied_at", Instant),
     sa.Index("ix_workflow_delays_holds_end", "ends_at"),
+    sa.Index("ix_workflow_delays_holds_emptied", "emptied_at", "ends_at"),
+)
+
+throttles = _table(
+    "workflow_delays_throttles",
+    sa.Column("name", _KEY, nullable=False),
+    sa.Column("rate", Json(Rate), nullable=False),
+    # When the keeper next puts rows back into their queues. Empty while none is set aside.
+    sa.Column("next_turn_at", Instant),
+    sa.UniqueConstraint("name", name="unique_workflow_delays_throttle"),
+    sa.Index("ix_workflow_delays_throttles_turn", "next_turn_at"),
+)
+
+# Why the due runs of a target cannot start. The cause is empty once they can.
+obstacles = _table(
+    "workflow_delays_obstacles",
+    sa.Column("target_dag_id", sa.String(250), nullable=False),
+    sa.Column("cause", sa.String(8)),
+    sa.Column("reason", sa.Text),
+    sa.Column("since", Instant, nullable=False),
+    sa.UniqueConstraint("target_dag_id", name="unique_workflow_delays_obstacle"),
 )
 
 locks = _table(

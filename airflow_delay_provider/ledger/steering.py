@@ -1,154 +1,130 @@
-"""The actions, and debounce. Each returns the delays that it changed, and leaves the others alone."""
+"""The actions on locked rows. Each returns the delays that it changed, and leaves the others alone."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
 
-import sqlalchemy as sa
-
 from airflow_delay_provider.errors import InvalidWindow
-from airflow_delay_provider.ledger import delayed_runs, pauses, queries
-from airflow_delay_provider.ledger.bulk import among
-from airflow_delay_provider.ledger.database import Ledger, Transaction, transactional
-from airflow_delay_provider.ledger.filters import Filter
-from airflow_delay_provider.ledger.model import Delay, Status
-from airflow_delay_provider.ledger.schema import history
+from airflow_delay_provider.ledger.database import Transaction
+from airflow_delay_provider.ledger.filters import LONG_AGO
+from airflow_delay_provider.ledger.model import Delay, Request, Status
+from airflow_delay_provider.ledger.options import LateCancel
 from airflow_delay_provider.timing.amounts import MAX_SPAN
 from airflow_delay_provider.timing.deadline import reopening
 
-# A row that gets a new deadline is back in its queue, and its day of patience starts again.
-REQUEUED: dict[str, Any] = {"hold_id": 0, "failing_since": None, "error_message": None}
-
-
-def allowed(row: Delay) -> tuple[str, ...]:
-    """Return the actions that the row's phase allows."""
-    if row.target_dag_id:
-        return delayed_runs.ALLOWED[delayed_runs.phase(row)]
-    return tuple(
-        action for action in pauses.ALLOWED[pauses.phase(row)] if action != "signal" or row.on_signal
-    )
-
 
 def _allowing(action: str, rows: Iterable[Delay]) -> list[Delay]:
-    return [row for row in rows if action in allowed(row)]
+    return [row for row in rows if action in row.actions]
 
 
-def _marks(rows: Sequence[Delay], now: datetime) -> list[tuple[list[Delay], dict[str, Any]]]:
-    """Group rows with the mark to give them. A task instance's row gets one, for a try that is pending."""
-    of_series = [row for row in rows if row.requested_at]
-    return [([row for row in rows if not row.requested_at], {"changed_at": now}), (of_series, {})]
+def _marking(rows: Sequence[Delay], now: datetime, write: Callable[..., list[Delay]]) -> list[Delay]:
+    """Write to rows. An operator's row is marked, for its task or for a try of it that is pending."""
+    of_operators = [row for row in rows if row.owner and not row.stated_at]
+    others = [row for row in rows if not row.owner or row.stated_at]
+    return write(of_operators, unseen_since=now) + write(others)
 
 
-def _change(tx: Transaction, rows: Sequence[Delay], now: datetime, **values: Any) -> list[Delay]:
-    return [row for group, mark in _marks(rows, now) for row in tx.update(group, **mark, **values)]
+def move(
+    tx: Transaction, moves: Sequence[tuple[Delay, datetime]], now: datetime, keep_window: bool, **values: Any
+) -> list[Delay]:
+    """Give rows new deadlines, which puts them back into their queues."""
+    deadlines = {row.id: at for row, at in moves}
+
+    def own(row: Delay) -> dict[str, Any]:
+        at, options = deadlines[row.id], row.options
+        expiry = {"scheduled_at": at, "review_at": options.expires_after and at + options.expires_after}
+        return expiry | {
+            "options": options.but(time_window=None) if options.time_window and not keep_window else options
+        }
+
+    def write(rows: Sequence[Delay], **mark: Any) -> list[Delay]:
+        shared = {**values, **mark, "set_aside_by": 0, "error_message": None}
+        is_alike = len({deadlines[row.id] for row in rows}) == 1
+        if is_alike and not any(row.options.time_window or row.options.expires_after for row in rows):
+            return tx.update(rows, scheduled_at=deadlines[rows[0].id], **shared)
+        return tx.update_each([(row, shared | own(row)) for row in rows])
+
+    return _marking([row for row, _ in moves], now, write)
 
 
 def make_due(tx: Transaction, rows: Sequence[Delay], now: datetime, **values: Any) -> list[Delay]:
     """Make rows due whatever their window. One that is overdue keeps its place in the queue."""
-    values |= {**REQUEUED, "time_window": None}
-    overdue = _change(tx, [row for row in rows if row.scheduled_at <= now], now, **values)
-    coming = [row for row in rows if row.scheduled_at > now]
-    return overdue + _change(tx, coming, now, scheduled_at=now, **values)
+    return move(tx, [(row, min(row.scheduled_at, now)) for row in rows], now, keep_window=False, **values)
 
 
-@transactional
 def resume(
-    tx: Transaction, ids: Collection[int], now: datetime, actor: str, reason: str | None
+    tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str | None
 ) -> list[Delay]:
     """Make delays due now, in spite of holds. A delayed run that could not be started is tried again."""
-    rows = _allowing("resume", tx.lock(ids))
+    rows = _allowing("resume", rows)
     resumed = make_due(tx, rows, now, resumed_at=now, status=Status.WAITING.value, closed_at=None)
     tx.record("resumed", resumed, actor, now, reason, before=rows)
     return resumed
 
 
-def extended(row: Delay, by: timedelta) -> datetime:
-    """Return the row's deadline after an extension, which stays inside its window."""
-    deadline = row.scheduled_at + by
+def new_deadline(row: Delay, to: datetime | timedelta, now: datetime) -> datetime | None:
+    """Return where a reschedule takes the row, if that is within the next 100 years."""
+    deadline = to if isinstance(to, datetime) else in_window(row, row.scheduled_at + to)
+    return deadline if now < deadline <= now + MAX_SPAN else None
+
+
+def in_window(row: Delay | Request, moment: datetime) -> datetime:
+    """Return the first moment from ``moment`` on at which the row's window is open."""
     with suppress(InvalidWindow):
-        if row.time_window and (opening := reopening(row.time_window, deadline)):
+        if row.options.time_window and (opening := reopening(row.options.time_window, moment)):
             return opening[0]
-    return deadline
+    return moment
 
 
-def is_in_range(deadline: datetime, now: datetime) -> bool:
-    """Tell whether an extension may end at ``deadline``."""
-    return now < deadline <= now + MAX_SPAN
-
-
-@transactional
 def reschedule(
     tx: Transaction,
-    ids: Collection[int],
+    rows: Sequence[Delay],
     to: datetime | timedelta,
     now: datetime,
     actor: str,
     reason: str | None,
-    request_id: str | None = None,
 ) -> list[Delay]:
-    """Move deadlines to a moment, or extend them by a span. Each must end up within the next 100 years.
-
-    A row that an earlier request with this ``request_id`` moved is returned, and not moved again.
-    """
-    locked = tx.lock(ids)
-    done = sa.select(history.c.delay_id).where(
-        among(history.c.delay_id, ids), history.c.request_id == request_id
-    )
-    repeats = {row.delay_id for row in tx.read(done)} if request_id else set()
-    rows = [row for row in _allowing("reschedule", locked) if row.id not in repeats]
-    values = {**REQUEUED, "resumed_at": None}
-    if isinstance(to, timedelta):
-        moved = []
-        for group, mark in _marks(rows, now):
-            deadlines = [(row, at) for row in group if is_in_range(at := extended(row, to), now)]
-            moved += tx.update_each([(row, {"scheduled_at": at, **mark, **values}) for row, at in deadlines])
-    else:
-        # A time that a person states overrides the window.
-        moved = _change(tx, rows if to > now else [], now, scheduled_at=to, time_window=None, **values)
-    tx.record("moved", moved, actor, now, reason, before=rows, request_id=request_id)
-    return moved + [row for row in locked if row.id in repeats]
+    """Move deadlines to a moment, which overrides the window, or extend them by a span, which does not."""
+    moves = [(row, at) for row in _allowing("reschedule", rows) if (at := new_deadline(row, to, now))]
+    moved = move(tx, moves, now, keep_window=isinstance(to, timedelta), resumed_at=None)
+    tx.record("moved", moved, actor, now, reason, before=rows)
+    return moved
 
 
-@transactional
 def cancel(
-    tx: Transaction, ids: Collection[int], now: datetime, actor: str, reason: str | None
+    tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str | None
 ) -> list[Delay]:
-    return cancel_locked(tx, tx.lock(ids), now, actor, reason)
+    """Cancel rows. Those whose work is about to start are left for the keeper, with a late cancel."""
+    rows, late = _allowing("cancel", rows), LateCancel(actor=actor, reason=reason)
+    tx.update([row for row in rows if row.lease_until], late_cancel=late)
+    tx.update([row for row in rows if row.is_followed], late_cancel=late, review_at=LONG_AGO)
+    return close_cancelled(
+        tx, [r for r in rows if not r.lease_until and not r.is_followed], now, actor, reason
+    )
 
 
-def cancel_locked(
-    tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str | None, **values: Any
+def supersede(tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str) -> list[Delay]:
+    """Cancel waiting rows and take them out of their series, so that asking for their times arms again."""
+    late = LateCancel(actor=actor, reason=reason, supersedes=True)
+    tx.update([row for row in rows if row.lease_until and not row.late_cancel], late_cancel=late)
+    cancelled = close_cancelled(tx, [row for row in rows if not row.lease_until], now, actor, reason)
+    tx.update([row for row in cancelled if row.stated_at], stated_at=None)
+    return cancelled
+
+
+def close_cancelled(
+    tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str | None
 ) -> list[Delay]:
-    rows = _allowing("cancel", rows)
-    cancelled = []
-    for group, mark in _marks(rows, now):
-        cancelled += tx.close(group, Status.CANCELLED, now, error_message=reason, **mark, **values)
+    cancelled = _marking(
+        rows, now, lambda group, **mark: tx.close(group, Status.CANCELLED, now, error_message=reason, **mark)
+    )
     tx.record("cancelled", cancelled, actor, now, reason, before=rows)
     return cancelled
 
 
-def supersede(tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str) -> list[Delay]:
-    """Cancel waiting rows. One whose run is being started is cancelled if that comes to nothing."""
-    tx.update([row for row in rows if row.lease_until], superseded=reason)
-    return cancel_locked(tx, rows, now, actor, reason)
-
-
-def debounce(ledger: Ledger, delay: Delay, now: datetime) -> list[Delay]:
-    """Of the task's waiting delays with this key and client, cancel all but the newest run's.
-
-    Call it once ``delay`` is committed: of two that arm at once, at least one then sees the other.
-    """
-    rivals = Filter(status=Status.WAITING, key=delay.key, task_id=delay.task_id, client_id=delay.client_id)
-    ids = [row.id for row in queries.search(ledger, rivals) if row.dag_id == delay.dag_id]
-    return _keep_newest(ledger, ids, delay.key, now) if len(ids) > 1 else []
-
-
-@transactional
-def _keep_newest(tx: Transaction, ids: Collection[int], key: str | None, now: datetime) -> list[Delay]:
-    rows = [row for row in tx.lock(ids) if row.is_waiting and row.key == key]
-    if not rows:
-        return []
-    newest = max(rows, key=lambda row: (row.run_after, row.run_id))
-    older = [row for row in rows if row.run_id != newest.run_id]
-    return supersede(tx, older, now, "debounce", f"The newer run {newest.run_id} has the same key.")
+def fail(
+    tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, message: str, **values: Any
+) -> None:
+    failed = tx.close(rows, Status.ERROR, now, error_message=message, **values)
+    tx.record("failed", failed, actor, now, message, before=rows)

@@ -3,16 +3,20 @@
 import logging
 from collections import Counter, defaultdict
 
+import sqlalchemy as sa
+
 from airflow_delay_provider.errors import LedgerError
-from airflow_delay_provider.ledger import pauses, queries
+from airflow_delay_provider.ledger import obstacles, pauses, queries
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.delayed_runs import IS_HELD_BACK
-from airflow_delay_provider.ledger.filters import Filter
+from airflow_delay_provider.ledger.filters import IS_PAUSE, Filter
 from airflow_delay_provider.ledger.model import Delay
+from airflow_delay_provider.ledger.obstacles import Cause
+from airflow_delay_provider.ledger.schema import delays as table
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.runtime.metrics import report_backlog
 from airflow_delay_provider.service import firing
-from airflow_delay_provider.service.inputs import overdue_before, read_filter
+from airflow_delay_provider.service.filtering import overdue_before, resolve
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +50,13 @@ def reconcile() -> dict[str, int]:
             except Exception:
                 log.exception("Left the delays of %s in %s alone: their state is unknown.", task_id, dag_id)
                 counts["unknown"] += len(delays)
-    overdue = queries.count(ledger, read_filter(ledger, ledger.now(), status="overdue"), ~IS_HELD_BACK)
+    busy = [
+        dag_id
+        for dag_id, each in obstacles.current(ledger).items()
+        if each.cause in (Cause.PAUSED, Cause.FULL)
+    ]
+    is_unexplained = IS_PAUSE | sa.not_(among(table.c.target_dag_id, busy))
+    overdue = queries.count(ledger, resolve(ledger, {"status": "overdue"}), is_unexplained)
     report_backlog(waiting=queries.count(ledger, Filter(status="waiting")), overdue=overdue)
     log.info("Done: %s.", ", ".join(f"{count} {name}" for name, count in counts.items()))
     return dict(counts)

@@ -4,11 +4,12 @@ Nothing imports this at run time. A test holds it to the constructors' signature
 """
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime, timedelta
-from typing import Any, Required, TypedDict
+from datetime import datetime, time, timedelta
+from typing import Any, Literal, Required, TypedDict
 
 from airflow.sdk import DAG, TaskGroup, XComArg
 
+from airflow_delay_provider.flow import Debounce, Throttle
 from airflow_delay_provider.runtime.operator import AbstractOperator
 from airflow_delay_provider.timing.window import Window
 from airflow_delay_provider.values import Moment
@@ -81,6 +82,7 @@ class DelayArguments(TaskArguments, total=False):
     delay_unit: str | XComArg | None
     duration: timedelta | str | XComArg | None
     until: Moment | XComArg | None
+    time_of_day: time | str | XComArg | None
     if_past: str | XComArg
     window: Window | Mapping[str, Any] | XComArg | None
     business_time: bool
@@ -88,7 +90,11 @@ class DelayArguments(TaskArguments, total=False):
     data: Any
     client_id: int | str | XComArg | None
     key: str | int | XComArg | None
-    debounce: bool
+    debounce: Debounce | bool | XComArg | None
+    if_waiting: Literal["add", "replace", "keep"] | XComArg | None
+    throttle: Throttle | XComArg | None
+    expires_after: timedelta | str | XComArg | None
+    lookback: timedelta | str | XComArg | None
 
 
 class PartialArguments(DelayArguments, total=False):
@@ -96,4 +102,5 @@ class PartialArguments(DelayArguments, total=False):
 
     next_module: str | AbstractOperator | XComArg | None
     on_signal: str | AbstractOperator | XComArg | None
+    signals: int | str | XComArg | None
     trigger_dag_id: str | XComArg

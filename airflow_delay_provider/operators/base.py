@@ -1,14 +1,16 @@
 """The arguments that both operators share, and their checks at parse time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from datetime import timedelta
+from datetime import time, timedelta
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from airflow.sdk import Context, XComArg
 
+from airflow_delay_provider import flow
 from airflow_delay_provider.errors import InvalidArgument
+from airflow_delay_provider.flow import Debounce, Throttle
 from airflow_delay_provider.runtime.operator import LenientRendering, Output, ResolveMixin, partial
 from airflow_delay_provider.timing.days_off import without_calendars
 from airflow_delay_provider.timing.deadline import TimeRules, check
@@ -17,6 +19,8 @@ from airflow_delay_provider.values import Moment, encode_data, parse_client_id, 
 
 if TYPE_CHECKING:
     from airflow_delay_provider.operators.arguments import PartialArguments
+
+_COMPOUNDS = (Window, Debounce, Throttle)
 
 
 def is_literal(value: object) -> bool:
@@ -35,11 +39,16 @@ def time_rules(arguments: Mapping[str, Any]) -> TimeRules:
     return TimeRules(**{field.name: arguments.get(field.name, field.default) for field in fields(TimeRules)})
 
 
-def read_key(arguments: Mapping[str, Any]) -> str | None:
-    key, debounce = arguments.get("key"), arguments.get("debounce", False)
-    if not isinstance(debounce, bool):
-        raise InvalidArgument(f"debounce is {debounce!r:.60}. Pass True or False.")
-    return parse_shared_key(key) if debounce or arguments.get("on_signal") is not None else parse_key(key)
+def read_flow(arguments: Mapping[str, Any], is_known: Callable[[object], bool] = lambda _: True) -> flow.Flow:
+    found = flow.read(arguments, "add", is_known)
+    if found.signals > 1 and arguments.get("on_signal") is None:
+        raise InvalidArgument("signals needs on_signal. Name the task that runs once they have come.")
+    return found
+
+
+def read_key(arguments: Mapping[str, Any], wanted: flow.Flow) -> str | None:
+    is_shared = wanted.if_waiting != "add" or arguments.get("on_signal") is not None
+    return (parse_shared_key if is_shared else parse_key)(arguments.get("key"))
 
 
 def _with_own_limits(arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -52,20 +61,21 @@ def _with_own_limits(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {**limits, **pace, **arguments}
 
 
-def _check_literals(arguments: Mapping[str, Any]) -> None:
+def check_literals(arguments: Mapping[str, Any]) -> None:
+    wanted = read_flow(arguments, is_literal)
     check(time_rules(arguments), is_literal)
     if is_literal(data := arguments.get("data")):
         encode_data(data)
     if is_literal(arguments.get("key")):
-        read_key(arguments)
+        read_key(arguments, wanted)
     if (client_id := arguments.get("client_id")) is not None and is_literal(client_id):
         parse_client_id(client_id)
 
 
 def _with_stand_ins(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Add a template for each needed argument that ``expand()`` may still bring."""
-    needed = ["key"]
-    if arguments.get("duration") is None and arguments.get("until") is None:
+    needed = ["key", *(["on_signal"] if arguments.get("signals") else [])]
+    if all(arguments.get(name) is None for name in ("duration", "until")):
         needed += ["delay_amount", "delay_unit"]
     if arguments.get("business_time"):
         needed.append("window")
@@ -73,12 +83,15 @@ def _with_stand_ins(arguments: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class BaseDelayOperator(LenientRendering):
-    """A task that arms one delay. Give exactly one of ``delay_amount``, ``duration`` and ``until``.
+    """A task that arms one delay. Give one of ``delay_amount``, ``duration`` and ``until``.
+
+    With a ``time_of_day`` or a ``throttle``, all three may be left out.
 
     :param delay_amount: A positive number, counted from the moment that the task first runs.
     :param delay_unit: ``seconds``, ``minutes``, ``hours`` or ``days``.
     :param duration: A ``timedelta``, or text such as ``90m``, ``3 days`` or ``PT90M``.
     :param until: A datetime, a date, a Unix time, or text such as ``2031-03-04 09:00 Europe/Madrid``.
+    :param time_of_day: A wall time such as ``09:00`` or ``9am Europe/Madrid``, at which the wait ends.
     :param if_past: ``fail`` or ``continue``, when ``until`` has passed.
     :param window: The deadline moves on to this window's first open moment.
     :param business_time: Count only the time during which the window is open.
@@ -87,6 +100,12 @@ class BaseDelayOperator(LenientRendering):
     :param client_id: The tenant. Default: ``[delay] client_id``.
     :param key: A business key by which others find this delay.
     :param debounce: Of this task's waiting delays with one key and client, only the newest run's goes on.
+        ``True``, or a ``Debounce`` with a cap or a digest.
+    :param if_waiting: ``add`` by default. ``replace`` is ``debounce=True``. With ``keep`` the delay is
+        cancelled while an earlier run of this DAG, which has armed the same key, is still running.
+    :param throttle: A ``Throttle``, in which the delay takes its turn once it is due.
+    :param expires_after: Cancel the delay if the work after it has not started this long after the deadline.
+    :param lookback: Cancels and signals of up to this long before the run was triggered also reach the delay.
     """
 
     template_fields: Sequence[str] = (
@@ -94,15 +113,21 @@ class BaseDelayOperator(LenientRendering):
         "delay_unit",
         "duration",
         "until",
+        "time_of_day",
         "if_past",
         "window",
         "jitter",
         "data",
         "client_id",
         "key",
+        "debounce",
+        "if_waiting",
+        "throttle",
+        "expires_after",
+        "lookback",
     )
     # An armed delay needs none of its templates, but Airflow renders them at every launch.
-    lenient_fields = (*template_fields, "next_module", "on_signal", "trigger_dag_id")
+    lenient_fields = (*template_fields, "next_module", "on_signal", "signals", "trigger_dag_id")
     template_fields_renderers = {"data": "json"}  # noqa: RUF012
     ui_color = "#fdebc8"
 
@@ -113,6 +138,7 @@ class BaseDelayOperator(LenientRendering):
         delay_unit: str | XComArg | None = None,
         duration: timedelta | str | XComArg | None = None,
         until: Moment | XComArg | None = None,
+        time_of_day: time | str | XComArg | None = None,
         if_past: str | XComArg = "fail",
         window: Window | Mapping[str, Any] | XComArg | None = None,
         business_time: bool = False,
@@ -120,7 +146,11 @@ class BaseDelayOperator(LenientRendering):
         data: Any = None,
         client_id: int | str | XComArg | None = None,
         key: str | int | XComArg | None = None,
-        debounce: bool = False,
+        debounce: Debounce | bool | XComArg | None = None,
+        if_waiting: Literal["add", "replace", "keep"] | XComArg | None = None,
+        throttle: Throttle | XComArg | None = None,
+        expires_after: timedelta | str | XComArg | None = None,
+        lookback: timedelta | str | XComArg | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**_with_own_limits(kwargs))
@@ -128,6 +158,7 @@ class BaseDelayOperator(LenientRendering):
         self.delay_unit = delay_unit
         self.duration = duration
         self.until = until
+        self.time_of_day = time_of_day
         self.if_past = if_past
         self.window = window
         self.business_time = business_time
@@ -136,15 +167,20 @@ class BaseDelayOperator(LenientRendering):
         self.client_id = client_id
         self.key = key
         self.debounce = debounce
+        self.if_waiting = if_waiting
+        self.throttle = throttle
+        self.expires_after = expires_after
+        self.lookback = lookback
         # A mapped task is built on the worker, where an error from the constructor would be retried.
         if not self.is_mapped_instance:
-            _check_literals(vars(self))
-            if isinstance(window, Window):
-                XComArg.apply_upstream_relationship(self, vars(window))
+            check_literals(vars(self))
+            for value in (window, debounce, throttle):
+                if isinstance(value, _COMPOUNDS):
+                    XComArg.apply_upstream_relationship(self, vars(value))
 
     @classmethod
     def partial(cls, **kwargs: "Unpack[PartialArguments]") -> Any:
-        _check_literals(_with_stand_ins(kwargs))
+        check_literals(_with_stand_ins(kwargs))
         return partial(cls, **_with_own_limits(kwargs))
 
     @property
@@ -177,7 +213,7 @@ class BaseDelayOperator(LenientRendering):
             and not content.endswith(tuple(self.template_ext))
         ):
             return content
-        # Airflow would render a nested object in place, and tasks can share one Window.
-        if isinstance(content, Window):
-            return Window(**super().render_template(dict(vars(content)), context, *args, **kwargs))
+        # Airflow would render a nested object in place, and tasks can share one.
+        if isinstance(content, _COMPOUNDS):
+            return type(content)(**super().render_template(dict(vars(content)), context, *args, **kwargs))
         return super().render_template(content, context, *args, **kwargs)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from airflow.sdk import Context, XComArg
 
-from airflow_delay_provider.operators.base import BaseDelayOperator, is_literal, read_key
+from airflow_delay_provider.operators.base import BaseDelayOperator, check_literals
 from airflow_delay_provider.operators.branches import BRANCHES, BranchingDelay
 from airflow_delay_provider.runtime.operator import AbstractOperator
 
@@ -26,22 +26,25 @@ class DelayOperator(BranchingDelay):
         skipped. Default: all continue.
     :param on_signal: The direct downstream task, or its id, that continues if a signal for ``key`` comes
         first. The others are then skipped. At the deadline it is skipped, unless it is ``next_module``.
+    :param signals: How many signals take the ``on_signal`` branch, from 1, the default, to 100.
     """
 
-    template_fields: Sequence[str] = (*BaseDelayOperator.template_fields, *BRANCHES)
+    template_fields: Sequence[str] = (*BaseDelayOperator.template_fields, *BRANCHES, "signals")
 
     def __init__(
         self,
         *,
         next_module: str | AbstractOperator | XComArg | None = None,
         on_signal: str | AbstractOperator | XComArg | None = None,
+        signals: int | str | XComArg | None = None,
         **kwargs: "Unpack[DelayArguments]",
     ) -> None:
         super().__init__(**kwargs)
         self.next_module = _as_id(next_module)
         self.on_signal = _as_id(on_signal)
-        if on_signal is not None and not self.is_mapped_instance and is_literal(self.key):
-            read_key(vars(self))
+        self.signals = signals
+        if (on_signal is not None or signals is not None) and not self.is_mapped_instance:
+            check_literals(vars(self))
 
     @classmethod
     def partial(cls, **kwargs: "Unpack[PartialArguments]") -> Any:

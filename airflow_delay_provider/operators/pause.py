@@ -19,7 +19,8 @@ from airflow_delay_provider.errors import (
 )
 from airflow_delay_provider.ledger import holds, pauses, queries
 from airflow_delay_provider.ledger.firing import Claim
-from airflow_delay_provider.ledger.model import Delay, Status, iso, utcnow
+from airflow_delay_provider.ledger.model import THROTTLE, Delay, Status, iso, utcnow
+from airflow_delay_provider.ledger.reach import Index
 from airflow_delay_provider.operators import launch, sharing, skipping
 from airflow_delay_provider.operators.branches import BranchingDelay, is_made_late
 from airflow_delay_provider.runtime import supervisor, task_metrics
@@ -106,16 +107,24 @@ class Pause:
             is_due = delay.is_waiting and delay.scheduled_at <= now
             if is_due:
                 firing.fire(open_ledger(), [Claim.of(delay)], now)
-            if is_due or (delay.changed_at and delay.status != Status.EXECUTED):
+            if is_due or (delay.unseen_since and delay.status != Status.EXECUTED):
                 delay = self._read()
-            hold = holds.holding(delay, holds.active(open_ledger(), now)) if delay.hold_id else None
-            signal = queries.signal_of(open_ledger(), delay)
+            hold = (
+                holds.holding(delay, Index(holds.active(open_ledger(), now)))
+                if delay.set_aside_by > 0
+                else None
+            )
+            output = (
+                queries.output_of(open_ledger(), delay, data) if delay.status == Status.EXECUTED else None
+            )
         if hold:
             self.log.info("Delay %d is held by hold %d until %s.", delay.id, hold.id, iso(hold.ends_at))
+        elif delay.is_waiting and delay.set_aside_by == THROTTLE:
+            self.log.info("Delay %d waits for its turn in the throttle %r.", delay.id, delay.throttle)
         if delay.is_waiting:
             return self._wait(delay, data, now, hold.ends_at if hold else delay.scheduled_at, trigger_failed)
-        if delay.status == Status.EXECUTED:
-            return self._succeed(delay, data, signal, now)
+        if output is not None:
+            return self._succeed(delay, data, output, now)
         if delay.status == Status.CANCELLED:
             return self._skip(delay)
         raise DelayConflict(f"delay {delay.id} has ended as an error: {delay.error_message} Clear the task.")
@@ -149,7 +158,7 @@ class Pause:
             # This also holds for a task that a person marks as succeeded.
             skipping.announce(self.operator, self.attempt, own.refused | own.skipped.difference(shared))
         has_skips_left = shared or (own and own.skipped and delay.map_index >= 0)
-        if has_skips_left or delay.signalled_at or needs_worker(self.operator) or supervisor.is_inline():
+        if has_skips_left or delay.has_items or needs_worker(self.operator) or supervisor.is_inline():
             return False
         if self.operator.do_xcom_push:
             self.ti.xcom_push("return_value", output := delay.output(data))
@@ -218,8 +227,8 @@ class Pause:
         # The scheduler misses an announcement from a mapped task or group.
         supervisor.skip_tasks(skipping.instances(operator, attempt, alone) + together)
 
-    def _succeed(self, delay: Delay, data: str, signal: str | None, now: datetime) -> Result:
-        if signal is None:
+    def _succeed(self, delay: Delay, data: str, output: dict[str, Any], now: datetime) -> Result:
+        if not delay.signalled_at:
             self.log.info("Delay %d reached its deadline, %s.", delay.id, iso(delay.scheduled_at))
         else:
             self.log.info("Delay %d got a signal.", delay.id)
@@ -227,7 +236,7 @@ class Pause:
             self._wait_for_scheduler(delay, now)
         self._branch(delay, own, set())
         self.ti.xcom_push("delay", delay.waiting_output(data))
-        launch.push_fields(self.operator, self.context, output := delay.output(data, signal))
+        launch.push_fields(self.operator, self.context, output)
         return output
 
     def _skip(self, delay: Delay) -> Result:

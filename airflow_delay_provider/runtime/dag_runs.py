@@ -3,6 +3,7 @@
 import re
 import time
 from collections.abc import Collection
+from datetime import datetime
 from typing import Any
 
 import sqlalchemy as sa
@@ -10,6 +11,7 @@ from airflow.models.dagrun import DagRun
 from airflow.utils.state import DagRunState
 from airflow.utils.types import DagRunTriggeredByType, DagRunType
 
+from airflow_delay_provider import settings
 from airflow_delay_provider.errors import RunRefused
 from airflow_delay_provider.ledger.model import Delay, utcnow
 from airflow_delay_provider.runtime import database
@@ -31,6 +33,15 @@ def find_target(dag_id: str) -> database.Dag | None:
 def queued(dag_id: str) -> int:
     query = sa.select(sa.func.count(DagRun.id)).where(DagRun.dag_id == dag_id, DagRun.state == "queued")
     return int(database.read(query)[0][0])
+
+
+def oldest_live() -> datetime | None:
+    """Return when the oldest run that has not ended was triggered, or a little before."""
+    live = DagRun.state.in_(["queued", "running"]) & (DagRun.dag_id != settings.MONITOR_DAG_ID)
+    # The run_after of a backfill's run lies far back, in the interval that it makes up for.
+    columns = sa.case((DagRun.backfill_id.is_(None), DagRun.run_after)), DagRun.queued_at, DagRun.start_date
+    found = database.read(sa.select(*map(sa.func.min, columns)).where(live))[0]
+    return min(filter(None, found), default=None)
 
 
 def existing(runs: Collection[tuple[str | None, str | None]]) -> set[tuple[str, str]]:

@@ -137,4 +137,5 @@ def teams_that_tasks_know() -> dict[str, str]:
     """Return the DAGs that have a team. Before Airflow 3.3 no task is told its team, so none counts."""
     from airflow.sdk.api.datamodels._generated import DagRun
 
-    return {dag_id: team for dag_id, team in teams().items() if team and "team_name" in DagRun.model_fields}
+    has_teams = conf.getboolean("core", "multi_team", fallback=False) and "team_name" in DagRun.model_fields
+    return {dag_id: team for dag_id, team in teams().items() if team} if has_teams else {}

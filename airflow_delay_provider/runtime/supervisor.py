@@ -100,6 +100,12 @@ def take_back_output(attempt: Attempt, fields: Collection[str] = ()) -> None:
         XCom.delete(key=key, **_own(attempt))
 
 
+def is_any_run_live(dag_id: str, run_ids: Collection[str]) -> bool:
+    return bool(
+        _send(comms.GetDRCount(dag_id=dag_id, run_ids=list(run_ids), states=["queued", "running"])).count
+    )
+
+
 def dag_exists(dag_id: str) -> bool:
     try:
         _send(comms.GetDag(dag_id=dag_id))

@@ -1,165 +1,129 @@
-"""Resume, reschedule, cancel and signal, on one delay or on millions, and holds."""
+"""Resume, reschedule, cancel and signal, on one delay or on millions.
+
+An action is a first step, which remembers a cancel or a signal, and then a step for each batch of matches, in
+the order of their ids. With a ticket each step leaves a receipt, so a repeat takes only the missing steps.
+"""
 
 import logging
 import time
-from collections import Counter
+from bisect import bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
+from functools import partial
+from itertools import count
+from typing import Any
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.errors import (
-    DelayConflict,
-    Forbidden,
-    HoldNotFound,
-    InvalidArgument,
-    InvalidExecutionTime,
-)
-from airflow_delay_provider.ledger import holds, notices, queries, steering
-from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger
-from airflow_delay_provider.ledger.filters import (
-    EVERYTHING,
-    IS_PAUSE,
-    Condition,
-    Filter,
-    Hold,
-    Scope,
-    unindexed,
-)
+from airflow_delay_provider import commands
+from airflow_delay_provider.commands import Given
+from airflow_delay_provider.errors import DelayConflict, Forbidden, InvalidArgument, InvalidExecutionTime
+from airflow_delay_provider.ledger import locks, notices, queries, receipts, steering
+from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger, Source, Transaction, batched
+from airflow_delay_provider.ledger.filters import IS_PAUSE, Filter, Scope, is_set, unindexed
 from airflow_delay_provider.ledger.model import Delay, Status, iso, utcnow
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays
 from airflow_delay_provider.runtime.supervisor import GONE
-from airflow_delay_provider.service import firing
-from airflow_delay_provider.service.inputs import read_request_id, read_text
-from airflow_delay_provider.values import parse_client_id, parse_dag_id, parse_reason
+from airflow_delay_provider.service import callers, filtering, firing
+from airflow_delay_provider.service.callers import Caller
 
 log = logging.getLogger(__name__)
 
-# A batch of runs is started within this time, unless its keeper has died.
-_PATIENCE_SECONDS = 2.0
-
-
-@dataclass(frozen=True)
-class Caller:
-    """Who acts.
-
-    :param scope: The delays that the caller may steer.
-    :param workflow_id: The run, if the caller is a task.
-    """
-
-    actor: str
-    scope: Scope = EVERYTHING
-    workflow_id: str | None = None
-
-
-@dataclass(frozen=True)
-class Order:
-    """What to do.
-
-    :param action: ``resume``, ``reschedule``, ``cancel`` or ``signal``.
-    :param to: For ``reschedule``, the new deadline or the length of an extension.
-    :param request_id: For ``reschedule``. A repeat with the same id moves no delay twice.
-    :param signal_data: For ``signal``, as JSON text.
-    """
-
-    action: str
-    reason: str | None = None
-    to: datetime | timedelta | None = None
-    request_id: str | None = None
-    signal_data: str | None = None
+# How long to wait for the keeper to say whether work has started, while it says nothing at all.
+_PATIENCE_SECONDS = 5.0
+_REMEMBERED = {"key", "key_prefix", "dag_id", "client_id"}
+Step = dict[str, Any]
 
 
 @dataclass
-class Outcome:
-    """What came of an order.
+class Report:
+    """What came of an action.
 
     :param changed: The delays that changed, or on a dry run would.
     :param missed: How many matches did not change, by cause: a status that the delay has ended in,
         ``starting``, ``signalled``, ``resumed``, ``out_of_range``, ``forbidden`` or ``not_found``.
     :param missed_ids: The cause for each of the first 500 of those.
     :param remembered: Whether it also reaches delays that earlier runs arm later.
+    :param repeat: Whether the request had come before.
+    :param has_worked: Whether this call has taken a step, as a repeat does only if the first was cut short.
+    :param to: For a reschedule, the new deadline or the length of the extension.
     """
 
     changed: Selection
     missed: Counter[str] = field(default_factory=Counter)
     missed_ids: dict[int, str] = field(default_factory=dict)
     remembered: bool = False
+    repeat: bool = False
+    has_worked: bool = False
+    to: datetime | timedelta | None = None
 
-    def miss(self, delay_id: int, cause: str) -> None:
-        self.missed[cause] += 1
-        if len(self.missed_ids) < BATCH_SIZE:
-            self.missed_ids[delay_id] = cause
+    def miss(self, cause: str, ids: Sequence[int]) -> None:
+        self.missed.update([cause] * len(ids))
+        self.missed_ids |= dict.fromkeys(ids[: BATCH_SIZE - len(self.missed_ids)], cause)
 
 
 def _cause(row: Delay, action: str) -> str:
     if not row.is_waiting:
         return row.status
-    if action in steering.allowed(row):
+    if action in row.actions:
         return "out_of_range" if action == "reschedule" else "signalled"
-    return "starting" if row.lease_until else "signalled" if row.signalled_at else "resumed"
+    return "signalled" if row.signalled_at else "resumed"
 
 
-def _only(where: Filter, *names: str) -> bool:
-    """Tell whether nothing but the named fields narrows the filter."""
-    return replace(where, scope=EVERYTHING, **dict.fromkeys(names)) == Filter()  # type: ignore[arg-type]
-
-
-def _check(order: Order, where: Filter, every: bool, now: datetime) -> None:
-    if order.action == "signal" and (where.key is None or not _only(where, "key", "dag_id", "client_id")):
-        raise InvalidArgument("a signal needs a key, which only dag_id and client_id can narrow.")
+def _check(given: Given, where: Filter) -> None:
     # Only waiting delays are steered, so that status selects nothing.
-    if every and where.held is None and _only(where, *(["status"] if where.status == Status.WAITING else [])):
+    if "all" in given and not where.named - ({"status"} if where.status == Status.WAITING else set()):
         raise InvalidArgument("all needs a filter, such as client_id, dag_id or key_prefix.")
-    if not every and where.ids is None and where.key is None:
+    if "all" not in given and where.ids is None and where.key is None:
         raise InvalidArgument(
             "give either a delay's id, or a key. To act on every match of a filter, pass all."
         )
-    if isinstance(order.to, datetime) and order.to <= now:
-        raise InvalidExecutionTime(
-            f"the new deadline {iso(order.to)} has passed. Choose a later one, or resume the delay now."
-        )
 
 
-def _remember(ledger: Ledger, order: Order, where: Filter, caller: Caller) -> notices.Notice | None:
-    is_by_key = where.status in (None, Status.WAITING) and _only(
-        where, "status", "key", "dag_id", "client_id"
-    )
-    if (
-        order.action not in ("cancel", "signal")
-        or not where.key
-        or not is_by_key
-        or caller.scope.dags == frozenset()
-    ):
-        return None
+def _begin(source: Source, action: str, given: Given, where: Filter, caller: Caller, now: datetime) -> Step:
+    if action == "reschedule":
+        if isinstance(to := commands.deadline(given, now), timedelta):
+            return {"by": to // receipts.MICROSECOND}
+        if to <= now:
+            raise InvalidExecutionTime(
+                f"the new deadline {iso(to)} has passed. Choose a later one, or resume the delay now."
+            )
+        return {"to": to.isoformat()}
+    named = where.named - ({"status"} if where.status == Status.WAITING else set())
+    if action == "resume" or "dry_run" in given or named - _REMEMBERED or caller.scope.dags == frozenset():
+        return {}
     notice = notices.Notice(
-        action=order.action,
-        key=where.key,
+        action=action,
+        key=where.key or "",
         actor=caller.actor,
         # Not the ledger's clock: this is compared with the times that Airflow gives its runs.
         created_at=utcnow(),
-        reason=order.reason,
+        reason=given.get("reason"),
+        key_prefix=where.key_prefix,
         dag_id=where.dag_id,
         client_id=where.client_id,
         scope=caller.scope.dump(),
-        workflow_id=caller.workflow_id,
+        workflow_id=caller.attempt.workflow_id if caller.attempt else None,
     )
-    return notices.remember(ledger, notice, order.signal_data)
+    return {
+        "notice": notices.remember(source, notice, given.get("data", "{}") if action == "signal" else None).id
+    }
 
 
-def _candidates(order: Order, where: Filter, notice: notices.Notice | None) -> list[Condition]:
-    found = where.conditions()
-    if order.action == "signal":
-        found.append(delays.c.on_signal.is_not(None))
-    if where.status is None and where.ids is None:
-        status = where.column("status")
-        is_open = status == Status.WAITING.value
-        if order.action == "cancel":
-            is_open = sa.or_(is_open, (status == Status.ERROR.value) & ~IS_PAUSE)
-        # A task that has just armed may have found the notice first.
-        found.append(is_open | (delays.c.notice_id == notice.id) if notice else is_open)
-    return found
+def _matches(ledger: Ledger, action: str, where: Filter) -> Selection:
+    """Unless the filter names ids or a status, select only the rows that the action could change."""
+    query, status = sa.select(delays.c.id).where(*where.conditions()), where.column("status")
+    if where.named & {"ids", "status", "state"}:
+        return Selection.in_order_of_ids(ledger, query)
+    if action != "cancel":
+        takes_it = IS_PAUSE if action == "signal" else sa.true()
+        return Selection.in_order_of_ids(ledger, query.where(status == "waiting", takes_it))
+    is_open = (status == "waiting") | ((status == "error") & ~IS_PAUSE)
+    is_followed = is_set(delays.c.review_at) & (unindexed(delays.c.status) == "executed")
+    return Selection.in_order_of_ids(ledger, query.where(is_open), query.where(is_followed))
 
 
 def _close_ended(ledger: Ledger, ids: Sequence[int], now: datetime) -> None:
@@ -176,90 +140,150 @@ def _close_ended(ledger: Ledger, ids: Sequence[int], now: datetime) -> None:
     firing.close_ended(ledger, [row for row in pauses if states[row.id] != GONE], states, now, "airflow")
 
 
-def _await_starts(ledger: Ledger, ids: list[int]) -> list[int]:
-    """Give runs that are being started a moment. Return the ids of those that still are."""
-    end = time.monotonic() + _PATIENCE_SECONDS
-    while (
-        ids := [row.id for row in queries.get_many(ledger, ids) if row.lease_until]
-    ) and time.monotonic() < end:
-        time.sleep(0.05)
-    return ids
+def await_keeper(ledger: Ledger, ids: Sequence[int]) -> list[int]:
+    """Give the keeper time to settle leases and late cancels. Return the ids of the rows that it has not."""
+    left, end = list(ids), time.monotonic() + _PATIENCE_SECONDS
+    is_unsettled = delays.c.lease_until.is_not(None) | delays.c.late_cancel.is_not(None)
+    while left:
+        still = [row.id for row in queries.get_many(ledger, left, is_unsettled)]
+        if len(still) < len(left):
+            left, end = still, time.monotonic() + _PATIENCE_SECONDS
+        elif time.monotonic() > end or not locks.is_kept(ledger):
+            break
+        else:
+            time.sleep(0.05)
+    return left
 
 
-def _would_change(order: Order, row: Delay, now: datetime) -> bool:
-    if isinstance(order.to, timedelta) and not steering.is_in_range(steering.extended(row, order.to), now):
-        return False
-    return order.action in steering.allowed(row)
+@dataclass
+class _Action:
+    name: str
+    given: Given
+    caller: Caller
+    to: datetime | timedelta | None
+    notice_id: int | None
 
+    def _change(self, tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
+        by = self.caller.actor, self.given.get("reason")
+        if self.to is not None:
+            return steering.reschedule(tx, rows, self.to, now, *by)
+        if self.name == "signal":
+            return notices.deliver_signal(tx, rows, self.notice_id, now) if self.notice_id else []
+        return (steering.cancel if self.name == "cancel" else steering.resume)(tx, rows, now, *by)
 
-def _carry_out(
-    ledger: Ledger, order: Order, ids: Sequence[int], caller: Caller, notice: notices.Notice | None
-) -> list[Delay]:
-    now = ledger.now()
-    if notice:
-        return notices.deliver(ledger, ids, notice, now)
-    if order.to is not None:
-        return steering.reschedule(ledger, ids, order.to, now, caller.actor, order.reason, order.request_id)
-    action = steering.cancel if order.action == "cancel" else steering.resume
-    return action(ledger, ids, now, caller.actor, order.reason)
+    def _would_change(self, row: Delay, now: datetime) -> bool:
+        return self.name in row.actions and (
+            self.to is None or bool(steering.new_deadline(row, self.to, now))
+        )
+
+    def step(self, source: Source, ids: Sequence[int], now: datetime, was_pending: bool) -> Step:
+        """Act on a batch, or outside a transaction only count. Rows for the keeper to settle are pending."""
+        rows = source.lock(ids) if isinstance(source, Transaction) else queries.get_many(source, ids)
+        # A signal passes by the delays that wait for none.
+        rows = [row for row in rows if self.name != "signal" or row.on_signal]
+        own = [row for row in rows if self.caller.scope.covers(row)]
+        if isinstance(source, Transaction):
+            changed = {row.id for row in self._change(source, own, now)}
+        else:
+            changed = {row.id for row in own if self._would_change(row, now)}
+        if was_pending and self.name == "cancel":
+            changed |= {row.id for row in own if row.status == Status.CANCELLED}
+        missed, pending = defaultdict(list), []
+        for row in (row for row in rows if row.id not in changed):
+            if not self.caller.scope.covers(row):
+                missed["forbidden"].append(row.id)
+            elif row.lease_until or (row.is_followed and self.name == "cancel"):
+                pending.append(row.id)
+            else:
+                missed[_cause(row, self.name)].append(row.id)
+        return {"changed": sorted(changed), "missed": missed, "pending": pending}
 
 
 def steer(
     ledger: Ledger,
-    order: Order,
-    where: Filter,
+    name: str,
+    given: Given,
     caller: Caller,
-    *,
-    every: bool = False,
-    dry_run: bool = False,
+    sees: Scope | None = None,
     progress: Callable[[int, int], None] | None = None,
-) -> Outcome:
-    """Carry out an order on what matches now, a batch at a time. The filter's scope is what the caller sees.
+) -> Report:
+    """Carry out ``resume``, ``reschedule``, ``cancel`` or ``signal`` on what matches now.
 
-    :param every: Allows a filter that names neither ids nor a key.
+    :param sees: The delays that the caller may see. Default: those that it may steer.
     :param progress: Told after each batch how many matches are done, and how many there are.
     """
-    order = replace(order, reason=parse_reason(order.reason), request_id=read_request_id(order.request_id))
-    now = ledger.now()
-    _check(order, where, every, now)
-    notice = None if dry_run else _remember(ledger, order, where, caller)
-    matches = Selection.where(ledger, *_candidates(order, where, notice))
-    outcome, done = Outcome(Selection(ledger), remembered=notice is not None), 0
-    for delay_id in where.ids or ():
-        if not matches.has(delay_id):
-            outcome.miss(delay_id, "not_found")
-    for batch in matches.id_batches():
-        ids = queries.within(ledger, batch, caller.scope)
-        if dry_run:
-            changed = {row.id for row in queries.get_many(ledger, ids) if _would_change(order, row, now)}
-        else:
-            _close_ended(ledger, ids, now)
-            changed = {row.id for row in _carry_out(ledger, order, ids, caller, notice)}
-            rest = queries.get_many(ledger, [each for each in ids if each not in changed])
-            if again := [row.id for row in rest if row.is_waiting and row.target_dag_id]:
-                _await_starts(ledger, again)
-                changed |= {row.id for row in _carry_out(ledger, order, again, caller, notice)}
-        outcome.changed.add(each for each in batch if each in changed)
-        for row in queries.get_many(ledger, [each for each in batch if each not in changed]):
-            outcome.miss(row.id, _cause(row, order.action) if caller.scope.covers(row) else "forbidden")
-        done += len(batch)
-        if progress:
-            progress(done, len(matches))
-    return outcome
+    where, now = filtering.resolve(ledger, given, sees or caller.scope), ledger.now()
+    _check(given, where)
+    is_dry = "dry_run" in given
+    ticket = None if is_dry else callers.ticket(ledger, name, given, caller)
+    begin = partial(_begin, action=name, given=given, where=where, caller=caller, now=now)
+    first, repeat = receipts.once(ledger, ticket, 0, begin) if ticket else (begin(ledger), False)
+    to = (
+        datetime.fromisoformat(first["to"])
+        if "to" in first
+        else first.get("by", 0) * receipts.MICROSECOND or None
+    )
+    action = _Action(name, given, caller, to, first.get("notice"))
+    report = Report(Selection(ledger), remembered="notice" in first, repeat=repeat, to=to)
+    numbers, pending = count(1), set[int]()
+
+    def note(step: Step) -> Step:
+        report.changed.ids.extend(step["changed"])
+        for cause, ids in step["missed"].items():
+            report.miss(cause, ids)
+        pending.difference_update(step.get("settled", ()))
+        pending.update(step["pending"])
+        return step
+
+    def take(ids: Sequence[int], was_pending: bool, unknown: list[int], **place: Any) -> Step:
+        now = ledger.now()
+
+        def work(source: Source) -> Step:
+            step = action.step(source, ids, now, was_pending) | place
+            step["missed"]["not_found"] = unknown
+            return step
+
+        if is_dry:
+            return note(work(ledger))
+        _close_ended(ledger, ids, now)
+        step, was_taken = receipts.once(ledger, ticket, next(numbers), work)
+        report.has_worked |= not was_taken
+        return note(step)
+
+    through, last = -1, 2**63
+    for step in receipts.parts_of(ledger, ticket.name)[1:] if ticket and repeat else ():
+        next(numbers)
+        through, last = note(step)["through"], step["last"]
+    matches = _matches(ledger, name, where) if through < last else Selection(ledger)
+    while through < last:
+        start, end = bisect_right(matches.ids, through), bisect_right(matches.ids, last)
+        batch = matches.ids[start : min(start + matches.batch_size, end)].tolist()
+        last = matches.ids[end - 1] if batch else max(through, 0)
+        unknown = sorted(set(where.ids or ()) - set(batch)) if through < 0 else []
+        step = take(batch, False, unknown, through=batch[-1] if batch else last, last=last)
+        through, last = step["through"], step["last"]
+        if progress and batch:
+            progress(bisect_right(matches.ids, through), len(matches))
+    for batch in batched(sorted(pending) if not is_dry else ()):
+        if settled := sorted(pending.intersection(batch) - set(await_keeper(ledger, batch))):
+            take(settled, True, [], settled=settled, through=last, last=last)
+    report.miss("starting", sorted(pending))
+    return report
 
 
-def insist(outcome: Outcome, delay_id: int | None = None) -> None:
-    """Raise if an action on one id did nothing, or if one on a key missed a run that is being started."""
+def raise_if_missed(report: Report, action: str, delay_id: int | None = None) -> None:
+    """Raise if an action on one id did nothing, or if one on a key has to be sent again."""
     if delay_id is None:
-        for missed, cause in outcome.missed_ids.items():
-            # Its lease may be given back, and then it would fire later with nobody told.
-            if cause == "starting":
-                raise DelayConflict(
-                    f"delay {missed} is being started, so it was not changed. Try again. "
-                    f"Delays with this key that did change: {next(outcome.changed.id_batches(20), 'none')}."
-                )
+        # A cancel stands. Another action is lost if the row's lease is given back, so its sender is told.
+        for missed in (
+            each for each, cause in report.missed_ids.items() if cause == "starting" and action != "cancel"
+        ):
+            raise DelayConflict(
+                f"delay {missed} is being started, so it was not changed. Try again. "
+                f"Delays with this key that did change: {report.changed.ids[:20].tolist() or 'none'}."
+            )
         return
-    match outcome.missed_ids.get(delay_id):
+    match report.missed_ids.get(delay_id):
         case "not_found":
             raise queries.not_found(delay_id)
         case "forbidden":
@@ -268,71 +292,13 @@ def insist(outcome: Outcome, delay_id: int | None = None) -> None:
             raise InvalidExecutionTime(
                 "the new deadline has passed, or is over 100 years away. Choose another."
             )
+        case "starting" if action == "cancel":
+            raise DelayConflict(
+                f"the work after delay {delay_id} is being started, and no keeper has said whether in time. "
+                "The cancel stands, and stops that work if it has not started."
+            )
         case str(cause):
             state = {"starting": "is being started", "signalled": "has got its signal"}.get(cause)
             raise DelayConflict(
                 f"delay {delay_id} {state or f'has already ended as {cause}'}, so nothing was changed."
             )
-
-
-def hold(
-    ledger: Ledger,
-    caller: Caller,
-    ends: datetime | timedelta,
-    *,
-    client_id: object = None,
-    dag_id: object = None,
-    key_prefix: object = None,
-    reason: object = None,
-) -> Hold:
-    """Keep the matching delays within the caller's scope from firing, from the moment that this returns."""
-    now = ledger.now()
-    if client_id is None and dag_id is None and key_prefix is None:
-        raise InvalidArgument("a hold needs a client_id, a dag_id or a key_prefix.")
-    if (ends_at := now + ends if isinstance(ends, timedelta) else ends) <= now:
-        raise InvalidExecutionTime(f"the hold's end, {iso(ends_at)}, has passed. Choose a later one.")
-    if caller.scope.dags == frozenset():
-        raise Forbidden("you may steer no delays, so you may hold none.")
-    wanted = Hold(
-        id=0,
-        client_id=None if client_id is None else parse_client_id(client_id),
-        dag_id=None if dag_id is None else parse_dag_id(dag_id),
-        key_prefix=read_text("key_prefix", key_prefix),
-        scope=caller.scope.dump(),
-        actor=caller.actor,
-        reason=parse_reason(reason),
-        created_at=now,
-        ends_at=ends_at,
-    )
-    placed, starting = holds.place(ledger, wanted)
-    if still := _await_starts(ledger, starting):
-        raise DelayConflict(
-            f"hold {placed.id} is in place, but the runs of the delays {still} may be starting already."
-        )
-    return placed
-
-
-def _may_apply(hold: Hold, scope: Scope) -> bool:
-    theirs = Scope.load(hold.scope)
-    if None not in (scope.team, theirs.team) and scope.team != theirs.team:
-        return False
-    dags = {hold.dag_id} if hold.dag_id else theirs.dags
-    return scope.dags is None or bool(scope.dags if dags is None else scope.dags & dags)
-
-
-def visible_holds(ledger: Ledger, scope: Scope, *, ended: bool = False) -> list[Hold]:
-    """Return, oldest first, the holds that can apply to delays in ``scope``."""
-    found = holds.every(ledger) if ended else holds.active(ledger, ledger.now())
-    return [hold for hold in found if _may_apply(hold, scope)]
-
-
-def release(ledger: Ledger, caller: Caller, hold_id: int, sees: Scope = EVERYTHING) -> Hold:
-    """End a hold. The caller must be able to steer all that it covers."""
-    found = next((hold for hold in holds.every(ledger, hold_id=hold_id) if _may_apply(hold, sees)), None)
-    if found is None:
-        raise HoldNotFound(f"there is no hold {hold_id}. Look its id up in the list of holds.")
-    if not caller.scope.includes(Scope.load(found.scope)):
-        raise Forbidden(f"hold {hold_id} covers delays that you may not steer.")
-    if not holds.release(ledger, hold_id, ledger.now(), caller.actor):
-        raise DelayConflict(f"hold {hold_id} has already ended, so nothing was changed.")
-    return holds.every(ledger, hold_id=hold_id)[0]

@@ -9,10 +9,14 @@ from typing import Any, NamedTuple
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import InvalidData
-from airflow_delay_provider.ledger import arming, notices, queries, steering
+from airflow_delay_provider.flow import Flow
+from airflow_delay_provider.ledger import arming, notices, queries
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request
+from airflow_delay_provider.ledger.options import Options, Rate
+from airflow_delay_provider.ledger.series import Rule
 from airflow_delay_provider.ledger.tries import Try
+from airflow_delay_provider.runtime import supervisor
 from airflow_delay_provider.service import targets
 from airflow_delay_provider.timing.deadline import Deadline, TimeRules, plan
 from airflow_delay_provider.values import check_stored, encode_data, parse_client_id
@@ -28,6 +32,7 @@ class Terms(NamedTuple):
     data: Any
     client_id: object
     key: str | None
+    flow: Flow = Flow("add")
     next_module: str = ""
     on_signal: str | None = None
     target_dag_id: str | None = None
@@ -37,6 +42,21 @@ class Armed(NamedTuple):
     delay: Delay
     data: str
     now: datetime
+
+
+def options_of(flow: Flow, data: str, **more: Any) -> Options:
+    """Return a row's options, unless they would overwrite a field of its data."""
+    added = {"signal": more.get("on_signal"), "signals": flow.signals > 1, "collected": flow.collect}
+    for name in (name for name, is_added in added.items() if is_added and name in json.loads(data)):
+        raise InvalidData(f"data has a field {name!r}, which the delay's output would overwrite. Rename it.")
+    rate = Rate(limit=flow.limit, per=flow.per) if flow.throttle else None
+    return Options(
+        signals=flow.signals, expires_after=flow.expires_after, lookback=flow.lookback, rate=rate, **more
+    )
+
+
+def rule_of(flow: Flow, syncs: bool = False) -> Rule:
+    return Rule(flow.if_waiting, flow.max_wait, flow.collect, syncs)
 
 
 def _plan(terms: Terms, attempt: Attempt, now: datetime, follows_a_try: bool) -> Deadline:
@@ -49,34 +69,38 @@ def _plan(terms: Terms, attempt: Attempt, now: datetime, follows_a_try: bool) ->
     return plan(rules, now=now, zone=terms.zone, seed=seed)
 
 
+def _ended_runs(ledger: Ledger, attempt: Attempt, request: Request) -> set[str]:
+    """Return the runs that armed the key before, if all have ended. It is asked before any lock is taken."""
+    run_ids = {row.run_id for row in arming.armed_first(ledger, attempt, request)}
+    return set() if not run_ids or supervisor.is_any_run_live(attempt.dag_id, run_ids) else run_ids
+
+
 def _write(
     ledger: Ledger, attempt: Attempt, terms: Terms, now: datetime, follows_a_try: bool
 ) -> tuple[Delay, str | None]:
-    deadline = _plan(terms, attempt, now, follows_a_try)
+    deadline, data, flow = _plan(terms, attempt, now, follows_a_try), encode_data(terms.data), terms.flow
+    timing = {"delay_amount": deadline.amount, "delay_unit": deadline.unit, "time_window": deadline.window}
     request = Request(
         created_at=now,
         scheduled_at=deadline.at,
-        delay_amount=deadline.amount,
-        delay_unit=deadline.unit,
-        continuation_data=encode_data(terms.data),
+        continuation_data=data,
         client_id=parse_client_id(settings.client_id() if terms.client_id is None else terms.client_id),
+        options=options_of(flow, data, on_signal=terms.on_signal, **timing),
         key=terms.key,
         next_module=terms.next_module,
-        on_signal=terms.on_signal,
-        time_window=deadline.window,
         target_dag_id=terms.target_dag_id,
+        throttle=flow.throttle,
     )
-    if terms.on_signal and "signal" in json.loads(request.continuation_data):
-        raise InvalidData("data has a field 'signal', which the signal's data would overwrite. Rename it.")
     if terms.target_dag_id:
         targets.require_startable(ledger, terms.target_dag_id)
     why = "; ".join(deadline.notes) or None
-    delay = arming.arm(ledger, attempt, request, why)
+    ended_runs = _ended_runs(ledger, attempt, request) if flow.if_waiting == "keep" else ()
+    delay = arming.arm(ledger, attempt, request, why, rule_of(flow), ended_runs)
     if delay.created_at != now:
         return delay, None
     if why:
         log.info("About the deadline: %s.", why)
-    return delay, request.continuation_data
+    return delay, data
 
 
 def stored_data(ledger: Ledger, delay: Delay) -> str:
@@ -85,15 +109,11 @@ def stored_data(ledger: Ledger, delay: Delay) -> str:
     return data
 
 
-def arm(
-    ledger: Ledger, attempt: Attempt, terms: Callable[[], Terms], *, is_retry: bool, debounce: bool
-) -> Armed:
+def arm(ledger: Ledger, attempt: Attempt, terms: Callable[[], Terms], *, is_retry: bool) -> Armed:
     """Return the task's delay: what an earlier try armed, or else a new one, which alone reads ``terms``."""
     now, data = ledger.now(), None
     delay, kind = arming.adopt(ledger, attempt) if attempt.try_number > 1 else (None, None)
     if delay is None:
         delay, data = _write(ledger, attempt, terms(), now, is_retry or kind is Try.UNSURE)
     (delay,) = notices.collect(ledger, [delay], now)
-    if debounce and delay.key and delay.is_waiting:
-        delay = next((row for row in steering.debounce(ledger, delay, now) if row.id == delay.id), delay)
     return Armed(delay, data or stored_data(ledger, delay), now)

@@ -61,10 +61,10 @@ def fire_late(
         firing.Claim.of(delay)
         for delay in delays
         if delay.is_waiting
-        and not delay.target_dag_id
+        and delay.is_pause
         and delay.scheduled_at <= by
         and states[delay.id] not in ENDINGS
         # An action that came after a clear is left for the new try, which would not keep a fired row.
-        and not (delay.changed_at and states[delay.id] is None)
+        and not (delay.unseen_since and states[delay.id] is None)
     ]
     return [delay for delay in fire(ledger, late, now).values() if delay.status == Status.EXECUTED]

@@ -10,14 +10,16 @@ from airflow.sdk.configuration import conf
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import DelayError
-from airflow_delay_provider.ledger import locks, queries
+from airflow_delay_provider.ledger import locks, obstacles, queries
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import Ledger, check_tables
 from airflow_delay_provider.ledger.filters import EVERYTHING, IS_PAUSE, Filter, Scope
 from airflow_delay_provider.ledger.model import Status, iso
+from airflow_delay_provider.ledger.obstacles import Cause
 from airflow_delay_provider.ledger.schema import REVISION, delays
 from airflow_delay_provider.runtime import database, scheduler
 from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.service.inputs import read_filter
+from airflow_delay_provider.service import filtering, views
 
 
 class Finding(NamedTuple):
@@ -87,23 +89,38 @@ def _monitor() -> Finding:
     return Finding("ok", f"The DAG {dag_id} is installed and unpaused.")
 
 
-def _overdue(ledger: Ledger, now: datetime, scope: Scope) -> Finding:
-    late = read_filter(ledger, now, scope, status="overdue")
-    # The keeper gives a reason to the rows that it holds back, and "delayed runs" reports the bad reasons.
-    if unexplained := queries.count(ledger, late, delays.c.error_message.is_(None)):
+def _overdue(ledger: Ledger, scope: Scope) -> Finding:
+    late, blocked = filtering.resolve(ledger, {"status": "overdue"}, scope), obstacles.current(ledger)
+    # Those of a blocked target are stalled, and that check gives the cause.
+    if unexplained := queries.count(ledger, late, IS_PAUSE | sa.not_(among(delays.c.target_dag_id, blocked))):
         return Finding(
             "fault",
             f"{unexplained:,} overdue with no reason. See `airflow delays list --status overdue`, "
             "and check that the API server and the triggerer run.",
         )
-    if held_back := queries.count(ledger, late):
-        return Finding("ok", f"{held_back:,} wait for a DAG that is paused, busy or failing, and say why.")
-    return Finding("ok", "Nothing is overdue.")
+    return Finding("ok", "Nothing is overdue without a reason.")
+
+
+def _stalled(ledger: Ledger, scope: Scope) -> Finding:
+    stalled = filtering.resolve(ledger, {"status": "stalled"}, scope)
+    if number := queries.count(ledger, stalled):
+        oldest = views.of_delays(ledger, queries.search(ledger, stalled, limit=100))
+        causes = " ".join(
+            list(dict.fromkeys(str(view["waiting_because"]) for view in oldest if view["stalled"]))[:3]
+        )
+        fix = "See `airflow delays list --status stalled`."
+        return Finding("fault", f"{number:,} stalled: their work is due, and has not started. {causes} {fix}")
+    return Finding("ok", "Nothing is stalled.")
 
 
 def _delayed_runs(ledger: Ledger, now: datetime, scope: Scope) -> Finding:
     due = Filter(status=Status.WAITING, due_before=now, scope=scope)
-    if failing := queries.count(ledger, due, delays.c.failing_since.is_not(None)):
+    broken = [
+        target
+        for target, each in obstacles.current(ledger).items()
+        if each.cause in (Cause.BROKEN, Cause.OUTAGE)
+    ]
+    if broken and (failing := queries.count(ledger, due, among(delays.c.target_dag_id, broken))):
         fix = "Find them with `airflow delays list --status overdue`; `airflow delays show ID` says why."
         return Finding("fault", f"{failing:,} failing to start. {fix}")
     if failed := queries.count(ledger, replace(due, status=Status.ERROR, due_before=None), ~IS_PAUSE):
@@ -115,12 +132,17 @@ def _delayed_runs(ledger: Ledger, now: datetime, scope: Scope) -> Finding:
 
 def _tasks(ledger: Ledger, scope: Scope) -> Finding:
     failed = Filter(status=Status.ERROR, scope=scope)
-    if in_vain := queries.count(ledger, failed, delays.c.executed_at.is_not(None)):
-        fix = "Find them with `airflow delays list --status error`, and clear or mark their tasks."
-        return Finding(
-            "warning", f"{in_vain:,} fired, but nothing followed, because their tasks failed. {fix}"
-        )
-    return Finding("ok", "No task has failed after its delay fired.")
+    if not (total := queries.count(ledger, failed, IS_PAUSE)):
+        return Finding("ok", "No delay was lost with its task or its run.")
+    in_vain = queries.count(ledger, failed, IS_PAUSE, delays.c.executed_at.is_not(None))
+    parts = {
+        "fired, but nothing followed, because their tasks failed.": in_vain,
+        "never fired, because their tasks or runs were deleted, or failed.": total - in_vain,
+    }
+    fix = "Find them with `airflow delays list --status error`, and clear or trigger them again."
+    return Finding(
+        "warning", " ".join([*(f"{number:,} {what}" for what, number in parts.items() if number), fix])
+    )
 
 
 def _attempt(check: Callable[[], Finding]) -> Finding:
@@ -141,7 +163,8 @@ def findings(scope: Scope = EVERYTHING, outage: DelayError | None = None) -> dic
         ledger = open_ledger()
         checks |= {
             "keeper": lambda: _keeper(ledger, ledger.now()),
-            "overdue": lambda: _overdue(ledger, ledger.now(), scope),
+            "overdue": lambda: _overdue(ledger, scope),
+            "stalled": lambda: _stalled(ledger, scope),
             "delayed runs": lambda: _delayed_runs(ledger, ledger.now(), scope),
             "tasks": lambda: _tasks(ledger, scope),
         }

@@ -1,23 +1,28 @@
 """Scheduling delayed runs by key: in bulk from a task, or one at a time from anywhere."""
 
 import logging
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from datetime import datetime, tzinfo
-from typing import Any
+from datetime import datetime, timedelta, tzinfo
+from typing import Any, Literal, NamedTuple, cast
 
-from airflow_delay_provider import settings
-from airflow_delay_provider.errors import InvalidArgument, InvalidExecutionTime, InvalidInput
-from airflow_delay_provider.ledger import notices, series
-from airflow_delay_provider.ledger.arming import new_columns
-from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, without_data
-from airflow_delay_provider.ledger.model import Attempt, Delay, Request, iso, utcnow
-from airflow_delay_provider.ledger.queries import Selection
-from airflow_delay_provider.ledger.series import IfWaiting, Outcome, Result
-from airflow_delay_provider.service import targets
+from airflow_delay_provider import commands, flow, settings
+from airflow_delay_provider.commands import Given
+from airflow_delay_provider.errors import InvalidArgument, InvalidDelayAmount, InvalidInput
+from airflow_delay_provider.flow import Debounce, Flow, Throttle
+from airflow_delay_provider.ledger import booking, notices, queries, receipts
+from airflow_delay_provider.ledger.booking import Booker, Entry
+from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, Transaction, without_data
+from airflow_delay_provider.ledger.model import Delay, Request, utcnow
+from airflow_delay_provider.ledger.series import Outcome
+from airflow_delay_provider.service import callers, targets
+from airflow_delay_provider.service.arming import options_of, rule_of
+from airflow_delay_provider.service.callers import Caller
+from airflow_delay_provider.service.filtering import default_zone
+from airflow_delay_provider.service.lists import ListCall, Records, record_of
+from airflow_delay_provider.timing.deadline import TimeRules, plan
 from airflow_delay_provider.timing.moments import check_horizon, parse_moment
-from airflow_delay_provider.timing.text import quote, tidy
 from airflow_delay_provider.values import Moment, encode_data, parse_client_id, parse_dag_id, parse_key
 
 log = logging.getLogger(__name__)
@@ -29,103 +34,137 @@ _LOG_EVERY = 5 * BULK_SIZE
 
 @dataclass(frozen=True, kw_only=True)
 class DelayedRun:
-    """A run to start later.
+    """A run to start later. The arguments from ``time_of_day`` on are those of the operators.
 
     :param dag_id: The DAG to run.
     :param key: Names the run among those that the calling task schedules for that DAG and client.
-    :param at: When to start it. Without an offset, in the calling DAG's zone. If it has passed, at once.
+    :param at: When to start it. Without an offset, in the calling DAG's zone. If it has passed, at once. With
+        a ``time_of_day`` or a ``throttle`` it may be left out.
     :param data: The run's ``conf``, to which ``delayInfo`` is added.
     :param client_id: The tenant. Default: ``[delay] client_id``.
+    :param if_waiting: Default: that of the call.
     """
 
     dag_id: str
     key: str | int
-    at: Moment
+    at: Moment | None = None
     data: Any = None
     client_id: int | str | None = None
+    time_of_day: str | None = None
+    if_waiting: Literal["replace", "keep", "add"] | None = None
+    debounce: Debounce | bool | None = None
+    throttle: Throttle | None = None
+    expires_after: timedelta | str | None = None
+    lookback: timedelta | str | None = None
 
 
-def _read_if_waiting(value: object) -> IfWaiting:
-    if tidy(value) not in tuple(IfWaiting):
-        raise InvalidArgument(f"if_waiting is {quote(value)}. Use 'replace', 'keep' or 'add'.")
-    return IfWaiting(tidy(value))
+def _deadline(
+    at: datetime | None, rules: dict[str, Any], flow: Flow, now: datetime, zone: tzinfo
+) -> datetime:
+    """Return the time of a run that is scheduled ``at`` a moment, or by a length or a time of day."""
+    if at:
+        check_horizon(at, now)
+        if rules.keys() - {"time_of_day"}:
+            raise InvalidDelayAmount("give one of at, a duration, or delay_amount with delay_unit.")
+    if "time_of_day" in rules:
+        # Counted from the stated time even once that has passed, so that it is the same every night.
+        start = min(now, at - timedelta(days=1)) if at else now
+        return plan(TimeRules(until=at, **rules), now=start, zone=zone, seed="").at
+    if rules:
+        return cast(datetime, commands.deadline(rules, now))
+    if not (at or flow.throttle):
+        raise InvalidDelayAmount("there is no time. Give at, a duration, a time_of_day or a throttle.")
+    return at or now
 
 
-def _request(run: DelayedRun, now: datetime, zone: tzinfo, client_id: int) -> Request:
-    target, key, at = parse_dag_id(run.dag_id), parse_key(run.key), parse_moment(run.at, zone)
-    if key is None:
-        raise InvalidArgument("key is empty. Give each run a key, which keeps a repeat from doubling it.")
-    check_horizon(at, now)
-    return Request(
-        created_at=now,
-        scheduled_at=at,
-        delay_amount=max(0, round((at - now).total_seconds(), 3)),
-        delay_unit="seconds",
-        continuation_data=encode_data(run.data),
-        client_id=client_id if run.client_id is None else parse_client_id(run.client_id),
-        key=key,
-        target_dag_id=target,
+def _entry(
+    names: tuple[str, int, str], at: datetime, data: str, flow: Flow, now: datetime, **asked: Any
+) -> Entry:
+    (target, client_id, key), seconds = names, max(0, round((at - now).total_seconds(), 3))
+    options = options_of(flow, data, delay_amount=seconds, **asked)
+    return Request(now, at, data, client_id, options, key, "", target, flow.throttle, at), rule_of(
+        flow, not asked
     )
 
 
-def _batches(ledger: Ledger, runs: Iterable[DelayedRun], zone: tzinfo) -> Iterator[list[Request]]:
-    client_id, checked = parse_client_id(settings.client_id()), set()
-    batch: list[Request] = []
-    characters, now = 0, ledger.now()
+def _read(run: DelayedRun, if_waiting: str, client_id: int, now: datetime, zone: tzinfo) -> Entry:
+    if (key := parse_key(run.key)) is None:
+        raise InvalidArgument("key is empty. Give each run a key, which keeps a repeat from doubling it.")
+    names = (
+        parse_dag_id(run.dag_id),
+        client_id if run.client_id is None else parse_client_id(run.client_id),
+        key,
+    )
+    is_plain = (run.if_waiting, run.debounce, run.throttle, run.expires_after, run.lookback) == (None,) * 5
+    wanted = Flow(if_waiting) if is_plain else flow.read(vars(run), if_waiting)
+    rules = {} if run.time_of_day is None else {"time_of_day": run.time_of_day}
+    at = _deadline(None if run.at is None else parse_moment(run.at, zone), rules, wanted, now, zone)
+    return _entry(names, at, encode_data(run.data), wanted, now)
+
+
+def _batches(
+    ledger: Ledger, runs: Iterable[DelayedRun], zone: tzinfo, if_waiting: str
+) -> Iterator[dict[int, list[tuple[Entry, bytes]]]]:
+    """Yield the runs with their records. Within a batch, a key that repeats goes into a later round."""
+    client_id, checked, named = parse_client_id(settings.client_id()), set(), Records()
+    rounds: dict[int, list[tuple[Entry, bytes]]] = defaultdict(list)
+    repeats: Counter[object] = Counter()
+    characters, done, now = 0, 0, ledger.now()
     for number, run in enumerate(runs, 1):
         try:
-            request = _request(run, now, zone, client_id)
+            request, rule = entry = _read(run, if_waiting, client_id, now, zone)
+            record = record_of(request, rule, is_stated=run.at is not None)
+            turn = 0
+            if rule.if_waiting == "add" or rule.collect:
+                turn = repeats[booking.identity(request)] = repeats[booking.identity(request)] + 1
+            elif (earlier := named.find(record)) is None:
+                named.add(record)
+            elif earlier == record:
+                continue
+            else:
+                raise InvalidArgument(
+                    f"the key {request.key!r} is named twice, with different times or data. "
+                    "Name it once, or pass if_waiting='add'."
+                )
         except InvalidInput as error:
-            done = number - 1 - len(batch)
             raise type(error)(
                 f"run number {number:,}: {error.detail} The first {done:,} are scheduled."
             ) from None
         if request.target_dag_id not in checked:
             targets.require_startable(ledger, str(request.target_dag_id))
             checked.add(request.target_dag_id)
-        batch.append(request)
+        rounds[turn].append((entry, record))
         characters += len(request.continuation_data)
-        if len(batch) == BULK_SIZE or characters > _BATCH_CHARACTERS:
-            yield batch
-            batch, characters, now = [], 0, ledger.now()
+        if number - done >= BULK_SIZE or characters > _BATCH_CHARACTERS:
+            yield rounds
+            rounds, repeats, characters, done, now = defaultdict(list), Counter(), 0, number, ledger.now()
         if number % _LOG_EVERY == 0:
             log.info("Read %d runs so far.", number)
-    if batch:
-        yield batch
-
-
-def _write(
-    ledger: Ledger, attempt: Attempt, batch: list[Request], if_waiting: IfWaiting, actor: str
-) -> Iterator[Result]:
-    # A key that repeats goes into a later round, so that its requests count in their order.
-    rounds: dict[int, list[Request]] = {}
-    seen: Counter[object] = Counter()
-    for request in batch:
-        seen[name := series.identity(request)] += 1
-        rounds.setdefault(seen[name], []).append(request)
-    for requests in rounds.values():
-        results = series.schedule(ledger, attempt, requests, if_waiting, actor)
-        new = [delay for outcome, delay in results if delay and outcome in (Outcome.ARMED, Outcome.REPLACED)]
-        current = {delay.id: delay for delay in notices.collect(ledger, new, batch[0].created_at)}
-        yield from (Result(outcome, delay and current.get(delay.id, delay)) for outcome, delay in results)
+    yield rounds
 
 
 def schedule_runs(
     ledger: Ledger,
-    attempt: Attempt,
+    caller: Caller,
     runs: Iterable[DelayedRun],
     zone: tzinfo,
     if_waiting: str = "replace",
     cancel_missing: bool = False,
+    request_id: str | None = None,
 ) -> int:
-    """Return how many runs were armed or replaced."""
-    rule, counts, named = _read_if_waiting(if_waiting), Counter[Outcome](), Selection(ledger)
-    for batch in _batches(ledger, runs, zone):
-        results = list(_write(ledger, attempt, batch, rule, attempt.actor))
-        counts.update(outcome for outcome, _ in results)
-        if cancel_missing:
-            named.add(delay.id for _, delay in results if delay)
-    cancelled = series.cancel_missing(ledger, attempt, named, ledger.now()) if cancel_missing else 0
+    """Schedule the runs that a task names. Return how many were armed or replaced."""
+    assert caller.attempt
+    call, counts = ListCall(ledger, caller, request_id), Counter[Outcome]()
+    for rounds in _batches(ledger, runs, zone, flow.read_if_waiting("if_waiting", if_waiting)):
+        for _, entries in sorted(rounds.items()):
+            results = call.write(entries)
+            counts.update(outcome for outcome, _ in results)
+            new = [row for outcome, row in results if row and outcome in (Outcome.ARMED, Outcome.REPLACED)]
+            notices.collect(ledger, new, entries[0][0][0].created_at)
+    cancelled = 0
+    if not call.is_repeat(cancel_missing) and cancel_missing:
+        cancelled = booking.cancel_missing(ledger, caller.attempt, call.has_named, ledger.now())
+    call.close(cancel_missing)
     log.info(
         "Armed %d runs, replaced %d, left %d as they were, and cancelled %d that were missing.",
         *(
@@ -135,31 +174,43 @@ def schedule_runs(
             cancelled,
         ),
     )
-    if purged := counts[Outcome.PURGED]:
-        log.warning(
-            "Refused %d runs whose time lies before a purge, so that they may have fired already.", purged
-        )
-    return counts[Outcome.ARMED] + counts[Outcome.REPLACED]
+    return call.changed
 
 
-def schedule_one(
-    ledger: Ledger,
-    run: DelayedRun,
-    zone: tzinfo,
-    actor: str,
-    if_waiting: str = "replace",
-    team: str | None = None,
-) -> tuple[Outcome, Delay]:
+class Scheduled(NamedTuple):
+    """``delay`` is empty if it has been purged. So is ``id``, unless this request had armed it."""
+
+    outcome: Outcome
+    id: int | None
+    delay: Delay | None
+    repeat: bool
+
+
+def schedule_one(ledger: Ledger, given: Given, caller: Caller, team: str | None = None) -> Scheduled:
     """Schedule a run that no task asks for. It counts as a delay of its target."""
-    now = ledger.now()
-    request = _request(run, now, zone, parse_client_id(settings.client_id()))
-    target = str(request.target_dag_id)
-    nobody = Attempt(target, "", "", -1, "", 0, 0, run_after=utcnow(), team=team)
-    draft = Delay(id=0, **without_data(new_columns(nobody, request)))
-    targets.require_startable(ledger, target, draft.output(request.continuation_data))
-    ((outcome, delay),) = _write(ledger, nobody, [request], _read_if_waiting(if_waiting), actor)
-    if outcome is Outcome.PURGED or delay is None:
-        raise InvalidExecutionTime(
-            f"{iso(request.scheduled_at)} lies before a purge, so it may have fired. Give a later time."
-        )
-    return outcome, delay
+    now, wanted, target = ledger.now(), flow.read(given, "replace"), given["target_dag_id"]
+    rules: dict[str, Any] = {
+        name: given[name]
+        for name in ("duration", "delay_amount", "delay_unit", "time_of_day")
+        if name in given
+    }
+    at = _deadline(given.get("at"), rules, wanted, now, given.get("timezone") or default_zone())
+    names = target, given.get("client_id", parse_client_id(settings.client_id())), given["key"]
+    entry = _entry(names, at, given.get("data", "{}"), wanted, now, asked_by=caller.actor, asked_at=utcnow())
+    content = {name: value for name, value in given.items() if name not in flow.ARGUMENTS} | wanted._asdict()
+    by, ticket = (
+        Booker.outsider(caller.actor, target, team),
+        callers.ticket(ledger, "schedule", content, caller),
+    )
+    # A repeat gets its answer, whatever has become of the target.
+    if not (ticket and receipts.find(ledger, ticket.name, 0)):
+        draft = Delay(id=0, **without_data(by.columns | entry[0].columns()))
+        targets.require_startable(ledger, target, draft.output(entry[0].continuation_data))
+
+    def book(tx: Transaction) -> dict[str, Any]:
+        ((outcome, row),) = booking.book(tx, by, [entry])
+        return {"outcome": outcome, "id": row and row.id}
+
+    answer, repeat = receipts.once(ledger, ticket, 0, book)
+    found = notices.collect(ledger, queries.get_many(ledger, [answer["id"]] if answer["id"] else []), now)
+    return Scheduled(Outcome(answer["outcome"]), answer["id"], next(iter(found), None), repeat)

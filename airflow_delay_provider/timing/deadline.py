@@ -50,6 +50,8 @@ class TimeRules:
     business_time: object = False
     jitter: object = None
     time_of_day: object = None
+    throttle: object = None
+    """Only whether there is one matters here: the wait may then be left out."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadlin
             notes += ["Only the window's open time counts", *schedule.reasons(now, at)]
         if daily:
             notes.append(f"The time of day is {daily}")
+    elif rules.until is None and not daily:
+        at, amount, unit = now, 0, "seconds"
     else:
         if daily and rules.until is None:
             at = daily.first_from(now + MICROSECOND)
@@ -210,12 +214,11 @@ def _spread(
 
 def _check_combination(rules: TimeRules) -> None:
     given = [name for name in ("delay_amount", "duration", "until") if getattr(rules, name) is not None]
-    if not given and rules.time_of_day is not None:
-        given = ["time_of_day"]
+    given = given or [name for name in ("time_of_day", "throttle") if getattr(rules, name) is not None][:1]
     if len(given) != 1:
         raise InvalidDelayAmount(
             f"Give exactly one of delay_amount, duration and until; got {' and '.join(given) or 'none'}."
-            + ("" if given else " A time_of_day may also stand alone.")
+            + ("" if given else " A time_of_day or a throttle may also stand alone.")
         )
     if rules.delay_unit is not None and rules.delay_amount is None:
         raise InvalidDelayAmount(f"delay_unit goes with delay_amount, not with {given[0]}. Leave it out.")
@@ -223,9 +226,9 @@ def _check_combination(rules: TimeRules) -> None:
         raise InvalidArgument(f"business_time is {quote(rules.business_time)}. Give True or False.")
     if rules.business_time and rules.window is None:
         raise InvalidArgument("business_time counts a window's open time. Give a window too.")
-    if rules.business_time and given[0] in ("until", "time_of_day"):
+    if rules.business_time and given[0] not in ("delay_amount", "duration"):
         raise InvalidArgument(
-            f"business_time counts a length of time, and {given[0]} is a moment. Leave one out."
+            f"business_time counts a length of time, and {given[0]} is none. Leave one out."
         )
 
 

@@ -41,7 +41,7 @@ def _judge(claim: Claim, row: Delay | None) -> Verdict | None:
         return Verdict.CHANGED
     if row.is_waiting:
         return None
-    return Verdict.FIRED if row.status == Status.EXECUTED and not row.signalled_at else Verdict.CHANGED
+    return Verdict.FIRED if row.status == Status.EXECUTED and not row.has_items else Verdict.CHANGED
 
 
 class Watcher:
@@ -133,8 +133,8 @@ class Watcher:
             for wait in batch:
                 row = rows.get(wait.claim.id)
                 self._settle(wait, row)
-                # A row that was locked is soon tried again. The keeper fires a held one when its hold ends.
-                pause = settings.grace() if row and row.hold_id else _POLL / 4
+                # A row that was locked is soon tried again. The keeper fires one that is set aside.
+                pause = settings.grace() if row and row.set_aside_by else _POLL / 4
                 wait.fire_at = max(wait.claim.scheduled_at, self._now() + pause)
         self._next_fire = min((wait.fire_at for wait in self._open_waits()), default=now + timedelta(days=1))
 
@@ -161,7 +161,7 @@ class Watcher:
         verdict = _judge(wait.claim, row)
         if verdict and not wait.verdict.done():
             wait.verdict.set_result(verdict)
-        elif row and not row.hold_id and wait.fire_at > row.scheduled_at + _POLL and row.resumed_at:
+        elif row and not row.set_aside_by and wait.fire_at > row.scheduled_at + _POLL and row.resumed_at:
             # It was resumed while it was held, which left its deadline as it was.
             wait.fire_at = self._next_fire = row.scheduled_at
 

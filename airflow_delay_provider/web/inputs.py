@@ -1,72 +1,130 @@
-"""What the REST API takes. The service checks the values, so they may be written as anywhere else."""
+"""What the REST API takes: the commands as JSON. ``commands`` reads the values, as for every other caller."""
 
-from datetime import datetime, timedelta, tzinfo
-from typing import Annotated, Any
+from collections.abc import Iterable
+from functools import reduce
+from operator import or_
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictBool, StrictFloat, StrictInt
+from fastapi import Header
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    create_model,
+)
 
-from airflow_delay_provider.errors import InvalidArgument, InvalidWindow
+from airflow_delay_provider import commands
+from airflow_delay_provider.commands import Given
+from airflow_delay_provider.errors import InvalidArgument
+from airflow_delay_provider.flow import Debounce, Throttle
 from airflow_delay_provider.ledger.filters import Filter, Scope
 from airflow_delay_provider.ledger.queries import SORT_COLUMNS
 from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.service.inputs import STATUSES, Where, default_zone, read_deadline, read_filter
-from airflow_delay_provider.timing.zones import parse_zone
-from airflow_delay_provider.values import MAX_KEY_LENGTH, MAX_REASON_LENGTH
+from airflow_delay_provider.service import filtering
 from airflow_delay_provider.web.chart import Span
 
 MAX_PAGE_SIZE = 500
 MAX_OFFSET = 1_000_000
-# What the history's column holds.
-RequestId = Annotated[str, Field(max_length=64, pattern=r"^[ -~]+$")]
-
+RequestId = Annotated[str | None, Header(alias="Idempotency-Key", description="The same as `request_id`.")]
 _ANY_CASE = BeforeValidator(lambda value: str(value).strip().lower())
-_AirflowId = Annotated[str, Field(max_length=250)]
-_Short = Annotated[str, Field(max_length=100)]
-_Key = Annotated[str, Field(max_length=MAX_KEY_LENGTH)] | StrictInt
-_Integer = _Short | StrictInt
-_Moment = _Short | StrictInt | StrictFloat
 
 
-class _Input(BaseModel):
+class _Strict(BaseModel):
     # A misspelt filter must not widen a search, nor an action.
-    model_config = ConfigDict(extra="forbid", str_strip_whitespace=True)
+    model_config = ConfigDict(extra="forbid")
+
+
+class ThrottleBody(_Strict):
+    name: str | StrictInt
+    limit: StrictInt | str
+    per: str
+
+
+class DebounceBody(_Strict):
+    max_wait: str | None = None
+    collect: StrictBool = False
+
+
+# A date or a timedelta travels as text, which each field that takes one also takes.
+_AS_JSON: dict[Any, Any] = {
+    str: str,
+    int: StrictInt,
+    float: StrictInt | StrictFloat,
+    bool: StrictBool,
+    NoneType: None,
+    Any: Any,
+    Throttle: ThrottleBody,
+    Debounce: DebounceBody,
+}
+
+
+def _as_json(annotation: Any) -> Any:
+    if get_origin(annotation) is Iterable:
+        return list[_as_json(get_args(annotation)[0])]  # type: ignore[misc]
+    if isinstance(annotation, UnionType):
+        return reduce(
+            or_, (_as_json(each) for each in get_args(annotation) if each in _AS_JSON or get_origin(each))
+        )
+    return _AS_JSON[annotation]
+
+
+class Body(_Strict):
+    command: ClassVar[Any]
+
+    def read(self, request_id: str | None = None) -> Given:
+        """Read the command. ``request_id`` is the header ``Idempotency-Key``."""
+        command = self.command
+        given = self.model_dump(include=set(commands.fields_of(command)) - {"data"}, exclude_none=True)
+        if (
+            request_id is not None
+            and given.setdefault("request_id", request_id).strip() != request_id.strip()
+        ):
+            raise InvalidArgument("request_id and the header Idempotency-Key differ. Give one of them.")
+        return filtering.read(command, given | {name: value for name, value in self if name == "data"})
+
+    def filter(self, scope: Scope) -> Filter:
+        return filtering.resolve(open_ledger(), self.read(), scope)
 
     def facts(self) -> dict[str, Any]:
         """Return what was given, for the audit log, which takes no data."""
         return self.model_dump(exclude_defaults=True, exclude={"data"})
 
 
-class _Zoned(_Input):
-    timezone: _Short | None = Field(
-        None, description="Of times without an offset. Default: `[core] default_timezone`."
-    )
-
-    def zone(self) -> tzinfo:
-        try:
-            return parse_zone(self.timezone) if self.timezone else default_zone()
-        except InvalidWindow:
-            raise InvalidArgument(
-                f"timezone {self.timezone!r} is unknown. Give one such as Europe/Madrid, or +05:30."
-            ) from None
-
-    def filter(self, scope: Scope) -> Filter:
-        given = self.model_dump(include=set(Where.__annotations__))
-        return read_filter(open_ledger(), open_ledger().now(), scope, self.zone(), **given)
+def _body(command: Any) -> Any:
+    fields: dict[str, Any] = {
+        name: (
+            _as_json(annotation),
+            Field(
+                ... if is_required else False if annotation is bool else None, description=f"{takes.help}."
+            ),
+        )
+        for name, (annotation, takes, is_required) in commands.fields_of(command).items()
+    }
+    model = create_model(f"{command.__name__}Body", __base__=Body, __doc__=command.__doc__, **fields)
+    model.command = command
+    return model
 
 
-class Search(_Zoned):
-    status: _Short | None = Field(None, description=f"One of {', '.join(STATUSES)}.")
-    ids: list[_Integer] | None = None
-    dag_id: _AirflowId | None = Field(None, description="The DAG that armed the delay, or that it starts.")
-    target_dag_id: _AirflowId | None = None
-    run_id: _AirflowId | None = None
-    task_id: _AirflowId | None = None
-    map_index: int | None = Field(None, ge=-1, lt=2**31)
-    key: _Key | None = Field(None, description="The whole key.")
-    key_prefix: _Key | None = None
-    client_id: _Integer | None = None
-    due_from: _Moment | None = Field(None, description="Due at or after this moment.")
-    due_before: _Moment | None = None
+if TYPE_CHECKING:
+    Search = Body
+    OnOne = Body
+    Action = Body
+    RescheduleOne = Body
+    Reschedule = Body
+    Signal = Body
+    Schedule = Body
+    NewHold = Body
+    Release = Body
+else:
+    Search, OnOne, Action = _body(commands.Where), _body(commands.OnOne), _body(commands.Action)
+    RescheduleOne, Reschedule = _body(commands.RescheduleOne), _body(commands.Reschedule)
+    Signal, Schedule = _body(commands.Signal), _body(commands.Schedule)
+    NewHold, Release = _body(commands.Hold), _body(commands.Request)
 
 
 class PageSearch(Search):
@@ -77,68 +135,5 @@ class PageSearch(Search):
 
 class ChartSearch(Search):
     span: Annotated[Span, _ANY_CASE] = Span.DAY
-    start: _Short | None = Field(None, description="Where the span begins. Default: now.")
-    timezone: _Short = Field("UTC", description="Of the buckets, and of times without an offset.")
-
-
-class _Reasoned(_Zoned):
-    reason: str | None = Field(None, max_length=MAX_REASON_LENGTH, description="Kept in the history.")
-
-
-class Action(_Reasoned):
-    dry_run: StrictBool = Field(False, description="Count, and change nothing.")
-
-
-class ActionOnMany(Action, Search):
-    """Give `ids`, or a `key`, or any filter with `all`."""
-
-    all: StrictBool = False
-
-
-class _Timed(_Zoned):
-    duration: _Short | None = Field(None, description="Such as `90s`, `2h` or `3 days`.")
-    delay_amount: StrictInt | StrictFloat | _Short | None = None
-    delay_unit: _Short | None = Field(None, description="`seconds`, `minutes`, `hours` or `days`.")
-
-    def deadline(self, moment: str | float | None, extend: bool = False) -> datetime | timedelta:
-        length = self.model_dump(include={"duration", "delay_amount", "delay_unit"})
-        return read_deadline(open_ledger().now(), until=moment, extend=extend, zone=self.zone(), **length)
-
-
-class Reschedule(Action, _Timed):
-    """Give `until`, or `duration`, or `delay_amount` and `delay_unit`."""
-
-    until: _Moment | None = None
-    extend: bool = Field(False, description="Count the length from the deadline, and not from now.")
-    request_id: RequestId | None = Field(None, description="A repeat moves no delay twice.")
-
-
-class RescheduleMany(Reschedule, ActionOnMany):
-    """Give the new deadline, and `ids`, or a `key`, or any filter with `all`."""
-
-
-class Signal(_Reasoned):
-    key: _Key
-    data: Any = None
-    dag_id: _AirflowId | None = None
-    client_id: _Integer | None = None
-
-
-class Schedule(_Timed):
-    """Give `at` or `duration`."""
-
-    target_dag_id: _AirflowId
-    key: _Key
-    at: _Moment | None = None
-    data: Any = None
-    client_id: _Integer | None = None
-    if_waiting: _Short = Field("replace", description="`replace`, `keep` or `add`.")
-
-
-class NewHold(_Reasoned, _Timed):
-    """Give `duration` or `until`, and at least one of `client_id`, `dag_id` and `key_prefix`."""
-
-    client_id: _Integer | None = None
-    dag_id: _AirflowId | None = None
-    key_prefix: _Key | None = None
-    until: _Moment | None = None
+    start: str | None = Field(None, description="Where the span begins. Default: now.")
+    timezone: str = Field("UTC", description="Of the buckets, and of times without an offset.")

@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from airflow_delay_provider.ledger.model import Delay, Status
+from airflow_delay_provider.ledger.model import Delay, Kind, Status
+from airflow_delay_provider.ledger.series import Outcome
 from airflow_delay_provider.runtime import dag_runs
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.service import views
@@ -31,16 +32,19 @@ def rows(delays: Sequence[Delay], rights: Rights) -> list[views.View]:
 
 class DelayRow(BaseModel):
     id: int
+    kind: Kind
     status: Status
     overdue: bool = Field(
-        description="Waiting, not held, and over `[delay] grace_seconds` past its deadline."
+        description="Waiting, not held or throttled, and over `[delay] grace_seconds` past its deadline."
     )
     held: bool
     hold_id: int | None
     held_until: datetime | None
+    throttled: bool = Field(description="Due, and waiting for its turn in its throttle.")
+    stalled: bool = Field(description="Its work could have started, and is over the grace late.")
     starting: bool = Field(description="A delayed run that the keeper has taken.")
     nothing_followed: bool = Field(description="It fired, but then its task failed.")
-    waiting_because: str | None = Field(description="Why it is held or late.")
+    waiting_because: str | None = Field(description="Why it is held, throttled, late or stalled.")
     key: str | None
     client_id: int
     dag_id: str
@@ -52,6 +56,11 @@ class DelayRow(BaseModel):
     delay_node_id: str
     next_module: str
     on_signal: str | None
+    signals_needed: int | None
+    signals_received: int
+    throttle: str | None
+    collects: bool = Field(description="It carries a digest.")
+    expires_at: datetime | None
     target_dag_id: str | None = Field(description="The DAG that a delayed run starts.")
     target_run_id: str | None = Field(description="The id of that run, which exists once it is executed.")
     target_run_exists: bool
@@ -85,10 +94,23 @@ class DelayDetail(DelayRow):
     history: list[HistoryLine]
     data: dict[str, Any] | None = Field(None, description="Masked. Null without the right to read XComs.")
     signal: dict[str, Any] | None = Field(None, description="The data of its signal, shown as `data` is.")
+    signals: list[dict[str, Any]] | None = Field(None, description="That of each signal that has come.")
+    collected: list[dict[str, Any]] | None = Field(None, description="The items of its digest.")
 
 
-class Scheduled(DelayRow):
-    outcome: Literal["armed", "replaced", "same", "kept"]
+class Answer(BaseModel):
+    repeat: bool = Field(description="The request had come before, and this is its first answer.")
+
+
+class Scheduled(DelayRow, Answer):
+    outcome: Outcome
+
+
+class Purged(Answer):
+    """The request was carried out before, and its delay has been purged since."""
+
+    id: int | None
+    outcome: Outcome
 
 
 class Page(BaseModel):
@@ -97,7 +119,7 @@ class Page(BaseModel):
     now: datetime = Field(description="The ledger's clock, for countdowns.")
 
 
-class Changed(BaseModel):
+class Changed(Answer):
     count: int = Field(description="How many delays changed, or on a dry run would.")
     delays: list[DelayRow] = Field(description="The first 500 of them, as they are now.")
     remembered: bool = Field(description="It also reaches the delays that earlier runs arm later.")
@@ -108,9 +130,11 @@ class Changed(BaseModel):
 
 
 class Counts(BaseModel):
-    waiting: int = Field(description="Includes the overdue and the held.")
+    waiting: int = Field(description="Includes the overdue, the held and the throttled.")
     overdue: int
     held: int
+    throttled: int
+    stalled: int
     executed: int
     cancelled: int
     error: int
@@ -137,6 +161,10 @@ class HoldRow(BaseModel):
     ends_at: datetime
     released_by: str | None
     actions: list[Literal["release"]] = Field(description="What the caller may do.")
+
+
+class AnsweredHold(HoldRow, Answer):
+    pass
 
 
 class Holds(BaseModel):

@@ -1,6 +1,5 @@
 """The routes that show delays, and their health."""
 
-from dataclasses import replace
 from itertools import pairwise
 from typing import Annotated
 
@@ -8,13 +7,13 @@ from fastapi import APIRouter, Query
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from airflow_delay_provider.errors import InvalidExecutionTime
-from airflow_delay_provider.ledger import holds, queries
+from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.runtime import dag_runs
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.runtime.masking import masked
-from airflow_delay_provider.service import export, health, views
-from airflow_delay_provider.service.inputs import overdue_before, read_moment
+from airflow_delay_provider.service import export, filtering, health, views
 from airflow_delay_provider.timing.amounts import MAX_SPAN
+from airflow_delay_provider.timing.moments import parse_moment
 from airflow_delay_provider.web import chart, inputs
 from airflow_delay_provider.web.guards import OutageDep
 from airflow_delay_provider.web.outputs import Bucket, Chart, Counts, DelayDetail, Health, Page, rows
@@ -38,19 +37,17 @@ def list_delays(search: Annotated[inputs.PageSearch, Query()], rights: RightsDep
 @router.get("/counts")
 def count_delays(search: Annotated[inputs.Search, Query()], rights: RightsDep) -> Counts:
     """How many delays there are of each status."""
-    ledger, now = open_ledger(), open_ledger().now()
-    where = replace(search.filter(rights.sees), holds=holds.active(ledger, now))
-    return Counts(**queries.counts(ledger, where, overdue_before(now))._asdict())
+    return Counts(**filtering.counts(open_ledger(), search.filter(rights.sees)))
 
 
 @router.get("/chart")
 def chart_delays(search: Annotated[inputs.ChartSearch, Query()], rights: RightsDep) -> Chart:
     """How many waiting delays fall due in each part of the coming hour, day, week or month."""
-    now = open_ledger().now()
-    start = now if search.start is None else read_moment(search.start, search.zone())
+    now, zone = open_ledger().now(), search.read()["timezone"]
+    start = now if search.start is None else parse_moment(search.start, zone)
     if abs(start - now) > MAX_SPAN:
         raise InvalidExecutionTime("start is over 100 years away. Give a nearer time.")
-    edges = chart.edges(search.span, start, search.zone())
+    edges = chart.edges(search.span, start, zone)
     numbers = queries.falling_due(open_ledger(), search.filter(rights.sees), edges)
     buckets = zip(pairwise(edges), numbers, strict=True)
     return Chart(buckets=[Bucket(due_from=since, due_before=end, waiting=n) for (since, end), n in buckets])

@@ -16,7 +16,7 @@ from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.runtime import database
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.runtime.masking import masked
-from airflow_delay_provider.service.actions import Caller
+from airflow_delay_provider.service.callers import Caller
 
 log = logging.getLogger(__name__)
 

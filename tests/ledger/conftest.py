@@ -10,7 +10,9 @@ from airflow.sdk.execution_time.context import set_current_context
 from uuid6 import uuid7
 
 from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.runtime import dag_runs
 from airflow_delay_provider.service import firing, scheduling, targets
+from airflow_delay_provider.service.callers import Caller
 from tests.support import attempt
 
 
@@ -20,6 +22,11 @@ def task_states(monkeypatch):
     states = defaultdict(lambda: "deferred")
     monkeypatch.setattr(firing, "task_states", lambda delays: {row.id: states[row.id] for row in delays})
     return states
+
+
+@pytest.fixture(autouse=True)
+def no_live_run(monkeypatch):
+    monkeypatch.setattr(dag_runs, "oldest_live", lambda: None)
 
 
 @pytest.fixture
@@ -33,7 +40,7 @@ def schedule(ledger, any_target):
 
     def call(runs, by=None, **options):
         by = by or attempt(run_id=f"night_{uuid7()}", run_after=utcnow())
-        return scheduling.schedule_runs(ledger, by, runs, UTC, **options)
+        return scheduling.schedule_runs(ledger, Caller(by.actor, attempt=by), runs, UTC, **options)
 
     return call
 
@@ -41,13 +48,16 @@ def schedule(ledger, any_target):
 @pytest.fixture
 def in_task():
     """Enter the context of a task, as its worker does."""
+    runs = {}
 
     @contextmanager
-    def enter(dag_id="dag", run_id="run", team=None):
+    def enter(dag_id="dag", run_id="run", team=None, try_number=1, clears=0):
         names = {"dag_id": dag_id, "run_id": run_id, "task_id": "steer", "map_index": -1}
-        ti = SimpleNamespace(**names, id=uuid7(), try_number=1, max_tries=0)
-        times = {"run_after": utcnow(), "start_date": utcnow()}
-        run = SimpleNamespace(**times, clear_number=0, run_type="manual", team_name=team)
+        ti = SimpleNamespace(
+            **names, id=uuid7(), try_number=try_number, max_tries=3 + clears, task=SimpleNamespace(retries=3)
+        )
+        times = dict.fromkeys(("run_after", "start_date"), runs.setdefault((dag_id, run_id), utcnow()))
+        run = SimpleNamespace(**times, clear_number=clears, run_type="manual", team_name=team)
         with set_current_context(
             {"ti": ti, "dag_run": run, "dag": SimpleNamespace(timetable=None, timezone=UTC)}
         ):

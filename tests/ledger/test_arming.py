@@ -7,11 +7,11 @@ from datetime import UTC, datetime, timedelta
 import pendulum
 import pytest
 
-from airflow_delay_provider.ledger import delayed_runs, queries, steering
+from airflow_delay_provider.ledger import delayed_runs, queries
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.values import MAX_DATA_BYTES, encode_data
-from tests.support import RUN_AFTER, actions_of, arm, attempt, ids, lease
+from tests.support import REPLACE, RUN_AFTER, actions_of, arm, attempt, ids, lease
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_racing_writers_leave_one_row_for_each_task(ledger):
 def test_debounce_keeps_the_newest_run_when_all_arm_at_once(ledger):
     def arm_and_debounce(key, minute):
         by = attempt(run_id=f"{key}{minute}", run_after=RUN_AFTER + timedelta(minutes=minute))
-        steering.debounce(ledger, arm(ledger, by, key=key), utcnow())
+        arm(ledger, by, key=key, rule=REPLACE)
 
     for key in "abcdefgh":
         with ThreadPoolExecutor(5) as pool:
@@ -81,15 +81,17 @@ def test_debounce_leaves_other_tasks_dags_keys_and_clients_alone(ledger):
     arm(ledger, key="K")
     arm(ledger, key="k", client_id=7)
     older = arm(ledger, key="k")
-    newest = arm(ledger, attempt(run_id="new", run_after=RUN_AFTER + timedelta(seconds=1)), key="k")
-    assert [row.id for row in steering.debounce(ledger, newest, utcnow())] == [older.id]
+    arm(ledger, attempt(run_id="new", run_after=RUN_AFTER + timedelta(seconds=1)), key="k", rule=REPLACE)
+    assert ids(queries.search(ledger, Filter(status="cancelled"))) == [older.id]
 
 
 @pytest.mark.parametrize("has_started", [False, True])
 def test_debounce_reaches_a_run_that_is_being_started_only_if_that_comes_to_nothing(ledger, has_started):
     (older,) = lease(ledger, arm(ledger, seconds=-1, key="k", target_dag_id="target"))
-    newer = arm(ledger, attempt(run_after=utcnow()), seconds=-1, key="k", target_dag_id="target")
-    assert steering.debounce(ledger, newer, utcnow()) == []
+    newer = arm(
+        ledger, attempt(run_after=utcnow()), seconds=-1, key="k", target_dag_id="target", rule=REPLACE
+    )
+    assert queries.get(ledger, older.id).is_waiting
     delayed_runs.complete(ledger, [older] if has_started else [], utcnow())
     delayed_runs.release(ledger, [older], utcnow())
     assert queries.get(ledger, older.id).status == ("executed" if has_started else "cancelled")

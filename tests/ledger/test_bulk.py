@@ -8,7 +8,21 @@ from airflow_delay_provider.ledger.filters import Filter, Scope
 from airflow_delay_provider.ledger.migrations import migrate
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.service import actions
-from tests.support import DAY, HOUR, arm, arm_many, attempt, end_task, fire, ids, on_sqlite, peak_memory
+from airflow_delay_provider.service.callers import Caller
+from tests.support import (
+    DAY,
+    HOUR,
+    arm,
+    arm_many,
+    attempt,
+    begin_work,
+    end,
+    end_task,
+    fire,
+    ids,
+    on_sqlite,
+    peak_memory,
+)
 
 NO_ID = 10**9
 hook = DelayHook("admin")
@@ -26,6 +40,8 @@ def test_every_filter_selects_the_same_for_a_list_and_for_a_dry_run(ledger):
         ({"target_dag_id": "b"}, [1]),
         ({"dag_id": "a", "run_id": "run"}, [0]),
         ({"run_id": "run"}, [0, 2]),
+        ({"dag_id": "b", "run_id": "other"}, [1]),
+        ({"armed_before": rows[1].created_at}, [0]),
         ({"task_id": "other"}, [2]),
         ({"map_index": "2"}, [1]),
         ({"key_prefix": "x/"}, [0, 1]),
@@ -56,15 +72,15 @@ def test_lists_and_actions_have_no_cap_and_change_each_row_once(ledger):
 
 
 def test_an_outcome_accounts_for_every_id(ledger):
-    free, fired = arm(ledger), fire(ledger, arm(ledger, seconds=-1))
+    free, fired = arm(ledger), end(ledger, arm(ledger, seconds=-1))
     forbidden, hidden = (arm(ledger, attempt(dag_id=name)) for name in ("readable", "secret"))
-    where = Filter(
-        ids=(*ids([free, fired, forbidden, hidden]), NO_ID), scope=Scope(frozenset({"dag", "readable"}))
+    given = {"ids": (*ids([free, fired, forbidden, hidden]), NO_ID)}
+    caller, sees, progress = (
+        Caller("limited", Scope(frozenset({"dag"}))),
+        Scope(frozenset({"dag", "readable"})),
+        [],
     )
-    caller, progress = actions.Caller("limited", Scope(frozenset({"dag"}))), []
-    outcome = actions.steer(
-        ledger, actions.Order("cancel"), where, caller, progress=lambda *n: progress.append(n)
-    )
+    outcome = actions.steer(ledger, "cancel", given, caller, sees, lambda *n: progress.append(n))
     assert (ids(outcome.changed), progress) == ([free.id], [(3, 3)])
     causes = {fired.id: "executed", forbidden.id: "forbidden", hidden.id: "not_found", NO_ID: "not_found"}
     assert outcome.missed_ids == causes
@@ -87,7 +103,7 @@ def test_purge_deletes_only_old_closed_rows_that_no_task_needs(ledger):
     lasting, cutoff = hook.hold(client_id=5, duration="1h"), utcnow()
     recent = fire(ledger, arm(ledger, seconds=-1))
     hook.cancel(key="recent")
-    for row in [*old, recent]:
+    for row in begin_work(ledger, *old, recent):
         end_task(ledger, row)
     for dry_run in (True, False):
         assert purging.purge(ledger, Filter(), utcnow(), cutoff, dry_run=dry_run) == (3, 1, 1)
@@ -111,7 +127,7 @@ def test_erasing_a_tenant_leaves_nothing_of_it_and_all_of_the_others(ledger):
         hook.cancel(client_id=client_id, all=True, reason=name)
         end_task(ledger, pause)
     others = everything().count("stays")
-    assert purging.purge(ledger, Filter(client_id=5), utcnow()) == (3, 2, 1)
+    assert purging.purge(ledger, Filter(client_id=5), utcnow()) == (3, 3, 1)
     assert (everything().count("erased"), everything().count("stays")) == (0, others)
 
 

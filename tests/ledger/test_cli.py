@@ -14,10 +14,11 @@ from airflow._shared.secrets_masker import mask_secret
 from airflow.cli import cli_parser
 
 from airflow_delay_provider import DelayHook
-from airflow_delay_provider.ledger import delayed_runs, queries, steering
+from airflow_delay_provider.ledger import delayed_runs, obstacles, queries
 from airflow_delay_provider.ledger.model import Status, iso, utcnow
+from airflow_delay_provider.ledger.obstacles import Cause
 from devtools.processes import free_port
-from tests.support import arm, arm_many, attempt, end_task, fire, on_sqlite
+from tests.support import arm, arm_many, attempt, end, end_task, fire, on_sqlite, steer
 
 HOSTILE = "[bold red]x[/nothing] :smile: \x1b[2J\x9b\u202e\r\nforged"
 
@@ -58,9 +59,7 @@ def findings(cli):
 
 def executed(ledger, days_ago):
     row = arm(ledger, seconds=-days_ago * 86400 - 2)
-    fire(ledger, row, row.scheduled_at + timedelta(seconds=2))
-    end_task(ledger, row)
-    return row
+    return end(ledger, row, row.scheduled_at + timedelta(seconds=2))
 
 
 def test_migrate_mends_what_the_other_commands_report(cli, database, use_connection):
@@ -124,7 +123,7 @@ def test_output_for_programs_parses_and_keeps_types(cli, ledger, output, parse):
     shown = parse(cli(f"show {row.id} -o {output}").out)
     assert shown.pop("data") == data
     assert [event["action"] for event in shown.pop("history")] == ["armed", "executed"]
-    assert shown.pop("signal") is None
+    assert [shown.pop(name) for name in ("signal", "signals", "collected")] == [None] * 3
     expected = {"id": row.id, "key": "123", "client_id": 7, "overdue": False, "lateness_seconds": 1.5}
     assert shown == shown | expected | {"scheduled_at": iso(row.scheduled_at), "error_message": None}
     assert parse(cli(f"list --status all -o {output}").out) == [shown]
@@ -213,14 +212,14 @@ def test_without_yes_a_change_waits_for_consent(cli, ledger, line, answer, agree
         ("signal -y --key k --data yes", "INVALID_DATA"),
         ("signal -y --key k --data ''", "INVALID_DATA"),
         ("hold -y --duration 1h", "INVALID_ARGUMENT"),
-        ("hold -y --client-id 1", "INVALID_ARGUMENT"),
+        ("hold -y --client-id 1", "INVALID_DELAY_AMOUNT"),
         ("release -y 9", "HOLD_NOT_FOUND"),
         ("purge -y", "INVALID_ARGUMENT"),
         ("purge -y --status all", "INVALID_ARGUMENT"),
         ("cancel -y 2", "DELAY_CONFLICT"),
         ("resume -y 2", "DELAY_CONFLICT"),
         ("reschedule -y 2 --until 2081-01-01", "DELAY_CONFLICT"),
-        ("reschedule 1", "INVALID_ARGUMENT"),
+        ("reschedule 1", "INVALID_DELAY_AMOUNT"),
         ("reschedule -y 1 --until 2020-01-01", "INVALID_EXECUTION_TIME"),
         ("reschedule -y 1 --until 03/04/2081", "INVALID_EXECUTION_TIME"),
         ("reschedule -y 1 --delay-amount 1", "INVALID_DELAY_UNIT"),
@@ -265,12 +264,13 @@ def test_check_reports_overdue_delays_but_allows_the_grace(cli, ledger):
 def test_check_reports_delayed_runs_that_fail_and_those_given_up_on(cli, ledger):
     row = arm(ledger, seconds=-1, target_dag_id="gone")
     assert findings(cli)["delayed runs"][0] == "ok"
-    delayed_runs.explain(ledger, "gone", utcnow(), "It is gone.", is_fault=True)
+    obstacles.note(ledger, "gone", Cause.BROKEN, "It is gone.", utcnow())
     assert findings(cli)["delayed runs"][0] == "fault"
-    delayed_runs.explain(ledger, "gone", utcnow() + delayed_runs.PATIENCE, "It is gone.", is_fault=True)
+    delayed_runs.give_up(ledger, "gone", obstacles.current(ledger)["gone"], utcnow() + delayed_runs.PATIENCE)
     assert queries.get(ledger, row.id).status == Status.ERROR
     assert findings(cli)["delayed runs"][0] == "warning"
-    steering.resume(ledger, [row.id], utcnow(), "test", None)
+    steer(ledger, "resume", row)
+    obstacles.note(ledger, "gone", None, None, utcnow())
     assert findings(cli)["delayed runs"][0] == "ok"
 
 
@@ -303,9 +303,9 @@ def test_all_acts_on_a_filter_counts_first_and_tells_its_progress(cli, ledger):
     arm_many(ledger, 501, "bulk/")
     other = arm(ledger, key="bulky")
     line = "cancel --all --key-prefix bulk/ -o json"
-    assert json.loads(cli(f"{line} --dry-run").out) == {"would_change": 501, "missed": {}}
+    assert json.loads(cli(f"{line} --dry-run").out) == {"would_change": 501, "missed": {}, "repeat": False}
     _, out, err = cli(line, stdin="y\n")
-    assert json.loads(out) == {"changed": 501, "missed": {}}
+    assert json.loads(out) == {"changed": 501, "missed": {}, "repeat": False}
     assert "(501 now)" in err
     assert "500 of 501 done" in err
     assert ids(cli("list -o json")) == [other.id]
@@ -323,10 +323,44 @@ def test_a_cancel_or_a_signal_by_key_says_that_it_is_remembered(cli, ledger):
     assert (shown["signal"], shown["history"][-1]["action"]) == ({"ok": True, "password": "***"}, "signalled")
 
 
+@on_sqlite
+def test_every_change_takes_a_request_id(cli, ledger, any_target):
+    first, second = (arm(ledger, attempt(map_index=n), key="k", on_signal="go") for n in range(2))
+    for line in [
+        f"reschedule -y --ids {first.id} {second.id} --map-index 1 --extend --duration 1h",
+        "signal -y --key k",
+        f"resume -y {second.id}",
+        "cancel -y --key k",
+        "schedule --target-dag-id target --key s --duration 2s --if-waiting add",
+        "hold -y --client-id 5 --duration 1h",
+        "release -y 1",
+    ]:
+        answer, state = cli(f"{line} --request-id 7"), DelayHook().list() + DelayHook().holds(ended=True)
+        again = cli(f"{line} --request-id 7 -o json")
+        assert (answer.code, again.code) == (0, 0), answer.err + again.err
+        assert "had come before" in again.err or json.loads(again.out)["repeat"]
+        assert DelayHook().list() + DelayHook().holds(ended=True) == state
+    assert [DelayHook().history(row.id)[1].action for row in (first, second)] == ["signalled", "moved"]
+    assert cli("cancel -y --key other --request-id 7").err.startswith("DELAY_CONFLICT")
+
+
+@on_sqlite
+def test_schedule_takes_the_arguments_of_flow_control(cli, ledger, any_target):
+    flags = "--throttle mail --limit 5 --per 1m --max-wait 10m --collect --expires-after 1h --lookback 1d"
+    for data in "12":
+        answer = cli(
+            f"schedule --target-dag-id target --key k --time-of-day 9am {flags} --data {data} -o json"
+        )
+    shown = json.loads(cli(f"show {json.loads(answer.out)['id']} -o json").out)
+    assert (shown["throttle"], shown["collected"]) == ("mail", [{"value": 1}, {"value": 2}])
+    assert "has no limit" in cli("schedule --target-dag-id target --key k --throttle mail").err
+
+
 def test_a_hold_is_listed_shown_on_its_delays_and_released(cli, ledger):
     row = arm(ledger, seconds=-600, client_id=5)
     assert cli("hold --client-id 5 --duration 2h", stdin="n\n").code == 1
     hold = json.loads(cli("hold -y --client-id 5 --duration 2h -o json").out)
+    assert hold.pop("repeat") is False
     assert json.loads(cli("holds -o json").out) == [hold]
     assert "held for " in cli("list").out
     assert (ids(cli("list --status overdue -o json")), findings(cli)["overdue"][0]) == ([], "ok")

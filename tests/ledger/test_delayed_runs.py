@@ -6,11 +6,12 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from airflow_delay_provider import DelayError, DelayHook
-from airflow_delay_provider.ledger import delayed_runs, firing
+from airflow_delay_provider.ledger import delayed_runs, obstacles
 from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.obstacles import Cause
 from airflow_delay_provider.monitor.reconcile import reconcile
-from airflow_delay_provider.service import actions
-from tests.support import DAY, GRACE, HOUR, OFFICE_HOURS, arm, arm_many, attempt, clear_of, ids, lease, start
+from airflow_delay_provider.service import views
+from tests.support import DAY, GRACE, HOUR, OFFICE_HOURS, arm, attempt, clear_of, ids, lease, start
 
 hook = DelayHook("admin")
 
@@ -24,16 +25,17 @@ def due(ledger, target="target"):
 
 
 def fail_at(ledger, now):
-    delayed_runs.explain(ledger, "target", now, "It is missing.", is_fault=True)
+    obstacles.note(ledger, "target", Cause.BROKEN, "It is missing.", now)
+    delayed_runs.give_up(ledger, "target", obstacles.current(ledger)["target"], now)
 
 
 def test_each_target_has_a_queue_of_its_due_rows_oldest_first(ledger):
-    assert delayed_runs.outlook(ledger, utcnow()) == (False, None)
+    assert delayed_runs.deadlines_around(ledger, utcnow()) == (False, None)
     coming, _ = due_row(ledger, 60), due_row(ledger, 90, "later")
-    assert delayed_runs.outlook(ledger, utcnow()) == (False, coming.scheduled_at)
+    assert delayed_runs.deadlines_around(ledger, utcnow()) == (False, coming.scheduled_at)
     newer, older, other = due_row(ledger, -1), due_row(ledger, -9), due_row(ledger, -20, "Zed")
     arm(ledger, seconds=-30)
-    assert delayed_runs.outlook(ledger, utcnow()) == (True, coming.scheduled_at)
+    assert delayed_runs.deadlines_around(ledger, utcnow()) == (True, coming.scheduled_at)
     heads = sorted(delayed_runs.due_targets(ledger, utcnow()))
     assert heads == [(other.scheduled_at, "Zed"), (older.scheduled_at, "target")]
     assert [due(ledger, target) for target in ("target", "Zed", "later")] == [[older, newer], [other], []]
@@ -48,16 +50,15 @@ def test_of_racing_keepers_one_gets_each_lease(ledger):
 
 def test_a_lease_takes_the_oldest_rows_that_there_is_room_for(ledger):
     rows = [due_row(ledger, seconds) for seconds in (-1, -3, -2)]
-    leased, moved_on = firing.lease(ledger, rows, utcnow(), GRACE, 2)
+    leased, moved_on = delayed_runs.lease(ledger, rows, utcnow(), GRACE, 2)
     assert (ids(leased), moved_on, due(ledger)) == (ids(rows[1:]), 2, rows[:1])
 
 
-def test_a_leased_row_refuses_actions_until_a_keeper_has_settled_it(ledger, monkeypatch):
-    monkeypatch.setattr(actions, "_PATIENCE_SECONDS", 0.1)
+def test_a_leased_row_refuses_actions_until_a_keeper_has_settled_it(ledger):
     long_ago = utcnow() - 2 * delayed_runs.LEASE
     (row,) = lease(ledger, due_row(ledger, -3600), now=long_ago)
     with pytest.raises(DelayError, match=r"^DELAY_CONFLICT: .*being started"):
-        hook.cancel(row.id)
+        hook.resume(row.id)
     assert (due(ledger), delayed_runs.abandoned(ledger, long_ago)) == ([], [])
     delayed_runs.release(ledger, delayed_runs.abandoned(ledger, utcnow()), utcnow())
     (again,) = lease(ledger, *due(ledger))
@@ -95,31 +96,39 @@ def test_a_missing_target_is_tried_for_a_day_and_resume_tries_again(ledger):
     row, other, first = due_row(ledger, -10 * 86400), due_row(ledger, target="other"), utcnow()
     for waited, status in [(0, "waiting"), (86399, "waiting"), (86400, "error")]:
         fail_at(ledger, first + timedelta(seconds=waited))
-        assert (hook.get(row.id).status, hook.get(row.id).error_message) == (status, "It is missing.")
+        (view,) = views.of_delays(ledger, [hook.get(row.id)])
+        assert (view["status"], view["waiting_because"] or view["error_message"]) == (
+            status,
+            "It is missing.",
+        )
     assert hook.get(other.id) == other
     (resumed,) = hook.resume(row.id)
     assert due(ledger) == [resumed]
-    assert (resumed.failing_since, resumed.token) == (None, row.token)
+    fail_at(ledger, first + DAY)
+    assert (hook.get(row.id).status, resumed.token) == ("waiting", row.token)
 
 
 def test_the_overdue_gauge_leaves_out_runs_that_wait_for_a_paused_target(ledger, mocker):
     stats = mocker.patch("airflow_delay_provider.runtime.metrics.Stats")
     for target in ("paused", "failing", "forgotten"):
         arm(ledger, seconds=-600, target_dag_id=target)
-    delayed_runs.explain(ledger, "paused", utcnow(), "Paused.", False)
-    delayed_runs.explain(ledger, "failing", utcnow(), "It is missing.", True)
+    obstacles.note(ledger, "paused", Cause.PAUSED, "Paused.", utcnow())
+    obstacles.note(ledger, "failing", Cause.BROKEN, "It is missing.", utcnow())
     reconcile()
     assert [call.args for call in stats.gauge.mock_calls] == [("delay.waiting", 3), ("delay.overdue", 2)]
 
 
-def test_the_rows_of_a_paused_target_say_why_they_wait_and_never_fail(ledger):
-    arm_many(ledger, 501, scheduled_at=utcnow())
-    fail_at(ledger, utcnow())
-    later, where, has_more = utcnow() + 9 * DAY, None, True
-    while has_more:
-        where, has_more = delayed_runs.explain(ledger, "target", later, "Paused.", False, where)
-    found = {(row.status, row.error_message, row.failing_since) for row in hook.list()}
-    assert found == {("waiting", "Paused.", None)}
+@pytest.mark.parametrize("cause", [Cause.PAUSED, Cause.FULL, Cause.OUTAGE])
+def test_the_rows_of_a_blocked_target_are_stalled_unwritten_and_never_fail(ledger, cause):
+    rows, _ = [due_row(ledger, -99) for _ in range(3)], due_row(ledger, -1)
+    obstacles.note(ledger, "target", cause, "Blocked.", utcnow())
+    assert not delayed_runs.give_up(ledger, "target", obstacles.current(ledger)["target"], utcnow() + 9 * DAY)
+    assert hook.list(status="stalled") == hook.list(status="stalled", limit=9) == rows
+    assert {(view["stalled"], view["waiting_because"]) for view in views.of_delays(ledger, rows)} == {
+        (True, "Blocked.")
+    }
+    obstacles.note(ledger, "target", None, None, utcnow())
+    assert hook.list(status="stalled") == []
 
 
 def test_the_days_patience_starts_again_after_a_postponement(ledger):
@@ -129,7 +138,7 @@ def test_the_days_patience_starts_again_after_a_postponement(ledger):
     assert lease(ledger, row, now=friday + 2 * HOUR) == []
     fail_at(ledger, monday)
     row = hook.get(row.id)
-    assert (row.status, row.scheduled_at, row.failing_since) == ("waiting", monday, monday)
+    assert (row.status, row.scheduled_at) == ("waiting", monday)
 
 
 def test_a_delayed_run_that_failed_can_be_cancelled_by_id_key_or_filter(ledger):

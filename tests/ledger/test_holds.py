@@ -5,17 +5,20 @@ from datetime import UTC, datetime
 import pytest
 
 from airflow_delay_provider import DelayError, DelayHook
-from airflow_delay_provider.ledger import delayed_runs, holds, pauses, queries
+from airflow_delay_provider.ledger import delayed_runs, holds, pauses
+from airflow_delay_provider.ledger.database import transactional
 from airflow_delay_provider.ledger.filters import Filter, Scope
 from airflow_delay_provider.ledger.model import utcnow
-from airflow_delay_provider.service import actions, views
-from tests.support import GRACE, HOUR, OFFICE_HOURS, actions_of, arm, attempt, fire, ids, lease, on_sqlite
+from airflow_delay_provider.ledger.reach import Index
+from airflow_delay_provider.service import filtering, holding, views
+from airflow_delay_provider.service.callers import Caller
+from tests.support import HOUR, OFFICE_HOURS, actions_of, arm, attempt, fire, ids, lease, on_sqlite
 
 hook = DelayHook("admin")
 
 
 def limited_to(*dags):
-    return actions.Caller("limited", Scope(dags=frozenset(dags)))
+    return Caller("limited", Scope(dags=frozenset(dags)))
 
 
 def test_a_hold_stops_both_kinds_of_delay_also_those_armed_later(ledger):
@@ -23,15 +26,16 @@ def test_a_hold_stops_both_kinds_of_delay_also_those_armed_later(ledger):
         return [arm(ledger, seconds=-99, client_id=5, target_dag_id=target) for target in (None, "target")]
 
     earlier = arm_both()
-    hold = hook.hold(client_id=5, duration="2h", reason="The mail is down")
+    hook.hold(client_id=5, duration="2h", reason="The mail is down")
     later, free = arm_both(), arm(ledger, seconds=-99)
     for pause, run in (earlier, later):
         assert (fire(ledger, pause).status, lease(ledger, run)) == ("waiting", [])
         assert actions_of(ledger, pause) == actions_of(ledger, run) == ["armed", "held"]
     assert (pauses.due(ledger, utcnow()), list(delayed_runs.due_targets(ledger, utcnow()))) == ([free], [])
     assert (ids(hook.list(status="held")), hook.list(status="overdue")) == (ids(earlier + later), [free])
-    assert queries.counts(ledger, Filter(holds=(hold,)), utcnow() - GRACE)[:3] == (5, 1, 4)
-    view = views.of_delay(hook.get(later[0].id), hook.holds(), utcnow())
+    counts = filtering.counts(ledger, Filter())
+    assert (counts["waiting"], counts["overdue"], counts["held"]) == (5, 1, 4)
+    (view,) = views.of_delays(ledger, [hook.get(later[0].id)])
     assert (view["held"], view["overdue"]) == (True, False)
     assert "The mail is down" in view["waiting_because"]
 
@@ -40,14 +44,20 @@ def test_a_hold_covers_the_same_rows_in_a_list_and_at_firing(ledger):
     keys = ["a/1", "a/", "A/1", "a", "a0", "a/\N{ROCKET}", "a/\t1", "a_%", None]
     rows = [arm(ledger, key=key) for key in keys]
     rows += [arm(ledger, attempt(dag_id="x"), client_id=5), arm(ledger, target_dag_id="x", key="a/2")]
+    rows.append(arm(ledger, key="a b"))
     for matching, positions in [
         ({"key_prefix": "a/"}, [0, 1, 5, 6, 10]),
         ({"key_prefix": "a_"}, [7]),
+        ({"key_prefix": "a "}, [11]),
+        ({"key_prefix": "a/", "dag_id": "x", "client_id": 0}, [10]),
         ({"dag_id": "x"}, [9, 10]),
         ({"dag_id": "x", "client_id": 0}, [10]),
     ]:
         hold, expected = hook.hold(**matching, duration="1h"), [rows[n] for n in positions]
-        assert hook.list(status="held") == [row for row in rows if hold.covers(row)] == expected
+        assert (
+            hook.list(status="held") == [row for row in rows if holds.holding(row, Index([hold]))] == expected
+        )
+        assert hook.list(**matching) == expected
         hook.release(hold.id)
 
 
@@ -56,7 +66,7 @@ def test_cancel_and_resume_now_work_during_a_hold_but_a_later_hold_holds(ledger)
     hook.hold(dag_id="dag", duration="1h")
     assert hook.cancel(cancelled.id)[0].status == "cancelled"
     hook.resume(ids=[resumed.id, held_again.id])
-    assert [hook.get(row.id).hold_id for row in (resumed, held_again)] == [0, 0]
+    assert [hook.get(row.id).set_aside_by for row in (resumed, held_again)] == [0, 0]
     assert {resumed.id, held_again.id} <= set(pauses.changed(ledger))
     assert fire(ledger, resumed).status == "executed"
     hook.hold(dag_id="dag", duration="1h")
@@ -82,7 +92,7 @@ def test_at_its_end_the_rows_that_are_due_come_back_oldest_first(ledger, monkeyp
     now = hook.release(hold.id).ends_at if end == "release" else hold.ends_at
     for count in (2, 4, 5):
         assert holds.put_back(ledger, now)
-        assert [row.id for row in hook.list() if not row.hold_id] == oldest_first[:count]
+        assert [row.id for row in hook.list() if not row.set_aside_by] == oldest_first[:count]
     assert not holds.put_back(ledger, now)
     assert len(lease(ledger, *delayed_runs.due(ledger, "b", now, 9), now=now)) == 2
     assert [fire(ledger, row, now).status for row in pauses.due(ledger, now)] == ["executed"] * 2
@@ -93,7 +103,7 @@ def test_a_row_under_two_holds_waits_for_both(ledger):
     longer, shorter = (hook.hold(dag_id="dag", duration=length) for length in ("2h", "1h"))
     hook.release(longer.id)
     holds.put_back(ledger, utcnow())
-    assert fire(ledger, row).hold_id == shorter.id
+    assert fire(ledger, row).set_aside_by == shorter.id
     assert fire(ledger, row, shorter.ends_at).status == "executed"
 
 
@@ -101,14 +111,13 @@ def test_a_delay_that_was_held_past_its_window_waits_for_the_next(ledger):
     friday = datetime(2031, 3, 7, 16, tzinfo=UTC)
     row = arm(ledger, scheduled_at=friday, time_window=OFFICE_HOURS)
     hold = hook.hold(dag_id="dag", until=friday + 2 * HOUR)
-    assert fire(ledger, row, friday).hold_id == hold.id
+    assert fire(ledger, row, friday).set_aside_by == hold.id
     moved = fire(ledger, row, hold.ends_at)
     assert (moved.status, moved.scheduled_at) == ("waiting", datetime(2031, 3, 10, 9, tzinfo=UTC))
     assert pauses.next_deadline(ledger) == moved.scheduled_at
 
 
-def test_a_hold_says_when_a_run_may_be_starting_already(ledger, monkeypatch):
-    monkeypatch.setattr(actions, "_PATIENCE_SECONDS", 0.1)
+def test_a_hold_says_when_a_run_may_be_starting_already(ledger):
     leased = lease(ledger, arm(ledger, seconds=-1, target_dag_id="target"))
     with pytest.raises(DelayError, match=r"^DELAY_CONFLICT: hold \d+ is in place"):
         hook.hold(dag_id="target", duration="1h")
@@ -118,18 +127,47 @@ def test_a_hold_says_when_a_run_may_be_starting_already(ledger, monkeypatch):
 
 def test_a_hold_reaches_only_what_its_maker_may_steer(ledger):
     ours, theirs = (arm(ledger, attempt(dag_id=dag_id), seconds=-1) for dag_id in "ab")
-    own = actions.hold(ledger, limited_to("a"), HOUR, client_id=0)
+    an_hour = {"client_id": 0, "duration": HOUR}
+    own = holding.hold(ledger, an_hour, limited_to("a")).hold
     assert [fire(ledger, row).status for row in (ours, theirs)] == ["waiting", "executed"]
     wide = hook.hold(client_id=0, duration="1h")
-    assert actions.visible_holds(ledger, limited_to("b").scope) == [wide]
+    assert holding.visible(ledger, limited_to("b").scope) == [wide]
     for refused in (
-        lambda: actions.release(ledger, limited_to("a"), wide.id),
-        lambda: actions.release(ledger, limited_to("b"), own.id),
-        lambda: actions.hold(ledger, limited_to(), HOUR, client_id=0),
+        lambda: holding.release(ledger, wide.id, {}, limited_to("a")),
+        lambda: holding.release(ledger, own.id, {}, limited_to("b")),
+        lambda: holding.hold(ledger, an_hour, limited_to()),
     ):
         with pytest.raises(DelayError, match=r"^FORBIDDEN: "):
             refused()
-    assert actions.release(ledger, limited_to("a"), own.id).released_by == "limited"
+    assert holding.release(ledger, own.id, {}, limited_to("a")).hold.released_by == "limited"
+
+
+def test_thousands_of_holds_of_every_shape_are_read_and_applied(ledger):
+    @transactional
+    def place(tx):
+        for n in range(1, 1500):
+            reach = [
+                (n, None, None),
+                (None, f"dag{n}", None),
+                (None, None, f"k{n}/"),
+                (n, "dag", "x" * (n % 40)),
+            ][n % 4]
+            holds.insert(
+                tx,
+                holds.Hold(0, *reach[:2], reach[2] or None, None, "admin", None, utcnow(), utcnow() + HOUR),
+            )
+
+    held = [
+        arm(ledger, seconds=-1, **each)
+        for each in ({"client_id": 1000}, {"key": "k1002/a"}, {"client_id": 3, "key": "xxxx"})
+    ]
+    free = [
+        arm(ledger, seconds=-1, **each)
+        for each in ({"client_id": 1001}, {"key": "k1002"}, {"client_id": 3, "key": "xx"})
+    ]
+    place(ledger)
+    assert (hook.list(status="held"), filtering.counts(ledger, Filter())["held"]) == (held, 3)
+    assert [fire(ledger, row).is_waiting for row in held + free] == [True] * 3 + [False] * 3
 
 
 @on_sqlite

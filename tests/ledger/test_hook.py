@@ -6,10 +6,24 @@ import pytest
 
 from airflow_delay_provider import DelayError, DelayHook
 from airflow_delay_provider.ledger import database, firing
-from airflow_delay_provider.ledger.filters import Filter, Scope
+from airflow_delay_provider.ledger.filters import Scope
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.service import actions
-from tests.support import DAY, GRACE, HOUR, OFFICE_HOURS, arm, attempt, end_task, fire, ids, lease, on_sqlite
+from airflow_delay_provider.service.callers import Caller
+from tests.support import (
+    DAY,
+    GRACE,
+    HOUR,
+    OFFICE_HOURS,
+    arm,
+    attempt,
+    end,
+    end_task,
+    fire,
+    ids,
+    lease,
+    on_sqlite,
+)
 
 hook = DelayHook("admin")
 
@@ -56,25 +70,24 @@ def test_an_action_by_key_says_which_delays_changed(ledger):
     arm(ledger, key="k2")
     assert [row.id for row in hook.resume(key=" k ", client_id="7")] == [b.id]
     assert [row.id for row in hook.cancel(key="k", dag_id="other")] == [c.id]
-    limited = actions.Caller("limited", Scope(dags=frozenset({"dag"})))
-    outcome = actions.steer(ledger, actions.Order("cancel"), Filter(key="k"), limited)
+    limited = Caller("limited", Scope(dags=frozenset({"dag"})))
+    outcome = actions.steer(ledger, "cancel", {"key": "k"}, limited, Scope())
     assert (set(ids(outcome.changed)), outcome.missed_ids) == ({a.id, b.id}, {d.id: "forbidden"})
     assert hook.cancel(key="%") == []
     assert [row.id for row in hook.list(status=" Waiting", key="k")] == [d.id]
 
 
-def test_an_action_by_key_changes_the_rest_and_says_that_it_missed_a_leased_delay(ledger, monkeypatch):
-    monkeypatch.setattr(actions, "_PATIENCE_SECONDS", 0.1)
+def test_an_action_by_key_changes_the_rest_and_says_that_it_missed_a_leased_delay(ledger):
     leased, free = (arm(ledger, seconds=-1, key="k", target_dag_id="target") for _ in range(2))
     lease(ledger, leased)
     with pytest.raises(DelayError, match=rf"^DELAY_CONFLICT: delay {leased.id} is being .*\[{free.id}\]"):
-        hook.cancel(key="k")
-    assert [hook.get(row.id).status for row in (leased, free)] == ["waiting", "cancelled"]
+        hook.reschedule(key="k", duration="1h")
+    assert [hook.get(row.id).scheduled_at > utcnow() for row in (leased, free)] == [False, True]
 
 
 def test_a_mistaken_action_names_its_cause_and_changes_nothing(ledger):
     row, ended = arm(ledger, key="k", seconds=-7200), arm(ledger, seconds=-1)
-    fire(ledger, ended)
+    end(ledger, ended)
     hour = {"delay_amount": 1, "delay_unit": "hours"}
     mistakes = [
         ("INVALID_ARGUMENT", lambda: hook.cancel()),
@@ -94,7 +107,7 @@ def test_a_mistaken_action_names_its_cause_and_changes_nothing(ledger):
         ("INVALID_ARGUMENT", lambda: hook.list(map_index=2**63)),
         ("INVALID_ARGUMENT", lambda: hook.list(limit=-1)),
         ("INVALID_ARGUMENT", lambda: hook.list(offset="next")),
-        ("INVALID_ARGUMENT", lambda: hook.reschedule(row.id, duration="3h", request_id="r" * 65)),
+        ("INVALID_ARGUMENT", lambda: hook.reschedule(row.id, duration="3h", request_id="r" * 256)),
         ("INVALID_ARGUMENT", lambda: hook.signal(key=None)),
         ("INVALID_DATA", lambda: hook.signal(key="k", data={"n": 2**64})),
         ("DELAY_NOT_FOUND", lambda: hook.cancel(10**30)),
@@ -138,22 +151,12 @@ def test_an_extension_keeps_the_window_and_a_stated_time_overrides_it(ledger):
     hook.reschedule(key="b", duration="2h", extend=True)
     hook.reschedule(key="c", until=friday + DAY)
     (resumed,) = hook.resume(key="d")
-    assert [(now.scheduled_at, now.time_window) for now in map(hook.get, ids(rows))] == [
+    assert [(now.scheduled_at, now.options.time_window) for now in map(hook.get, ids(rows))] == [
         (friday + HOUR / 2, OFFICE_HOURS),
         (datetime(2031, 3, 10, 9, tzinfo=UTC), OFFICE_HOURS),
         (friday + DAY, None),
         (resumed.scheduled_at, None),
     ]
-
-
-def test_a_repeat_of_a_request_extends_once(ledger):
-    first, second = arm(ledger, client_id=5), arm(ledger, client_id=5)
-    hour = {"duration": "1h", "extend": True}
-    hook.reschedule(first.id, **hour, request_id="a")
-    for _ in range(2):
-        assert len(hook.reschedule(client_id=5, all=True, **hour, request_id="a")) == 2
-    hook.reschedule(second.id, **hour, request_id="b")
-    assert [hook.get(row.id).scheduled_at - row.scheduled_at for row in (first, second)] == [HOUR, 2 * HOUR]
 
 
 def test_a_delay_whose_task_was_just_marked_takes_no_action(ledger, task_states):

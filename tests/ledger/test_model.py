@@ -12,16 +12,27 @@ from airflow_delay_provider.ledger import (
     arming,
     delayed_runs,
     firing,
+    following,
     holds,
     notices,
     pauses,
     queries,
     schema,
-    steering,
 )
-from airflow_delay_provider.ledger.filters import Filter, Hold
+from airflow_delay_provider.ledger.filters import Filter
+from airflow_delay_provider.ledger.holds import Hold
 from airflow_delay_provider.ledger.model import Attempt, Delay, Status
-from tests.support import GRACE, RUN_AFTER, attempt, clear_of, on_sqlite, request_for, retry_of
+from tests.support import (
+    GRACE,
+    MODEL_EXAMPLES,
+    RUN_AFTER,
+    attempt,
+    clear_of,
+    on_each_kind,
+    request_for,
+    retry_of,
+    steer,
+)
 
 TASKS = st.integers(0, 3)
 CLIENTS = st.integers(0, 1)
@@ -40,6 +51,8 @@ class Task:
     # An action that no try has seen yet outlives a clear.
     has_unseen_action: bool = False
     has_ended: bool = False
+    # A cancel came while its run was being started.
+    is_called_off: bool = False
 
 
 class Promises(RuleBasedStateMachine):
@@ -129,33 +142,34 @@ class Promises(RuleBasedStateMachine):
     @rule(number=TASKS)
     def cancel(self, number):
         task = self.tasks[number]
-        if self.steered(task, steering.cancel(self.ledger, [task.row.id], self.tick(), "admin", None)):
+        if self.steered(task, steer(self.ledger, "cancel", task.row, now=self.tick())):
             task.state = "cancelled"
+        task.is_called_off |= task.state == "starting"
 
     @rule(client=CLIENTS)
     def cancel_by_key(self, client):
-        notice = notices.remember(self.ledger, notices.Notice("cancel", f"k{client}", "admin", self.tick()))
+        notices.remember(self.ledger, notices.Notice("cancel", f"k{client}", "admin", self.tick()))
         self.cancels[client] = self.now
-        for task in (self.tasks[client], self.tasks[client + 2]):
-            if self.steered(task, notices.deliver(self.ledger, [task.row.id], notice, self.now)):
-                task.state = "cancelled"
+        for number in (client, client + 2):
+            self.cancel(number)
 
     @rule(number=TASKS)
     def resume(self, number):
         task = self.tasks[number]
-        if self.steered(task, steering.resume(self.ledger, [task.row.id], self.tick(), "admin", None)):
+        if self.steered(task, steer(self.ledger, "resume", task.row, now=self.tick())):
             task.deadline, task.resumed_at = min(task.deadline, self.now), self.now
 
     @rule(number=TASKS, span=SPANS)
     def reschedule(self, number, span):
         task, to = self.tasks[number], self.tick() + span
-        if self.steered(task, steering.reschedule(self.ledger, [task.row.id], to, self.now, "admin", None)):
+        if self.steered(task, steer(self.ledger, "reschedule", task.row, to=to, now=self.now)):
             task.deadline, task.resumed_at = to, None
 
     @rule(client=CLIENTS, span=SPANS)
     def hold(self, client, span):
         wanted = Hold(0, client, None, None, None, "admin", None, self.tick(), self.now + 5 * span)
-        self.holds.append(holds.place(self.ledger, wanted)[0])
+        self.holds.append(holds.insert(self.ledger, wanted))
+        holds.catch_due(self.ledger, self.holds[-1])
 
     @rule()
     def release(self):
@@ -185,14 +199,17 @@ class Promises(RuleBasedStateMachine):
         marked = [row for row in queries.get_many(ledger, pauses.changed(ledger)) if not row.target_dag_id]
         firing.fire(ledger, [*map(firing.Claim.of, pauses.due(ledger, now) + marked)], now, GRACE)
         existing = set(self.runs)
-        leased, _ = firing.lease(ledger, delayed_runs.due(ledger, "target", now, 9), now, GRACE, 9)
+        leased, _ = delayed_runs.lease(ledger, delayed_runs.due(ledger, "target", now, 9), now, GRACE, 9)
         if crash != "before the run exists":
             self.runs.update(row.token for row in leased)
         if not crash:
             delayed_runs.complete(ledger, leased, now)
+        following.finish(ledger, queries.search(ledger, Filter(status="executed")))
         for task in self.tasks.values():
             if task.row.id in [row.id for row in abandoned]:
                 task.state = "executed" if task.row.token in existing else "waiting"
+                if task.is_called_off and task.state == "waiting":
+                    task.state, task.has_unseen_action = "cancelled", True
             self.expect_firing(task, "starting" if crash and task.row.target_dag_id else "executed")
 
     @invariant()
@@ -214,8 +231,8 @@ class Promises(RuleBasedStateMachine):
         assert {task.state for task in self.tasks.values()} <= {"executed", "cancelled"}
 
 
-@on_sqlite
+@on_each_kind
 def test_no_delay_is_early_lost_doubled_or_fired_after_a_cancel(ledger):
-    limits = {"max_examples": 60, "stateful_step_count": 15, "deadline": None}
+    limits = {"max_examples": MODEL_EXAMPLES, "stateful_step_count": 15, "deadline": None}
     seeded = settings(**limits, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
     run_state_machine_as_test(lambda: Promises(ledger), settings=seeded)

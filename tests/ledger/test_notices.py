@@ -4,9 +4,10 @@ import pytest
 
 from airflow_delay_provider import DelayedRun, DelayError, DelayHook
 from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.filters import Filter, Scope
+from airflow_delay_provider.ledger.filters import Scope
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.service import actions
+from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.values import MAX_DATA_BYTES
 from tests.support import DAY, arm, arm_as_task, attempt, clear_of, fire, ids, lease, retry_of
 
@@ -21,7 +22,7 @@ def output(ledger, row):
     """Let the deadline come, and return what the next task gets."""
     row = fire(ledger, row, row.scheduled_at)
     assert row.status == "executed"
-    found = row.output("{}", queries.signal_of(ledger, row))
+    found = queries.output_of(ledger, row)
     return found["delayInfo"]["endedBy"], found["signal"]
 
 
@@ -71,8 +72,8 @@ def test_a_cancel_spares_later_runs_its_own_run_and_a_task_that_is_cleared_after
 def test_a_cancel_stays_within_its_dag_its_client_and_its_senders_rights(ledger, any_target):
     hook.cancel(key="by dag", dag_id="a")
     hook.cancel(key="by client", client_id=5)
-    limited = actions.Caller("limited", Scope(dags=frozenset({"a"}), targets=frozenset({"x"})))
-    actions.steer(ledger, actions.Order("cancel"), Filter(key="by rights"), limited)
+    limited = Caller("limited", Scope(dags=frozenset({"a"}), targets=frozenset({"x"})))
+    actions.steer(ledger, "cancel", {"key": "by rights"}, limited)
     table = [
         ("a", {"key": "by dag"}, "cancelled"),
         ("b", {"key": "by dag", "target_dag_id": "a"}, "cancelled"),
@@ -88,6 +89,23 @@ def test_a_cancel_stays_within_its_dag_its_client_and_its_senders_rights(ledger,
         (dag_id, terms, arm_as_task(ledger, attempt(dag_id=dag_id, map_index=n), **terms).status)
         for n, (dag_id, terms, _) in enumerate(table)
     ]
+
+
+@pytest.mark.parametrize("where", [{"client_id": 6}, {"dag_id": "mail"}, {"key_prefix": "acme "}])
+def test_a_cancel_by_client_dag_or_prefix_reaches_a_run_between_two_waits(ledger, where):
+    assert hook.cancel(**where, all=True).remembered
+    theirs, later = attempt(dag_id="mail"), attempt(dag_id="mail", run_id="later", run_after=utcnow())
+    assert arm_as_task(ledger, theirs, client_id=6, key="acme 1").status == "cancelled"
+    assert arm_as_task(ledger, later, client_id=6, key="acme 1").is_waiting
+    assert arm_as_task(ledger, attempt(), client_id=7, key="acme2/1").is_waiting
+    keyless = arm_as_task(ledger, theirs._replace(task_id="keyless"), client_id=6, key=None)
+    assert keyless.is_waiting == ("key_prefix" in where)
+
+
+def test_a_key_is_found_however_its_accent_was_typed(ledger):
+    hook.cancel(key="cafe\u0301")
+    assert arm_as_task(ledger, attempt(), key="caf\u00e9").status == "cancelled"
+    assert len(hook.list(key="cafe\u0301")) == len(hook.list(key_prefix="cafe\u0301")) == 1
 
 
 def test_a_dry_run_and_a_cancel_with_a_narrower_filter_are_not_remembered(ledger):

@@ -42,7 +42,7 @@ def test_a_retry_keeps_the_deadline_and_fences_the_old_try(ledger):
     first = attempt()
     row = arm(ledger, first, seconds=-1)
     kept = arm(ledger, retry_of(first), seconds=500)
-    assert (kept.id, kept.scheduled_at, kept.try_number) == (row.id, row.scheduled_at, 2)
+    assert (kept.id, kept.scheduled_at, kept.owner.try_number) == (row.id, row.scheduled_at, 2)
     assert fire(ledger, row).is_waiting
     assert actions_of(ledger, row) == ["armed"]
 
@@ -160,7 +160,7 @@ def test_a_retry_forgives_only_a_time_that_was_ahead_when_the_run_began(ledger):
 
     def arm_until(until):
         terms = service.Terms(TimeRules(until=until), UTC, None, 0, None)
-        return service.arm(ledger, by, lambda: terms, is_retry=True, debounce=False).delay
+        return service.arm(ledger, by, lambda: terms, is_retry=True).delay
 
     with pytest.raises(DelayError, match=r"^INVALID_EXECUTION_TIME: "):
         arm_until(utcnow() - DAY)

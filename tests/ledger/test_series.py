@@ -1,7 +1,6 @@
 """``schedule_runs``: one delayed run for each key, across runs."""
 
 from concurrent.futures import ThreadPoolExecutor
-from datetime import UTC
 
 import pytest
 
@@ -11,7 +10,7 @@ from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.service import scheduling
 from airflow_delay_provider.testing import skip_delays
-from tests.support import HOUR, attempt, clear_of, ids, lease, on_sqlite, peak_memory, retry_of, start
+from tests.support import HOUR, attempt, book, clear_of, ids, lease, on_sqlite, peak_memory, retry_of, start
 
 NOW = utcnow()
 hook = DelayHook("admin")
@@ -30,14 +29,16 @@ def hours_of(status="waiting", **where):
     return [(row.key, (row.scheduled_at - NOW) / HOUR) for row in hook.list(status=status, **where)]
 
 
-def test_a_repeated_key_replaces_the_earlier_one_of_the_same_target(schedule):
-    by = attempt()
-    schedule(
-        [run("a", 1, data=1), run("b", data=1), run("a", 2, data=2), run("a", dag_id="other", data=3)], by
-    )
-    schedule([run("b", 3, data=4)], by)
-    found = {(row.target_dag_id, row.key): hook.data(row.id)["value"] for row in hook.list()}
-    assert (len(hook.list()), found) == (3, {("target", "a"): 2, ("target", "b"): 4, ("other", "a"): 3})
+def test_a_key_that_one_call_names_twice_is_an_error_unless_it_says_the_same_or_adds(schedule):
+    filler = [run(f"k{number}") for number in range(150)]
+    for again in (run("a", 2, data=1), run("a", 1, data=2)):
+        with pytest.raises(
+            DelayError, match=r"^INVALID_ARGUMENT: run number 152: the key 'a' is named twice"
+        ):
+            schedule([run("a", 1, data=1), *filler, again])
+    assert hours_of(key="a") == [("a", 1)]
+    assert schedule([run("b", 1), run("b", 1), run("b", 2, dag_id="other")]) == 2
+    assert schedule([run("c", 1), run("c", 2), run("c", 1)], if_waiting="add") == 2
 
 
 def test_the_caller_the_target_the_client_and_the_key_each_tell_runs_apart(schedule):
@@ -107,7 +108,7 @@ def test_a_retry_adds_what_is_missing_and_fires_nothing_again(ledger, schedule):
     start(ledger, *hook.list(key="fired"))
     hook.cancel(key="cancelled")
     before = {row.key: (row.status, row.scheduled_at, row.token) for row in hook.list()}
-    assert schedule([run(key, 5) for key in [*before, "fired", "new"]], retry_of(by)) == 1
+    assert schedule([run(key, 5) for key in ["new", *before]], retry_of(by)) == 4
     assert {row.key: (row.status, row.scheduled_at, row.token) for row in hook.list()[:3]} == before
 
 
@@ -178,9 +179,9 @@ def test_a_purge_makes_no_past_time_fire_again_and_keeps_a_cancel_of_a_coming_on
     schedule(night)
     start(ledger, *hook.list(key="sent"))
     hook.cancel(key="cancelled")
-    assert purging.purge(ledger, Filter(), utcnow(), before=utcnow()).delays == 1
-    assert schedule([*night, run("new", -1)]) == 1
-    assert hours_of() == [("new", -1)]
+    assert purging.purge(ledger, Filter(), utcnow(), before=utcnow()).delays == 2
+    assert schedule([*night, run("new", -3)]) == 1
+    assert hours_of() == [("new", -3)]
 
 
 def test_erasing_a_key_keeps_only_that_key_from_firing_again(ledger, schedule):
@@ -192,17 +193,19 @@ def test_erasing_a_key_keeps_only_that_key_from_firing_again(ledger, schedule):
 
 
 def test_a_key_whose_past_time_is_skipped_after_a_purge_is_not_missing(ledger, schedule):
-    schedule([run("sent", -1), run("waits", 5)])
-    start(ledger, *hook.list(key="sent"))
+    schedule([run("k", -1)])
+    start(ledger, *hook.list())
+    schedule([run("k", 5)])
     purging.purge(ledger, Filter(), utcnow(), before=utcnow())
-    assert schedule([run("waits", -2)], cancel_missing=True) == 0
-    assert hours_of() == [("waits", 5)]
+    assert schedule([run("k", -1)], cancel_missing=True) == 0
+    assert hours_of() == [("k", 5)]
 
 
 @on_sqlite
 def test_skip_delays_records_a_replaced_run_once(database, in_task):
     with skip_delays() as delays, in_task():
-        hook.schedule_runs([run("k", 1), later := run("k", 2)])
+        hook.schedule_runs([run("k", 1)])
+        hook.schedule_runs([later := run("k", 2)])
     assert [(delay.key, delay.scheduled_at) for delay in delays] == [("k", later.at)]
 
 
@@ -217,9 +220,10 @@ def test_a_dag_id_matches_the_caller_and_the_target(schedule):
 
 
 def test_a_repeated_webhook_doubles_nothing(ledger, any_target):
-    answers = [scheduling.schedule_one(ledger, run("k", hours), UTC, "api") for hours in (1, 1, 2)]
-    assert [outcome for outcome, _ in answers] == ["armed", "same", "replaced"]
-    assert hook.list() == [answers[-1][1]]
+    answers = [book(ledger, at=NOW + hours * HOUR) for hours in (1, 1, 2)]
+    assert [answer.outcome for answer in answers] == ["armed", "same", "replaced"]
+    assert hook.list() == [answers[-1].delay]
+    assert (answers[-1].delay.owner, answers[-1].delay.options.asked_by) == (None, "api")
 
 
 @on_sqlite

@@ -12,7 +12,7 @@ from alembic.script import ScriptDirectory
 
 from airflow_delay_provider import DelayError, DelayHook
 from airflow_delay_provider.ledger import migrations
-from airflow_delay_provider.ledger.schema import RETIRED_COLUMNS, REVISION, VERSION_TABLE, metadata
+from airflow_delay_provider.ledger.schema import REVISION, VERSION_TABLE, metadata
 from airflow_delay_provider.runtime import connection
 from devtools.processes import free_port
 from tests.support import ROOT, arm
@@ -34,17 +34,19 @@ def table_names(ledger):
         return set(sa.inspect(live).get_table_names())
 
 
-def is_in_use(_, name, *__):
-    return name not in RETIRED_COLUMNS
-
-
-def test_the_migrations_give_the_schema(ledger):
+@pytest.mark.parametrize("release", ["new", "0001", "0002"])
+def test_the_migrations_give_the_schema(database, use_connection, release):
+    if release != "new":
+        database.restore(release)
+    migrations.migrate(ledger := use_connection(database.connection))
     scripts = ScriptDirectory(Path(migrations.__file__).parent)
     with ledger.connect() as live:
         context = MigrationContext.configure(
-            live, opts={"version_table": VERSION_TABLE, "include_object": is_in_use}
+            live, opts={"version_table": VERSION_TABLE, "compare_server_default": True}
         )
-        assert compare_metadata(context, metadata) == []
+        # Alembic cannot compare the NULLS FIRST of this index. The order that it gives has its own test.
+        sorted_index = "ix_workflow_delays_by_key" if ledger.kind == "postgresql" else "no index"
+        assert [each for each in compare_metadata(context, metadata) if sorted_index not in str(each)] == []
         assert context.get_current_revision() == REVISION == scripts.get_current_head()
 
 

@@ -75,7 +75,7 @@ def test_a_held_delay_stays_with_its_trigger_until_it_is_resumed(ledger):
     hook.hold(dag_id="dag", duration="1h")
     polls = []
     sa.event.listen(
-        ledger.engine, "before_cursor_execute", lambda *call: polls.append("changed_at BETWEEN" in call[2])
+        ledger.engine, "before_cursor_execute", lambda *call: polls.append("unseen_since BETWEEN" in call[2])
     )
 
     def resume():
@@ -92,7 +92,7 @@ def test_the_ledger_servers_clock_decides_when_arming_and_firing(ledger, seconds
     terms = arming.Terms(TimeRules(duration="1s"), UTC, None, 0, None)
     began = ledger.now()
     with time_machine.travel(time.time() + seconds_fast):
-        row = arming.arm(ledger, attempt(), lambda: terms, is_retry=False, debounce=False).delay
+        row = arming.arm(ledger, attempt(), lambda: terms, is_retry=False).delay
         assert began <= row.scheduled_at - timedelta(seconds=1) <= ledger.now()
         assert payloads(row) == ["fired"]
     assert row.scheduled_at <= hook.get(row.id).executed_at <= ledger.now() < began + timedelta(seconds=30)

@@ -10,7 +10,7 @@ import sqlalchemy as sa
 from airflow.sdk import Connection
 
 from airflow_delay_provider.errors import MissingTable
-from airflow_delay_provider.ledger import locks, queries, steering
+from airflow_delay_provider.ledger import locks, queries
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.migrations import migrate
@@ -19,7 +19,7 @@ from airflow_delay_provider.ledger.schema import locks as lock_table
 from airflow_delay_provider.runtime.connection import own_sqlite_ledger
 from devtools.airflow import COMPONENTS, Airflow
 from devtools.processes import wait_until
-from tests.support import actions_of
+from tests.support import actions_of, steer
 
 
 class Installation(Airflow):
@@ -44,11 +44,10 @@ class Installation(Airflow):
 
     def act(self, action, *runs):
         """Resume or cancel the delay of each run, in the ledger."""
-        ids = [self.row(run).id for run in runs]
-        assert len(getattr(steering, action)(self.ledger, ids, utcnow(), "admin", None)) == len(runs)
+        assert len(steer(self.ledger, action, *map(self.row, runs))) == len(runs)
 
     def move(self, row, to):
-        (moved,) = steering.reschedule(self.ledger, [row.id], to, utcnow(), "admin", None)
+        (moved,) = steer(self.ledger, "reschedule", row, to=to)
         return moved
 
     def keeper(self):

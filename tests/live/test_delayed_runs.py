@@ -6,12 +6,12 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from airflow_delay_provider.ledger import delayed_runs, queries, steering
+from airflow_delay_provider.ledger import delayed_runs, queries
 from airflow_delay_provider.ledger.model import utcnow
 from devtools.airflow import Run
 from devtools.processes import Child, wait_until
 from tests.live.conftest import DAGS
-from tests.support import ROOT, arm, lease
+from tests.support import ROOT, arm, lease, steer
 
 
 @pytest.fixture(scope="module")
@@ -94,7 +94,7 @@ def test_a_cancel_against_the_deadline_starts_no_run_once_acknowledged(airflow):
     lost = []
     for row, offset in zip(rows, [-0.1, 0.3, -0.01, 0.005, 0.02, 0.05, 0, 0.4], strict=True):
         airflow.await_time(row.scheduled_at, offset)
-        if not steering.cancel(airflow.ledger, [row.id], utcnow(), "admin", None):
+        if not steer(airflow.ledger, "cancel", row):
             lost.append(row)
     assert_started_once(airflow, *lost, schedule(airflow, 0))
     started = {run["dag_run_id"] for run in runs_of(airflow, "target")}
@@ -106,9 +106,9 @@ def test_the_leases_of_a_keeper_that_died_are_settled_by_whether_their_runs_exis
         rows = [schedule(airflow, -60, target) for target in ("target", "target", "paused_target")]
         before, after, paused = lease(airflow.ledger, *rows, now=utcnow() - delayed_runs.LEASE)
         airflow.trigger("target", after.output("{}"), run_id=after.target_run_id)
-        assert steering.cancel(airflow.ledger, [row.id for row in rows], utcnow(), "admin", None) == []
+        assert steer(airflow.ledger, "cancel", *rows) == []
     assert_started_once(airflow, before, after)
-    assert steering.cancel(airflow.ledger, [paused.id], utcnow(), "admin", None)
+    assert steer(airflow.ledger, "cancel", paused)
 
 
 def test_two_keepers_that_are_active_at_once_start_each_run_once(airflow):
@@ -142,7 +142,7 @@ def test_troubled_targets_and_rows_say_why_and_hold_up_no_other(airflow):
     assert "secret" not in reload(airflow, refused).error_message
     assert "secret" not in airflow.children["api-server"].log.read_text()
     assert runs_of(airflow, "paused_target") == []
-    assert steering.cancel(airflow.ledger, [steered.id], utcnow(), "admin", None)
+    assert steer(airflow.ledger, "cancel", steered)
 
     shutil.copy(DAGS / "bystander.py", airflow.dags)
     airflow.call("PATCH", "/dags/paused_target", {"is_paused": False})
@@ -168,7 +168,9 @@ def test_a_hold_keeps_delays_of_both_kinds_until_it_is_released(airflow):
         "plain", {"amount": 1, "key": "held/pause"}, {"amount": 1, "key": "held/resumed"}
     )
     wait_until(
-        lambda: all(each.hold_id for each in (reload(airflow, row), airflow.row(run), airflow.row(resumed))),
+        lambda: all(
+            each.set_aside_by for each in (reload(airflow, row), airflow.row(run), airflow.row(resumed))
+        ),
         "the hold",
     )
     airflow.act("resume", resumed)

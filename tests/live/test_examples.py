@@ -222,7 +222,7 @@ def test_a_cancel_spares_a_customer_who_returns_and_a_task_that_is_cleared(airfl
     first.await_end()
     assert first.states()["mail2"] == "skipped"
     again = airflow.trigger("example_sequence", {"customer": 100, "pause": "1s"})
-    wait_until(lambda: not airflow.row(first).changed_at, "the task to have followed")
+    wait_until(lambda: not airflow.row(first).unseen_since, "the task to have followed")
     first.clear("wait1", downstream=True)
     for run in (first, again):
         run.await_task("mail3", "success")

@@ -5,13 +5,14 @@ from datetime import date, datetime, timedelta
 
 import pytest
 
-from airflow_delay_provider.ledger import queries, steering
+from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.ledger.schema import delays
 from devtools.airflow import COMPONENTS, Run
 from devtools.processes import free_port, wait_until
 from tests.live.conftest import DAGS, GRACE_SECONDS
+from tests.support import steer
 
 # Airflow can spend a retry on a task that goes back to a worker within a second or two of deferring.
 UNHURRIED = 4
@@ -30,7 +31,7 @@ def airflow(installation):
     installation.revive()
     yield installation
     waiting = queries.search(installation.ledger, Filter(status="waiting"))
-    steering.cancel(installation.ledger, [row.id for row in waiting], utcnow(), "test", None)
+    steer(installation.ledger, "cancel", *waiting)
     assert waiting == []
 
 
@@ -107,7 +108,10 @@ def test_the_ledger_is_killed_while_arming_while_waiting_and_across_a_deadline(a
     airflow.act("resume", waiting)
     for run in (arming, waiting, overdue):
         airflow.assert_resumed_once(run)
-    assert (airflow.row(overdue).scheduled_at, airflow.row(overdue).try_number) == (deadline.scheduled_at, 1)
+    assert (airflow.row(overdue).scheduled_at, airflow.row(overdue).owner.try_number) == (
+        deadline.scheduled_at,
+        1,
+    )
     launches = [record["at"] for record in airflow.records(overdue, "launch")]
     assert len(launches) <= 2 + (launches[-1] - deadline.scheduled_at).total_seconds() / (GRACE_SECONDS / 2)
 
@@ -117,7 +121,11 @@ def test_a_worker_dies_between_the_write_and_the_deferral_and_the_retry_keeps_th
     armed = airflow.await_status(run, "waiting")
     airflow.assert_resumed_once(run)
     row = airflow.row(run)
-    assert (row.scheduled_at, row.try_number, airflow.actions(row)) == (armed.scheduled_at, 2, ["armed"])
+    assert (row.scheduled_at, row.owner.try_number, airflow.actions(row)) == (
+        armed.scheduled_at,
+        2,
+        ["armed"],
+    )
 
 
 def test_the_triggerer_dies_between_executed_and_the_event(airflow, no_keeper):
@@ -151,8 +159,8 @@ def test_long_delays_go_on_waiting_through_a_watchdog_timeout(airflow):
         wait_until(lambda run=run: len(airflow.records(run, "launch")) == 2, "the watchdog")
         run.await_task("wait", "deferred")
         row = airflow.row(run)
-        assert (row.status, row.try_number) == ("waiting", 1)
-        assert row.scheduled_at - row.created_at == timedelta(days=row.delay_amount)
+        assert (row.status, row.owner.try_number) == ("waiting", 1)
+        assert row.scheduled_at - row.created_at == timedelta(days=row.options.delay_amount)
     ((timeout,),) = airflow.sql("SELECT max(trigger_timeout) FROM task_instance")
     assert (date.fromisoformat(str(timeout)[:10]) - utcnow().date()).days in (364, 365, 366)
     airflow.act("resume", *runs)
@@ -250,7 +258,7 @@ def test_the_keeper_the_trigger_the_watchdog_and_the_monitor_race_for_rows_and_a
         wait_until(lambda run=run: airflow.actions(airflow.row(run))[-1] == "replaced", "the new try")
         row = airflow.await_status(run, "executed")
         assert run.await_end() == "success"
-        assert row.scheduled_at >= began + timedelta(seconds=row.delay_amount)
+        assert row.scheduled_at >= began + timedelta(seconds=row.options.delay_amount)
         *first, second = airflow.records(run)
         assert second["at"] >= row.scheduled_at
         assert len(first) <= 1
@@ -359,7 +367,7 @@ def test_a_dag_file_changes_the_amount_or_drops_the_task_in_mid_wait(airflow):
         assert airflow.row(changed).scheduled_at == armed.scheduled_at
         airflow.act("resume", changed)
         airflow.assert_resumed_once(changed)
-        assert airflow.row(changed).delay_amount == 1
+        assert airflow.row(changed).options.delay_amount == 1
         monitor(airflow)
         assert "removed from the DAG" in airflow.await_status(dropped, "error").error_message
     finally:

@@ -20,7 +20,7 @@ def test_the_keeper_gets_past_a_full_triggerer(install, ledger):
         wait_until(lambda: all(map(airflow.trigger_logs, long)), "a full triggerer")
         behind_full = airflow.trigger("faulty", {"amount": 2, "fault": "no watchdog"})
         airflow.assert_resumed_once(behind_full)
-        assert (airflow.trigger_logs(behind_full), airflow.row(behind_full).try_number) == ([], 1)
+        assert (airflow.trigger_logs(behind_full), airflow.row(behind_full).owner.try_number) == ([], 1)
 
 
 def test_a_triggerer_with_another_default_file_never_resumes_on_a_guess(install, tmp_path):

@@ -4,10 +4,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from airflow_delay_provider.ledger import queries, steering
+from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.model import iso, utcnow
 from devtools.airflow import Run
 from devtools.processes import wait_until
+from tests.support import steer
 
 
 @pytest.fixture(scope="module")
@@ -92,10 +93,8 @@ def test_a_cancel_from_another_dag_skips_every_next_task_but_a_teardown(airflow)
 def test_cancelling_one_mapped_delay_stops_its_item_and_no_other(airflow):
     run = airflow.trigger("cancellable_items")
     wait_until(lambda: len(airflow.rows(run)) == 6, "six rows")
-    for key, action in [("a", steering.cancel), ("b", steering.resume)]:
-        action(
-            airflow.ledger, [row.id for row in airflow.rows(run) if row.key == key], utcnow(), "admin", None
-        )
+    for key, action in [("a", "cancel"), ("b", "resume")]:
+        steer(airflow.ledger, action, *(row for row in airflow.rows(run) if row.key == key))
     assert run.await_end() == "success"
     assert values(airflow, run, "after") == values(airflow, run, "group.next") == ["b"]
     assert values(airflow, run, "plainly") == values(airflow, run, "group.joined") == ["b"]

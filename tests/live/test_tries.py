@@ -76,7 +76,7 @@ def test_an_action_after_a_clear_holds_though_the_new_try_fails_before_the_ledge
         deadline = airflow.move(airflow.row(moved), timedelta(days=1)).scheduled_at
     for run in runs:
         run.await_task("wait", "deferred", "success", "skipped")
-        assert airflow.row(run).try_number == run.tasks()["wait"]["try_number"] > 2
+        assert airflow.row(run).owner.try_number == run.tasks()["wait"]["try_number"] > 2
     assert (airflow.row(cancelled).status, airflow.row(moved).scheduled_at) == ("cancelled", deadline)
 
     # A clear that comes after the cancel arms again.
@@ -97,7 +97,7 @@ def test_a_clear_arms_a_delayed_run_again_that_was_cancelled_before_it(airflow):
     run = airflow.trigger("flaky_hand_off")
     assert run.await_end() == "success"
     airflow.act("cancel", run)
-    wait_until(lambda: not airflow.row(run).changed_at, "the keeper to see that the task has ended")
+    wait_until(lambda: not airflow.row(run).unseen_since, "the keeper to see that the task has ended")
     run.clear("wait")
     airflow.await_status(run, "waiting")
 
@@ -122,7 +122,7 @@ def test_an_armed_delay_needs_none_of_its_templates(airflow):
 
 def test_the_limits_in_default_args_neither_fail_a_delay_nor_keep_its_clock_from_starting(airflow):
     runs = airflow.park_all("strict_defaults", {}, {})
-    assert [airflow.row(run).try_number for run in runs] == [2, 2]
+    assert [airflow.row(run).owner.try_number for run in runs] == [2, 2]
 
 
 def test_a_cancel_just_after_the_task_was_marked_is_a_conflict(airflow):

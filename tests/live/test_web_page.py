@@ -76,7 +76,9 @@ def test_a_hold_keeps_a_later_delay_from_firing_until_it_is_released(airflow, pa
     button(page, "Hold delays").click()
     expect(page.get_by_role("region", name="Holds")).to_contain_text(f"keys that start with {key}")
     run = airflow.trigger("soak", {"duration": "3s", "key": f"{key}/1"})
-    row = wait_until(lambda: [row for row in airflow.rows(run) if row.hold_id], "the delay to be held")[0]
+    row = wait_until(lambda: [row for row in airflow.rows(run) if row.set_aside_by], "the delay to be held")[
+        0
+    ]
     expect(line_of(page, row)).to_contain_text("It is held by admin: Mail is down")
     expect(page.locator("#status-held")).to_contain_text("1")
     assert airflow.records(run) == []

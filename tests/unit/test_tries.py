@@ -2,14 +2,10 @@
 
 import pytest
 
-from airflow_delay_provider.ledger.arming import new_columns
-from airflow_delay_provider.ledger.database import without_data
-from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.ledger.tries import Try, classify
-from tests.support import HOUR, RUN_AFTER, attempt, request_for
+from tests.support import HOUR, RUN_AFTER, attempt
 
 OWNER = attempt(try_number=2, max_tries=3, clear_number=1, run_started_at=RUN_AFTER)
-ROW = Delay(id=1, **without_data(new_columns(OWNER, request_for())))
 LATER, EARLIER = RUN_AFTER + HOUR, RUN_AFTER - HOUR
 NEXT = {"ti_id": "new", "try_number": 3}
 REMADE = {"ti_id": "new", "try_number": 1, "clear_number": 0, "run_started_at": LATER}
@@ -39,9 +35,9 @@ EVENTS = {
 
 @pytest.mark.parametrize(("changes", "kind"), EVENTS.values(), ids=EVENTS)
 def test_each_event_is_told_apart(changes, kind):
-    assert classify(OWNER._replace(**changes), ROW) is kind
+    assert classify(OWNER._replace(**changes), OWNER.owner) is kind
 
 
 @pytest.mark.parametrize("changes", [NEXT, NEXT | {"clear_number": 2}, NEXT | {"run_started_at": LATER}])
 def test_no_retry_follows_the_end_of_the_task(changes):
-    assert classify(OWNER._replace(**changes), ROW._replace(task_ended_at=LATER)) is Try.CLEAR
+    assert classify(OWNER._replace(**changes), OWNER.owner, has_ended=True) is Try.CLEAR

@@ -1,4 +1,4 @@
-"""What Alembic runs for a command. The caller says where to: a connection, or a dialect and a buffer."""
+"""What Alembic runs for a command. The caller gives the connection."""
 
 from alembic import context
 

@@ -1,0 +1,257 @@
+"""The filter and each command, declared once. The hook, REST and the CLI only translate into these.
+
+A field's annotation gives its type for the hook's callers, and its ``Takes`` explains and reads it.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from datetime import datetime, timedelta, tzinfo
+from functools import cache
+from typing import Annotated, Any, NamedTuple, Required, TypedDict, cast, get_args, get_origin, get_type_hints
+
+from airflow_delay_provider import flow
+from airflow_delay_provider.errors import InvalidArgument, InvalidDelayAmount, InvalidWindow
+from airflow_delay_provider.flow import Debounce, Throttle, read_flag, read_if_waiting, read_length
+from airflow_delay_provider.timing.amounts import span
+from airflow_delay_provider.timing.moments import check_horizon, parse_moment
+from airflow_delay_provider.timing.text import printed, quote, tidy
+from airflow_delay_provider.timing.zones import parse_zone
+from airflow_delay_provider.values import (
+    Moment,
+    encode_data,
+    parse_client_id,
+    parse_dag_id,
+    parse_key,
+    parse_key_prefix,
+    parse_reason,
+    parse_text,
+)
+
+MAX_IDS = 500
+# Overdue, held and throttled are parts of waiting. Stalled is a part of waiting and of executed.
+STATUSES = ("all", "waiting", "overdue", "held", "throttled", "stalled", "executed", "cancelled", "error")
+# A command with its values read, and without the fields that were not given.
+Given = dict[str, Any]
+
+
+class Takes(NamedTuple):
+    """What a field means, and the function of its name and value that reads it. A moment has none."""
+
+    help: str
+    read: Callable[[str, Any], Any] | None = None
+
+
+def read_id(value: object, of: str = "delay") -> int:
+    text = printed(value)
+    if not text.isdecimal() or len(text) > 100:
+        raise InvalidArgument(f"{quote(value)} is no {of} id. Pass a number, or a key as key=.")
+    # The largest that a database takes, and that no row has.
+    return min(int(text), 2**63 - 1)
+
+
+def _ids(name: str, values: Any) -> tuple[int, ...]:
+    many = isinstance(values, Iterable) and not isinstance(values, str)
+    ids = tuple(dict.fromkeys(map(read_id, values if many else [values])))
+    if len(ids) > MAX_IDS:
+        raise InvalidArgument(f"there are {len(ids):,} ids. Give at most {MAX_IDS}, or a filter with all.")
+    return ids
+
+
+def _status(name: str, value: object) -> str | None:
+    if (status := tidy(value).replace("canceled", "cancelled")) not in STATUSES:
+        raise InvalidArgument(f"status {quote(value)} is none of {', '.join(STATUSES)}.")
+    return None if status == "all" else status
+
+
+def _not_empty(parse: Callable[[Any], str | None]) -> Callable[[str, Any], str]:
+    def read(name: str, value: object) -> str:
+        # A variable that was left empty must not widen a filter.
+        if (text := parse(value)) is None:
+            raise InvalidArgument(f"{name} is empty. Give it a value, or leave it out.")
+        return text
+
+    return read
+
+
+def _text(name: str, value: object) -> str:
+    return _not_empty(lambda value: parse_text(name, value))(name, value)
+
+
+def _as_given(name: str, value: object) -> object:
+    return value
+
+
+def _zone(name: str, value: object) -> tzinfo:
+    try:
+        return parse_zone(value)
+    except InvalidWindow as error:
+        raise InvalidArgument(error.detail) from None
+
+
+def _by(parse: Callable[[Any], Any]) -> Callable[[str, Any], Any]:
+    return lambda _, value: parse(value)
+
+
+_key, _dag, _client = _not_empty(parse_key), _by(parse_dag_id), _by(parse_client_id)
+Data = Annotated[Any, Takes("JSON of up to 1 MiB", _by(encode_data))]
+
+
+class Zoned(TypedDict, total=False):
+    timezone: Annotated[
+        str | None, Takes("Of times without an offset. Default: [core] default_timezone", _zone)
+    ]
+
+
+class Request(TypedDict, total=False):
+    request_id: Annotated[
+        str | None, Takes("Up to 255 characters. A repeat with the same id does nothing", _text)
+    ]
+
+
+class Change(Request, total=False):
+    reason: Annotated[str | None, Takes("Why, for the history", _by(parse_reason))]
+
+
+class Whose(TypedDict, total=False):
+    dag_id: Annotated[str | None, Takes("Only the delays that this DAG armed, or that start it", _dag)]
+    client_id: Annotated[int | str | None, Takes("Only this tenant's delays", _client)]
+
+
+class Reach(Whose, total=False):
+    key_prefix: Annotated[
+        str | int | None, Takes("Only keys that begin with this", _not_empty(parse_key_prefix))
+    ]
+
+
+class Where(Reach, Zoned, total=False):
+    """The filter. ``None`` does not narrow."""
+
+    status: Annotated[str | None, Takes(f"One of {', '.join(STATUSES)}", _status)]
+    ids: Annotated[Iterable[int | str] | None, Takes(f"Only these delays, up to {MAX_IDS}", _ids)]
+    key: Annotated[str | int | None, Takes("Only the delays with this key", _key)]
+    target_dag_id: Annotated[str | None, Takes("Only the delayed runs that start this DAG", _dag)]
+    run_id: Annotated[str | None, Takes("Only the delays that this run armed", _text)]
+    task_id: Annotated[str | None, Takes("Only the delays that this task armed", _text)]
+    map_index: Annotated[
+        int | str | None,
+        Takes("Only those of this item of a mapped task", lambda *given: flow.read_whole(*given, -1)),
+    ]
+    throttle: Annotated[str | int | None, Takes("Only the delays that name this throttle", _key)]
+    due_from: Annotated[Moment | None, Takes("Only deadlines from this time on")]
+    due_before: Annotated[Moment | None, Takes("Only deadlines before this time")]
+    armed_before: Annotated[Moment | None, Takes("Only the delays that were armed before this time")]
+
+
+class OnOne(Change, total=False):
+    dry_run: Annotated[bool, Takes("Count, and change nothing", read_flag)]
+
+
+class Action(OnOne, Where, total=False):
+    """Resume or cancel. Give ``ids``, or a ``key``, or any filter with ``all``."""
+
+    all: Annotated[bool, Takes("Act on every match of the filter", read_flag)]
+
+
+class Length(Zoned, total=False):
+    duration: Annotated[
+        timedelta | str | None, Takes("This long from now, such as 90s or '3 days'", read_length)
+    ]
+    delay_amount: Annotated[float | str | None, Takes("This many of delay_unit from now", _as_given)]
+    delay_unit: Annotated[str | None, Takes("seconds, minutes, hours or days", _as_given)]
+
+
+class RescheduleOne(OnOne, Length, total=False):
+    """Give ``until``, or ``duration``, or ``delay_amount`` with ``delay_unit``."""
+
+    until: Annotated[Moment | None, Takes("The new deadline, such as '2031-03-04 09:00'")]
+    extend: Annotated[bool, Takes("Count the length from the present deadline, and not from now", read_flag)]
+
+
+class Reschedule(RescheduleOne, Action, total=False):
+    """Give the new deadline, and ``ids``, or a ``key``, or any filter with ``all``."""
+
+
+class Signal(Change, Whose, total=False):
+    key: Required[Annotated[str | int, Takes("The key that the delays wait on", _key)]]
+    data: Data
+
+
+class Hold(Change, Reach, Length, total=False):
+    """Give ``duration`` or ``until``, and at least one of ``client_id``, ``dag_id`` and ``key_prefix``."""
+
+    until: Annotated[Moment | None, Takes("When the hold ends, such as '2031-03-04 09:00'")]
+
+
+class Schedule(Request, Length, total=False):
+    """Give ``at`` or a length of time, unless there is a ``time_of_day`` or a ``throttle``."""
+
+    target_dag_id: Required[Annotated[str, Takes("The DAG to run", _dag)]]
+    key: Required[Annotated[str | int, Takes("Names the run among those of its target and client", _key)]]
+    at: Annotated[Moment | None, Takes("When to start it, such as '2031-03-04 09:00'")]
+    time_of_day: Annotated[str | None, Takes("A wall time, such as 09:00 or '9am Europe/Madrid'", _as_given)]
+    data: Data
+    client_id: Annotated[int | str | None, Takes("The tenant. Default: [delay] client_id", _client)]
+    if_waiting: Annotated[
+        str | None, Takes("replace (default), keep or add, if the key waits", read_if_waiting)
+    ]
+    debounce: Annotated[Debounce | bool | None, Takes("Replace, with a cap or a digest", _as_given)]
+    throttle: Annotated[Throttle | None, Takes("The throttle that it takes its turn in", _as_given)]
+    expires_after: Annotated[timedelta | str | None, Takes("Cancel it once it is this late", read_length)]
+    lookback: Annotated[timedelta | str | None, Takes("Cancels of up to this long ago reach it", read_length)]
+
+
+class Field(NamedTuple):
+    annotation: Any
+    takes: Takes
+    is_required: bool
+
+
+@cache
+def fields_of(command: Any) -> dict[str, Field]:
+    found = {}
+    for name, hint in get_type_hints(command, include_extras=True).items():
+        is_required = get_origin(hint) is Required
+        annotation, takes = get_args(get_args(hint)[0] if is_required else hint)
+        found[name] = Field(annotation, takes, is_required)
+    return found
+
+
+def read(command: Any, given: Mapping[str, Any], zone: tzinfo) -> Given:
+    """Check and read a command's fields. ``zone`` is for times without an offset, unless one is given."""
+    known = fields_of(command)
+    if unknown := given.keys() - known.keys():
+        raise InvalidArgument(f"there is no field {quote(min(unknown))}. Use {', '.join(known)}.")
+    if missing := [name for name, field in known.items() if field.is_required and given.get(name) is None]:
+        raise InvalidArgument(f"{missing[0]} is missing. Give it a value.")
+    present = {name: value for name, value in given.items() if value is not None}
+    zone = _zone("timezone", present["timezone"]) if "timezone" in present else zone
+    values = {
+        name: reader(name, value) if (reader := known[name].takes.read) else parse_moment(value, zone)
+        for name, value in present.items()
+    }
+    return {name: value for name, value in values.items() if value is not None and value is not False}
+
+
+def by_id(given: Mapping[str, Any], delay_id: int | None) -> Given:
+    """Narrow an action to one delay, if there is an id."""
+    if delay_id is not None and given.keys() & {"all", *fields_of(Where)} - {"timezone"}:
+        raise InvalidArgument("give either a delay's id, or a key or filter, but not both.")
+    return dict(given) if delay_id is None else {**given, "ids": (delay_id,)}
+
+
+def deadline(given: Given, now: datetime) -> datetime | timedelta:
+    """Return the moment that a command states or counts to, or with ``extend`` the length of time to add."""
+    ways = given.keys() & {"until", "duration", "delay_amount"}
+    is_extension = "extend" in given
+    if (
+        len(ways) != 1
+        or ("until" in ways and is_extension)
+        or ("delay_unit" in given and ways != {"delay_amount"})
+    ):
+        raise InvalidDelayAmount(
+            "give one of a time, a duration, or delay_amount with delay_unit. A time cannot extend."
+        )
+    if moment := given.get("until"):
+        check_horizon(moment, now)
+        return cast(datetime, moment)
+    length = given.get("duration") or span(given["delay_amount"], given.get("delay_unit"), now=now)
+    return length if is_extension else now + length

@@ -1,0 +1,37 @@
+"""Writing what ``series.admit`` has decided about caps and digests."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from airflow_delay_provider.ledger import items, steering
+from airflow_delay_provider.ledger.database import Transaction
+from airflow_delay_provider.ledger.model import Delay, Request
+from airflow_delay_provider.ledger.options import Burst
+from airflow_delay_provider.ledger.series import Admission, Outcome
+
+
+def apply(tx: Transaction, decided: Sequence[tuple[Request, Admission]], sent_at: datetime) -> list[Request]:
+    """Hand each burst to the delay that goes on. Return the requests as they are then to be written."""
+    requests, new_items = [], []
+    bursts: dict[Delay, Burst | None] = {}
+    for request, (outcome, row, surplus, full, burst, deadline) in decided:
+        if full and full.options.burst:
+            _end_now(tx, full, full.options.burst, request.created_at)
+        if burst and burst.digest:
+            new_items.append((burst.digest, sent_at, request.continuation_data))
+        if burst and row and outcome is Outcome.KEPT:
+            bursts[row] = burst
+        elif burst and deadline:
+            bursts |= {each: None for each in (row, *surplus) if each and each.options.burst}
+            request = request._replace(scheduled_at=deadline, options=request.options.but(burst=burst))
+        requests.append(request)
+    items.add(tx, new_items)
+    tx.update_each([(row, {"options": row.options.but(burst=burst)}) for row, burst in bursts.items()])
+    return requests
+
+
+def _end_now(tx: Transaction, row: Delay, burst: Burst, now: datetime) -> None:
+    closed = tx.update([row], options=row.options.but(burst=burst.model_copy(update={"is_closed": True})))
+    deadline = min(row.scheduled_at, steering.in_window(row, now))
+    moved = steering.move(tx, [(closed[0], deadline)], now, keep_window=True)
+    tx.record("moved", moved, "debounce", now, "Its digest is full.", before=[row])

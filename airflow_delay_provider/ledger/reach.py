@@ -1,0 +1,92 @@
+"""Which delays a hold or a notice reaches, at a cost that grows with the rows plus the orders."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from itertools import product
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+
+import sqlalchemy as sa
+
+from airflow_delay_provider.ledger.bulk import among
+from airflow_delay_provider.ledger.filters import Condition, Filter, Scope
+from airflow_delay_provider.ledger.model import Delay
+from airflow_delay_provider.ledger.schema import delays
+
+
+class Reach(NamedTuple):
+    """The fields of the filter that a stored order can have. They say nothing of time or of a run."""
+
+    client_id: int | None = None
+    dag_id: str | None = None
+    key_prefix: str | None = None
+    key: str | None = None
+    scope: str | None = None
+
+    def filter(self) -> Filter:
+        fields: dict[str, Any] = self._asdict() | {"scope": Scope.load(self.scope)}
+        return Filter(**fields)
+
+
+class Reaching(Protocol):
+    @property
+    def reach(self) -> Reach: ...
+
+
+Order = TypeVar("Order", bound=Reaching)
+
+
+class Index(Generic[Order]):
+    """Finds the orders that reach a row by looking its values up, and not by asking each order."""
+
+    def __init__(self, orders: Iterable[Order]) -> None:
+        self._orders: dict[tuple[Any, ...], list[Order]] = defaultdict(list)
+        # A shape says which fields an order names, and how long its prefix is.
+        self._shapes: set[tuple[bool, bool, int, bool]] = set()
+        for order in orders:
+            client_id, dag_id, prefix, key, _ = order.reach
+            self._orders[client_id, dag_id, prefix, key].append(order)
+            self._shapes.add((client_id is not None, dag_id is not None, len(prefix or ""), key is not None))
+
+    def reaching(self, row: Delay) -> Iterator[Order]:
+        key, dags = row.key or "", {row.dag_id, row.target_dag_id or row.dag_id}
+        for by_client, by_dag, length, by_key in self._shapes:
+            for dag_id in (dags if by_dag else [None]) if length <= len(key) else ():
+                values = (
+                    row.client_id if by_client else None,
+                    dag_id,
+                    key[:length] or None,
+                    key if by_key else None,
+                )
+                yield from (o for o in self._orders.get(values, ()) if Scope.load(o.reach.scope).covers(row))
+
+
+def any_reaches(reaches: Iterable[Reach]) -> Condition:
+    """The same lookup in SQL, for orders that name no whole key: one test for each shape."""
+    shapes = defaultdict(set)
+    for client_id, dag_id, prefix, _, scope in reaches:
+        shape = client_id is not None, dag_id is not None, len(prefix or ""), scope
+        shapes[shape].add(tuple(value for value in (client_id, dag_id, prefix) if value is not None))
+    tests = []
+    for ((by_client, by_dag, length, scope), values), dag in product(
+        shapes.items(), ("dag_id", "target_dag_id")
+    ):
+        if dag == "dag_id" or by_dag:
+            columns = [(delays.c.client_id, by_client), (delays.c[dag], by_dag)]
+            named = [column for column, is_named in columns if is_named]
+            tests.append(
+                sa.and_(_has_one_of(named, length, values), *Scope.load(scope).conditions(delays.c.dag_id))
+            )
+    # CASE has no depth, which SQLite limits, and is false where an empty key or target is compared.
+    return sa.case(*((test, 1) for test in tests), else_=0) == 1 if tests else sa.false()
+
+
+def _has_one_of(columns: list[Any], prefix_length: int, values: set[tuple[Any, ...]]) -> Condition:
+    if len(columns) == 1 and not prefix_length:
+        return among(columns[0], {value for (value,) in values})
+    parts = [sa.cast(column, sa.String) if column is delays.c.client_id else column for column in columns]
+    parts += [sa.func.substr(delays.c.key, 1, prefix_length, type_=sa.String)] if prefix_length else []
+    # The last slash keeps MySQL from ignoring a space at the end.
+    joined = parts[0] + "/"
+    for part in parts[1:]:
+        joined = joined + part + "/"
+    return among(joined, {"".join(f"{value}/" for value in each) for each in values})

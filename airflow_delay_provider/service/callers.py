@@ -1,0 +1,64 @@
+"""Who asks for a change, and the ticket by which the ledger knows a repeat of the request."""
+
+import json
+from dataclasses import asdict, dataclass, is_dataclass
+from typing import Any
+
+from airflow_delay_provider.commands import Given, Where, fields_of
+from airflow_delay_provider.ledger import receipts
+from airflow_delay_provider.ledger.database import Ledger
+from airflow_delay_provider.ledger.filters import EVERYTHING, Scope
+from airflow_delay_provider.ledger.model import Attempt
+from airflow_delay_provider.ledger.receipts import Ticket
+
+_NOT_CONTENT = {"request_id", "reason", "timezone"}
+
+
+@dataclass(frozen=True)
+class Caller:
+    """Who acts.
+
+    :param scope: The delays that the caller may steer.
+    :param attempt: The try, if the caller is a task.
+    """
+
+    actor: str
+    scope: Scope = EVERYTHING
+    attempt: Attempt | None = None
+
+    def name_of(self, action: str, request_id: str) -> str:
+        """Name a request's receipts. Each team has its own ids."""
+        return receipts.digest(action, self.scope.team or "", request_id)
+
+
+def known_id(action: str) -> str:
+    return (
+        f"this request_id was used for another {action}, so nothing was done. Give each request its own id."
+    )
+
+
+def _digest(given: Given) -> str:
+    def plain(value: Any) -> Any:
+        return asdict(value) if is_dataclass(type(value)) else str(value)
+
+    # The order of ids, or of the data's fields, is no content.
+    same = {"ids": sorted(given.get("ids", ())), "data": json.loads(given.get("data", "{}"))}
+    return receipts.digest(json.dumps(given | same, sort_keys=True, default=plain))
+
+
+def ticket(ledger: Ledger, action: str, given: Given, caller: Caller) -> Ticket | None:
+    """Return the ticket of a request that has an id, or that comes from a task."""
+    content = {name: value for name, value in given.items() if name not in _NOT_CONTENT}
+    if "request_id" in given:
+        return Ticket(caller.name_of(action, given["request_id"]), _digest(content), known_id(action))
+    if caller.attempt is None:
+        return None
+    # A retry may name fewer keys, or name them in another order, so calls are counted for each subject.
+    # A stated deadline is part of the subject, because setting one again does no harm.
+    naming = {*fields_of(Where), "hold_id", "until"}
+    subject = _digest({name: value for name, value in content.items() if name in naming} | {"action": action})
+    conflict = (
+        f"an earlier try of this task sent this {action} with other content, so nothing was done. "
+        "Send the same in each try, or pass a request_id to say which calls are the same."
+    )
+    return Ticket(receipts.derive_id(ledger, caller.attempt, subject), _digest(content), conflict)

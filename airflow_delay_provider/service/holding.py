@@ -1,0 +1,100 @@
+"""Placing, listing and releasing holds."""
+
+from datetime import datetime
+from typing import Any, NamedTuple, cast
+
+from airflow_delay_provider import commands
+from airflow_delay_provider.commands import Given
+from airflow_delay_provider.errors import (
+    DelayConflict,
+    Forbidden,
+    HoldNotFound,
+    InvalidArgument,
+    InvalidExecutionTime,
+)
+from airflow_delay_provider.ledger import holds, receipts
+from airflow_delay_provider.ledger.database import Ledger, Transaction
+from airflow_delay_provider.ledger.filters import EVERYTHING, Scope
+from airflow_delay_provider.ledger.holds import Hold
+from airflow_delay_provider.ledger.model import iso
+from airflow_delay_provider.service import callers
+from airflow_delay_provider.service.actions import await_keeper
+from airflow_delay_provider.service.callers import Caller
+
+
+class Answer(NamedTuple):
+    hold: Hold
+    repeat: bool
+
+
+def _receipt(hold: Hold) -> dict[str, Any]:
+    return {"id": hold.id, "created_at": hold.created_at.isoformat(), "ends_at": hold.ends_at.isoformat()}
+
+
+def _answer(ledger: Ledger, receipt: dict[str, Any], repeat: bool) -> Answer:
+    """Of a hold that has been purged, the receipt still knows the id and the times."""
+    times = (datetime.fromisoformat(receipt[name]) for name in ("created_at", "ends_at"))
+    purged = Hold._make([receipt["id"], None, None, None, None, "", None, *times, None])
+    return Answer(next(iter(holds.every(ledger, hold_id=receipt["id"])), purged), repeat)
+
+
+def hold(ledger: Ledger, given: Given, caller: Caller) -> Answer:
+    """Keep the matching delays within the caller's scope from firing, from the moment that this returns."""
+    now = ledger.now()
+    reach: dict[str, Any] = {name: given.get(name) for name in commands.fields_of(commands.Reach)}
+    if set(reach.values()) == {None}:
+        raise InvalidArgument("a hold needs a client_id, a dag_id or a key_prefix.")
+    if caller.scope.dags == frozenset():
+        raise Forbidden("you may steer no delays, so you may hold none.")
+
+    def place(tx: Transaction) -> dict[str, Any]:
+        if (end := cast(datetime, commands.deadline(given, now))) <= now:
+            raise InvalidExecutionTime(f"the hold's end, {iso(end)}, has passed. Choose a later one.")
+        sender: dict[str, Any] = {
+            "scope": caller.scope.dump(),
+            "actor": caller.actor,
+            "reason": given.get("reason"),
+        }
+        return _receipt(holds.insert(tx, Hold(id=0, created_at=now, ends_at=end, **sender, **reach)))
+
+    answer = _answer(ledger, *receipts.once(ledger, callers.ticket(ledger, "hold", given, caller), 0, place))
+    starting = holds.catch_due(ledger, answer.hold) if answer.hold.ends_at > now else []
+    if still := await_keeper(ledger, starting):
+        raise DelayConflict(
+            f"hold {answer.hold.id} is in place, but the runs of the delays {still} may be starting already."
+        )
+    return answer
+
+
+def _may_apply(hold: Hold, scope: Scope) -> bool:
+    theirs = Scope.load(hold.scope)
+    if None not in (scope.team, theirs.team) and scope.team != theirs.team:
+        return False
+    dags = {hold.dag_id} if hold.dag_id else theirs.dags
+    return scope.dags is None or bool(scope.dags if dags is None else scope.dags & dags)
+
+
+def visible(ledger: Ledger, scope: Scope, *, ended: bool = False) -> list[Hold]:
+    """Return, oldest first, the holds that can apply to delays in ``scope``."""
+    found = holds.every(ledger) if ended else holds.active(ledger, ledger.now())
+    return [hold for hold in found if _may_apply(hold, scope)]
+
+
+def release(
+    ledger: Ledger, hold_id: object, given: Given, caller: Caller, sees: Scope = EVERYTHING
+) -> Answer:
+    """End a hold. The caller must be able to steer all that it covers."""
+    number, now = commands.read_id(hold_id, "hold"), ledger.now()
+
+    def end(tx: Transaction) -> dict[str, Any]:
+        found = next((hold for hold in holds.every(tx, hold_id=number) if _may_apply(hold, sees)), None)
+        if found is None:
+            raise HoldNotFound(f"there is no hold {number}. Look its id up in the list of holds.")
+        if not caller.scope.includes(Scope.load(found.scope)):
+            raise Forbidden(f"hold {number} covers delays that you may not steer.")
+        if not holds.release(tx, number, now, caller.actor):
+            raise DelayConflict(f"hold {number} has already ended, so nothing was changed.")
+        return _receipt(found._replace(ends_at=now))
+
+    ticket = callers.ticket(ledger, "release", given | {"hold_id": number}, caller)
+    return _answer(ledger, *receipts.once(ledger, ticket, 0, end))
