@@ -26,7 +26,8 @@ OPTIONS = {
     "scheduler_hints": _option(
         "boolean",
         "True",
-        "Keep runs that only wait for delays out of the scheduler's way and of the default max_active_runs.",
+        "Keep runs that only wait for delays out of the scheduler's way and of the default max_active_runs, "
+        "and their triggers out of the triggerers.",
         "0.2.0",
     ),
     "auto_migrate": _option(

@@ -11,8 +11,10 @@ from uuid import uuid4
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import DelayError, MissingTable
+from airflow_delay_provider.keeper.hints import Switched
 from airflow_delay_provider.keeper.parking import Parker
 from airflow_delay_provider.keeper.resuming import Resumer
+from airflow_delay_provider.keeper.shelving import Shelver
 from airflow_delay_provider.keeper.starting import Starter
 from airflow_delay_provider.ledger import arming, locks
 from airflow_delay_provider.ledger.database import Ledger, check_tables
@@ -40,7 +42,8 @@ class Keeper:
         jobs: dict[str, Job] = {
             "resume tasks": Resumer().work,
             "start runs": Starter().work,
-            "park runs": Parker().work,
+            "park runs": Switched(Parker()).work,
+            "shelve triggers": Switched(Shelver()).work,
         }
         for name, job in {"hold the lease": self._hold_lease, **jobs}.items():
             threading.Thread(

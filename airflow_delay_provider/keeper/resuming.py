@@ -13,9 +13,9 @@ from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.service import firing
 
 # How long the trigger has to fire a row, and to send the task of a changed row to a worker. A trigger that
-# runs fires within milliseconds, and past 1,000 delays the triggerer is full, so there is no use in waiting.
+# runs fires within milliseconds, and one that is shelved does nothing, so there is no use in waiting.
 LATE = timedelta(seconds=0.2)
-UNSEEN = timedelta(seconds=1)
+UNSEEN = timedelta(seconds=0.5)
 # A mark can last, as in a paused DAG. New marks are looked at in every round, and all of them now and then.
 _RECENT = timedelta(seconds=6)
 _SWEEP = timedelta(seconds=4)

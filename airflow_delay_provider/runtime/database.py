@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
@@ -28,11 +28,13 @@ _LIMITS = {
     "mysql": f"SET innodb_lock_wait_timeout = 2, wait_timeout = {IDLE_SECONDS}",
 }
 _MYSQL_DEFAULTS = "SET innodb_lock_wait_timeout = DEFAULT, wait_timeout = DEFAULT"
+# Begins the queue of a shelved trigger, and is followed by the trigger's own queue, if it has one.
+SHELF = "delay-shelf:"
 
 
-def read(query: sa.Executable) -> list[Any]:
+def read(query: sa.Executable, **values: Any) -> list[Any]:
     with create_session(scoped=False) as session:
-        return list(session.execute(query))
+        return list(session.execute(query, values))
 
 
 @contextmanager
@@ -71,6 +73,13 @@ class Dag(NamedTuple):
     version_id: UUID
     version_hash: str
     serialized_at: datetime
+
+    @property
+    def version_is_current(self) -> bool:
+        """Tell whether the version is of the latest parse. Airflow writes none soon after another."""
+        pause = timedelta(seconds=conf.getint("core", "min_serialized_dag_update_interval"))
+        parsed_at = self.last_parsed_time
+        return parsed_at is None or not self.serialized_at < parsed_at < self.serialized_at + pause
 
 
 def dags(dag_ids: Collection[str]) -> dict[str, Dag]:
@@ -120,11 +129,16 @@ def teams() -> dict[str, str | None]:
         return every | DagModel.get_dag_id_to_team_name_mapping(list(every), session=session)
 
 
-def triggerer_load() -> tuple[int, int]:
-    """Return how many triggerers are alive, and how many triggers there are."""
+def triggerer_load() -> tuple[int, int, int]:
+    """Return how many triggerers are alive, how many triggers need a slot, and how many are shelved."""
+    counts = sa.select(
+        sa.func.count(Trigger.id), sa.func.count(sa.case((Trigger.queue.startswith(SHELF), 1)))
+    )
     with create_session(scoped=False) as session:
         jobs = session.scalars(sa.select(Job).filter_by(job_type="TriggererJob", state=JobState.RUNNING))
-        return sum(job.is_alive() for job in jobs), session.scalar(sa.select(sa.func.count(Trigger.id))) or 0
+        alive = sum(job.is_alive() for job in jobs)
+        triggers, shelved = session.execute(counts).one()
+        return alive, triggers - shelved, shelved
 
 
 def audit(event: str, user: str, extra: dict[str, Any], **task: Any) -> None:

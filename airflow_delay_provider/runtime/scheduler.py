@@ -3,10 +3,11 @@
 The scheduler takes a few running runs each loop, the oldest ``last_scheduling_decision`` first.
 """
 
-from collections import defaultdict
-from collections.abc import Collection
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping
 from datetime import datetime, timedelta
-from functools import cache
+from functools import cache, lru_cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -18,6 +19,7 @@ from airflow.models.backfill import BackfillDagRun
 from airflow.models.dag import DagModel
 from airflow.models.dagrun import DagRun
 from airflow.models.taskinstance import TaskInstance
+from airflow.models.trigger import Trigger
 from airflow.utils.sqlalchemy import with_row_locks
 from airflow.utils.state import State
 
@@ -25,27 +27,35 @@ from airflow_delay_provider.ledger.database import batched
 from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.runtime import database
 
-# How far ahead a parked run is stamped, and so how long the hint outlives the keeper.
-AHEAD = timedelta(seconds=90)
-# A stamp that is less far ahead may be the scheduler's own, from a clock that is fast.
-SURELY_OURS = timedelta(seconds=20)
+# How far back a run is stamped to wake it.
+_BEHIND = timedelta(seconds=90)
 # From 3.4 on, backfill runs take their turn with all others.
 PUTS_BACKFILLS_LAST = tuple(map(int, airflow_version.split(".")[:2])) < (3, 4)
 
 
 class Run(NamedTuple):
-    """A running run. The last four fields are empty unless it has a deferred delay."""
+    """A running run. The fields from ``changed_at`` on sum up its tasks."""
 
     id: int
     dag_id: str
     stamp: datetime | None
+    # The scheduler moves this whenever it stamps the run, and the keeper never does.
+    updated_at: datetime | None
     backfill_id: int | None
     start_date: datetime | None
     pinned_version_id: UUID | None
     changed_at: datetime | None
-    delays: int | None
-    unstarted: int | None
-    unfinished: int | None
+    watchdog_at: datetime | None
+    delays: int
+    unstarted: int
+    unfinished: int
+
+
+class Census(NamedTuple):
+    """The running runs: by DAG, how many can be left at the back, and the ids of all others."""
+
+    asleep: Counter[str]
+    awake: set[int]
 
 
 def runs_per_loop() -> int:
@@ -57,39 +67,84 @@ def _is_delay(ti: Any) -> Any:
     return (ti.state == "deferred") & (ti.next_method == "resume_execution")
 
 
+def is_any_delay_deferred() -> bool:
+    return bool(database.read(sa.select(TaskInstance.id).where(_is_delay(TaskInstance)).limit(1)))
+
+
+def _is_at_the_back(until: Any) -> Any:
+    stamp = DagRun.last_scheduling_decision
+    return (stamp > until) & (stamp > DagRun.updated_at)
+
+
+@cache
+def _census() -> sa.Select[Any]:
+    # A backfill has few runs running, and they are not in line with the others.
+    is_asleep = _is_at_the_back(sa.bindparam("until")) & DagRun.backfill_id.is_(None)
+    runs = sa.select(DagRun.dag_id, sa.case((is_asleep, None), else_=DagRun.id).label("awake"))
+    each = runs.where(DagRun.state == "running").subquery()
+    return sa.select(*each.c, sa.func.count()).group_by(*each.c)
+
+
+def census(until: datetime) -> Census:
+    """Count the runs that stay at the back ``until`` then, without reading them."""
+    rows = database.read(_census(), until=until)
+    return Census(
+        Counter({dag_id: count for dag_id, awake, count in rows if awake is None}),
+        {awake for _, awake, _ in rows if awake is not None},
+    )
+
+
+def at_the_back(now: datetime, dag_ids: Collection[str] | None = None) -> list[int]:
+    query = sa.select(DagRun.id).where(DagRun.state == "running", _is_at_the_back(now))
+    query = query if dag_ids is None else query.where(DagRun.dag_id.in_(dag_ids))
+    return [run_id for (run_id,) in database.read(query)]
+
+
+def _is_in_the_run(ti: Any) -> Any:
+    return (ti.dag_id == DagRun.dag_id) & (ti.run_id == DagRun.run_id)
+
+
+@cache
+def _stirred() -> sa.Select[Any]:
+    query = sa.select(DagRun.id).distinct().join(TaskInstance, _is_in_the_run(TaskInstance))
+    return query.where(DagRun.state == "running", TaskInstance.updated_at > sa.bindparam("since"))
+
+
+def stirred(since: datetime) -> list[int]:
+    """Return the running runs in which a task has changed."""
+    return [run_id for (run_id,) in database.read(_stirred(), since=since)]
+
+
 @cache
 def _survey() -> sa.Select[Any]:
-    ti, delay = TaskInstance, sa.orm.aliased(TaskInstance)
-    paused = sa.select(delay.dag_id, delay.run_id).where(_is_delay(delay)).distinct().subquery()
+    ti, count = TaskInstance, sa.func.count
     is_finished = ti.state.in_([state.value for state in State.finished])
-    tasks = (
-        sa.select(ti.dag_id, ti.run_id, sa.func.max(ti.updated_at))
-        .add_columns(
-            sa.func.count(sa.case((_is_delay(ti), 1))), sa.func.count(sa.case((ti.state.is_(None), 1)))
-        )
-        .add_columns(sa.func.count(sa.case((is_finished, None), else_=1)))
-        .join(paused, (paused.c.dag_id == ti.dag_id) & (paused.c.run_id == ti.run_id))
-        .group_by(ti.dag_id, ti.run_id)
-        .subquery()
-    )
+    # MariaDB's strict grouping wants every column named.
+    own: list[Any] = [DagRun.id, DagRun.dag_id, DagRun.last_scheduling_decision, DagRun.updated_at]
+    own += [DagRun.backfill_id, DagRun.start_date]
     pinned = sa.case((DagRun.bundle_version.is_not(None), DagRun.created_dag_version_id))
     return (
-        sa.select(DagRun.id, DagRun.dag_id, DagRun.last_scheduling_decision, DagRun.backfill_id)
-        .add_columns(DagRun.start_date, pinned, *list(tasks.c)[2:])
-        .outerjoin(tasks, (tasks.c.dag_id == DagRun.dag_id) & (tasks.c.run_id == DagRun.run_id))
-        .where(DagRun.state == "running")
+        sa.select(*own, pinned, sa.func.max(ti.updated_at))
+        .add_columns(sa.func.min(sa.case((_is_delay(ti), ti.trigger_timeout))))
+        .add_columns(count(sa.case((_is_delay(ti), 1))), count(sa.case((ti.state.is_(None), 1))))
+        .add_columns(count(sa.case((is_finished, None), else_=1)))
+        .select_from(DagRun)
+        .outerjoin(ti, _is_in_the_run(ti))
+        .where(DagRun.id.in_(sa.bindparam("ids", expanding=True)), DagRun.state == "running")
+        .group_by(*own, DagRun.bundle_version, DagRun.created_dag_version_id)
     )
 
 
-def running_runs() -> list[Run]:
-    return list(map(Run._make, database.read(_survey())))
+def survey(run_ids: Collection[int]) -> list[Run]:
+    return [Run._make(row) for ids in batched(sorted(run_ids)) for row in database.read(_survey(), ids=ids)]
 
 
 def what_is_unexpected() -> str | None:
     """Say how Airflow's tables differ from what the hints rely on, if they do."""
     try:
-        database.read(_survey().where(sa.false()))
+        survey([0])
         database.dags([""])
+        database.read(sa.select(Trigger.queue, Trigger.triggerer_id).where(sa.false()))
     except (AttributeError, sa.exc.ProgrammingError, sa.exc.OperationalError) as error:
         # If this fails too, the database is down, which says nothing about its tables.
         database.read(sa.select(sa.func.count(DagModel.dag_id)))
@@ -109,7 +164,7 @@ class Tasks(NamedTuple):
 def tasks_of(run_ids: Collection[int]) -> dict[int, Tasks]:
     ti, found = TaskInstance, defaultdict(list)
     query = sa.select(DagRun.id, ti.task_id, ti.state, ti.dag_version_id).distinct()
-    query = query.join(ti, (ti.dag_id == DagRun.dag_id) & (ti.run_id == DagRun.run_id))
+    query = query.join(ti, _is_in_the_run(ti))
     for batch in batched(run_ids):
         for row in database.read(query.where(DagRun.id.in_(batch))):
             found[row.id].append(row)
@@ -124,23 +179,26 @@ def tasks_of(run_ids: Collection[int]) -> dict[int, Tasks]:
     }
 
 
-def _stamp(run_ids: Collection[int], stamp: datetime) -> None:
-    for batch in batched(run_ids):
+def stamp(stamps: Mapping[int, datetime]) -> None:
+    """Give runs their places in the scheduler's line. A run that is locked is passed over."""
+    for batch in batched(sorted(stamps)):
         with database.writing() as session:
             free = sa.select(DagRun.id).where(DagRun.id.in_(batch), DagRun.state == "running")
-            ids = session.scalars(with_row_locks(free, session, of=DagRun, skip_locked=True)).all()
-            # A hint is no change to the run, so updated_at stays.
-            statement = sa.update(DagRun).values(last_scheduling_decision=stamp, updated_at=DagRun.updated_at)
-            session.execute(statement.where(DagRun.id.in_(ids)).execution_options(synchronize_session=False))
-
-
-def send_to_back(run_ids: Collection[int], now: datetime) -> None:
-    _stamp(run_ids, now + AHEAD)
+            if ids := session.scalars(with_row_locks(free, session, of=DagRun, skip_locked=True)).all():
+                kind = DagRun.last_scheduling_decision.type
+                own = sa.case({each: sa.literal(stamps[each], kind) for each in ids}, value=DagRun.id)
+                # A hint is no change to the run, so updated_at stays.
+                statement = sa.update(DagRun).values(
+                    last_scheduling_decision=own, updated_at=DagRun.updated_at
+                )
+                session.execute(
+                    statement.where(DagRun.id.in_(ids)).execution_options(synchronize_session=False)
+                )
 
 
 def bring_to_front(run_ids: Collection[int], now: datetime) -> None:
     # Not NULL, which Airflow may come to read as "new".
-    _stamp(run_ids, now - AHEAD)
+    stamp(dict.fromkeys(run_ids, now - _BEHIND))
 
 
 def wake(delays: Collection[Delay], now: datetime) -> None:
@@ -169,7 +227,11 @@ def queued_runs(dag_ids: Collection[str]) -> dict[str, int]:
 def set_limit(dag: database.Dag, limit: int, is_reached: bool) -> None:
     """Change a DAG's ``max_active_runs`` until its next parse, unless it has changed since it was read."""
     with database.writing() as session:
-        same = (DagModel.dag_id == dag.dag_id) & (DagModel.max_active_runs == dag.max_active_runs)
+        same = sa.and_(
+            DagModel.dag_id == dag.dag_id,
+            DagModel.max_active_runs == dag.max_active_runs,
+            DagModel.last_parsed_time == dag.last_parsed_time,
+        )
         if session.scalar(
             with_row_locks(sa.select(DagModel.dag_id).where(same), session, of=DagModel, skip_locked=True)
         ):
@@ -182,13 +244,24 @@ def in_backfill_order(run_ids: Collection[int]) -> list[int]:
     return [run_id for (run_id,) in database.read(query.order_by(BackfillDagRun.sort_ordinal))]
 
 
-def advance(run_id: int, dag: Any) -> None:
-    """Take the scheduler's step for one run: schedule the tasks that are ready, or end the run."""
+@lru_cache(maxsize=16)
+def _stand_in(version: object) -> Any:
+    """Return a scheduler that has no executor and is no job. It keeps the DAGs that it loads."""
+    from airflow.jobs.scheduler_job_runner import SchedulerJobRunner
+
+    # A real Job would tell Airflow's listeners that a scheduler is starting.
+    most = conf.getint("scheduler", "max_tis_per_query")
+    job: Any = SimpleNamespace(job_type=None, id=None, max_tis_per_query=most)
+    no_executor: Any = None
+    return SchedulerJobRunner(job, executors=[no_executor])
+
+
+def advance(run_id: int, version: object) -> None:
+    """Take the scheduler's own step for one run: time it out, schedule its ready tasks, or end it."""
+    scheduler = _stand_in(version)
     with database.writing() as session:
         query = sa.select(DagRun).where(DagRun.id == run_id, DagRun.state == "running")
+        query = query.where(DagRun.run_after <= sa.func.now())
         for run in session.scalars(with_row_locks(query, session, of=DagRun, skip_locked=True)).unique():
-            run.dag = dag
-            ready, callback = run.update_state(session=session, execute_callbacks=False)
-            run.schedule_tis(ready, session=session)
-            if callback:
+            if callback := scheduler._schedule_dag_run(run, session=session):
                 DatabaseCallbackSink().send(callback=callback, session=session)

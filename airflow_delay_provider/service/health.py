@@ -64,11 +64,11 @@ def _hints() -> Finding:
 
 
 def _triggerer() -> Finding:
-    alive, triggers = database.triggerer_load()
+    alive, triggers, shelved = database.triggerer_load()
     if not alive:
         return Finding("fault", "None is alive, so only the keeper ends delays. Start `airflow triggerer`.")
     slots = alive * conf.getint("triggerer", "capacity")
-    load = f"{alive} alive, with {triggers:,} triggers for {slots:,} slots."
+    load = f"{alive} alive, with {triggers:,} triggers for {slots:,} slots, and {shelved:,} delays shelved."
     if triggers >= slots:
         return Finding(
             "warning",

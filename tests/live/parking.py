@@ -33,6 +33,37 @@ def await_parked(airflow, run):
     wait_until(is_at_the_back, f"{run.path} to be sent to the back", timeout=45)
 
 
+def queues(airflow):
+    """Return the queue of each deferred run's trigger."""
+    name = "`trigger`" if "mysql" in airflow.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] else '"trigger"'
+    query = f"SELECT run_id, t.queue FROM task_instance JOIN {name} t ON t.id = trigger_id"
+    return dict(airflow.sql(f"{query} WHERE state = 'deferred'"))
+
+
+def shelved(airflow):
+    return {run_id for run_id, queue in queues(airflow).items() if (queue or "").startswith("delay-shelf:")}
+
+
+def await_shelved(airflow, *runs):
+    wait_until(lambda: {run.run_id for run in runs} <= shelved(airflow), "the triggers to be shelved", 30)
+
+
+def await_handed_back(airflow, runs, count):
+    """Wait until that many of the runs' triggers are back in a triggerer, and return those runs."""
+
+    def handed_back():
+        held = "SELECT run_id FROM task_instance JOIN trigger t ON t.id = trigger_id WHERE triggerer_id > 0"
+        held = {run_id for (run_id,) in airflow.sql(held)}
+        back = [run for run in runs if run.run_id in held]
+        return len(back) >= count and back
+
+    return wait_until(handed_back, "the triggers to be handed back")
+
+
+def reparse(airflow, dag_id):
+    airflow.call("PUT", f"/parseDagFile/{airflow.call('GET', f'/dags/{dag_id}')['file_token']}")
+
+
 def limit(airflow, dag_id):
     return airflow.sql("SELECT max_active_runs FROM dag WHERE dag_id = :dag", dag=dag_id)[0][0]
 

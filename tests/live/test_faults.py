@@ -169,7 +169,7 @@ def test_long_delays_go_on_waiting_through_a_watchdog_timeout(airflow):
 
 
 @pytest.mark.parametrize("triggerer", ["up", "down"])
-def test_the_rows_of_ended_and_deleted_tasks_are_closed_and_a_live_one_is_not(airflow, triggerer):
+def test_the_rows_of_ended_and_deleted_tasks_are_closed_and_a_live_one_is_not(airflow, no_keeper, triggerer):
     hour = {"amount": 1, "unit": "hours"}
     timed_out = airflow.park("timing_out", **hour)
     failed, deleted, alive = airflow.park_all("plain", hour, hour, hour)

@@ -16,7 +16,8 @@ def ledger(mariadb):
 def test_the_keeper_gets_past_a_full_triggerer(install, ledger):
     with install("plain.py", "crashes.py", ledger=ledger, settings={"triggerer.capacity": 2}) as airflow:
         airflow.start()
-        long = airflow.park_all("plain", *[{"amount": 1, "unit": "days"}] * 2)
+        # With no watchdog, these are never shelved.
+        long = airflow.park_all("faulty", *[{"amount": 1, "unit": "days", "fault": "no watchdog"}] * 2)
         wait_until(lambda: all(map(airflow.trigger_logs, long)), "a full triggerer")
         behind_full = airflow.trigger("faulty", {"amount": 2, "fault": "no watchdog"})
         airflow.assert_resumed_once(behind_full)
@@ -27,7 +28,7 @@ def test_a_triggerer_with_another_default_file_never_resumes_on_a_guess(install,
     with install("plain.py") as airflow:
         airflow.launch("triggerer", {"AIRFLOW_HOME": tmp_path})
         airflow.start("api-server", "scheduler", "dag-processor")
-        run = airflow.trigger("plain", {"amount": 1, "unit": "days"})
+        run = airflow.trigger("plain", {"amount": 25})
         assert run.await_end() == "failed"
         assert airflow.row(run).error_message.startswith("LEDGER_NOT_SHARED: ")
         assert (airflow.row(run).status, airflow.records(run)) == ("error", [])
@@ -56,6 +57,8 @@ def test_celery_with_two_triggerers_and_no_shared_home(install, ledger, postgres
         "celery.broker_url": f"redis://127.0.0.1:{redis.port}/0",
         "celery.result_backend": f"redis://127.0.0.1:{redis.port}/1",
         "triggerer.capacity": 3,
+        # So that no trigger is shelved, and both triggerers get some.
+        "delay.scheduler_hints": False,
     }
     with install("plain.py", ledger=ledger, settings=settings) as airflow:
         for name in ("scheduler", "dag-processor", "triggerer", "triggerer.2", "worker"):

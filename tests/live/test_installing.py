@@ -13,7 +13,7 @@ from devtools.airflow import Run
 from devtools.processes import wait_until
 from devtools.servers import Postgres
 from tests.live.conftest import code_blocks
-from tests.live.parking import SMALL, at_the_back, backfill, park_a_crowd
+from tests.live.parking import SMALL, at_the_back, await_handed_back, await_shelved, backfill, park_a_crowd
 from tests.support import ROOT, arm
 
 VERSIONS = {
@@ -75,12 +75,17 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
             (airflow.dags / f"{name}.py").write_text(code)
         airflow.start()
         airflow.keeper()
+        # Shelved at first. The other checks run while it waits.
+        far_off = airflow.park(amount=40)
+        await_shelved(airflow, far_off)
         delayed, handed = airflow.trigger("plain", {"amount": 3}), airflow.trigger("hand_off", {"amount": 1})
         cancelled = airflow.park("cancellable")
         refused = arm(airflow.ledger, seconds=0, target_dag_id="target", continuation_data='{"size":"big"}')
         missing = arm(airflow.ledger, seconds=0, target_dag_id="nowhere")
+        await_shelved(airflow, cancelled)
         assert airflow.steer("/delays/cancel", key=cancelled.run_id)["count"] == 1
 
+        await_handed_back(airflow, [far_off], 1)
         airflow.assert_resumed_once(delayed)
         assert len(airflow.records(delayed, "launch")) == 1
         cancelled.await_end()
@@ -101,10 +106,29 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
         crowd, _ = park_a_crowd(airflow, 6)
         wait_until(lambda: at_the_back(airflow), "the stamps")
         backfill(airflow)
+        await_shelved(airflow, *crowd)
+        crowd[0].mark("wait", "success")
         airflow.act("resume", crowd[-1])
-        for each in (crowd[-1], airflow.trigger("plain", {"amount": 1})):
+        for each in (far_off, crowd[-1], airflow.trigger("plain", {"amount": 1})):
             airflow.assert_resumed_once(each)
+        assert len(airflow.records(far_off, "launch")) == 1
+        assert "marked as succeeded" in airflow.await_status(crowd[0], "cancelled").error_message
+        if version == "coming":
+            assert_a_draining_dag_finishes_its_parked_runs(airflow, crowd[1:-1])
         assert "The keeper cannot" not in airflow.children["api-server"].log.read_text()
+
+
+def assert_a_draining_dag_finishes_its_parked_runs(airflow, runs):
+    airflow.call("PATCH", "/dags/unlimited", {"scheduling_state": "draining"})
+    code = "from airflow_delay_provider.runtime.database import dags\n"
+    code += (
+        "assert [dag.is_draining for _, dag in sorted(dags(['plain', 'unlimited']).items())] == [False, True]"
+    )
+    subprocess.run([airflow.python, "-c", code], env=airflow.env, cwd=airflow.home, check=True)
+    airflow.act("resume", *runs)
+    for each in runs:
+        airflow.assert_resumed_once(each)
+    wait_until(lambda: airflow.call("GET", "/dags/unlimited")["is_paused"], "the drain to end")
 
 
 def assert_each_pass_of_a_loop_waits(airflow):

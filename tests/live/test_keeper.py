@@ -1,4 +1,4 @@
-"""The keeper with its hints off, and on Airflow's other databases."""
+"""The keeper beside an author's limits, with its hints off, and on Airflow's other databases."""
 
 import sqlite3
 import time
@@ -8,28 +8,83 @@ import pytest
 
 from airflow_delay_provider.ledger import pauses
 from devtools.airflow import Run
-from devtools.processes import wait_until
+from devtools.processes import free_port, wait_until
 from tests.live.parking import (
     SMALL,
     at_the_back,
+    await_shelved,
     backfill,
     limit,
     park_a_crowd,
+    queues,
+    reparse,
+    runs_of,
 )
 from tests.support import arm
 
+CONTINUOUS = """
+from datetime import datetime
+from airflow.sdk import DAG
+from airflow_delay_provider import DelayOperator
+from recording import after
 
-def test_with_the_hints_off_nothing_of_theirs_is_written(install):
-    with install("parking.py", settings={**SMALL, "delay.scheduler_hints": False}) as airflow:
-        airflow.start("api-server", "scheduler", "dag-processor")
-        runs, _ = park_a_crowd(airflow, 4)
-        fifth = airflow.trigger("unlimited")
-        airflow.keeper()
-        # Long enough for several rounds of the keeper.
-        for _ in range(25):
-            assert (at_the_back(airflow), limit(airflow, "unlimited")) == (set(), 4)
-            time.sleep(0.2)
-        assert fifth.info()["state"] == "queued"
+with DAG("continuous", schedule="@continuous", start_date=datetime(2026, 1, 1)):
+    DelayOperator(task_id="wait", duration="1d") >> after()
+"""
+
+
+def assert_stays(look, expected):
+    # Long enough for several rounds of the keeper.
+    for _ in range(25):
+        assert look() == expected
+        time.sleep(0.2)
+
+
+def test_the_keeper_leaves_an_authors_limit_and_a_limit_of_one_and_takes_back_its_hints_when_off(install):
+    # No edit reaches the serialized DAGs, as in the 30 seconds after another edit.
+    settings = {**SMALL, "core.min_serialized_dag_update_interval": 3600, "triggerer.queues_enabled": True}
+    parts = ("api-server", "scheduler", "dag-processor")
+    with install("parking.py", "plain.py", settings=settings) as airflow:
+
+        def restart(changes):
+            before = airflow.keeper()
+            airflow.kill(*parts)
+            airflow.configure(changes)
+            airflow.start(*parts)
+            wait_until(lambda: airflow.keeper() != before, "the next keeper")
+
+        airflow.start(*parts)
+        runs, _ = park_a_crowd(airflow, 5)
+        others = [airflow.park(name, amount=1, unit="days") for name in ("plain", "two_at_a_time")]
+        await_shelved(airflow, *runs, *others)
+        assert set(queues(airflow).values()) == {"delay-shelf:default"}
+
+        edits = {"unlimited": 1, "plain": 7, "two_at_a_time": 3}
+        wait_until(lambda: [limit(airflow, name) for name in edits] == [4 + 5, 4 + 1, 2], "the limits")
+        for file in (airflow.dags / "parking.py", airflow.dags / "plain.py"):
+            source = file.read_text().replace(", max_active_runs=2", "")
+            for name, number in edits.items():
+                source = source.replace(f'DAG("{name}")', f'DAG("{name}", max_active_runs={number})')
+            file.write_text(source)
+        for name in ("unlimited", "plain"):
+            reparse(airflow, name)
+        wait_until(lambda: {name: limit(airflow, name) for name in edits} == edits, "the parse")
+        assert_stays(lambda: {name: limit(airflow, name) for name in edits}, edits)
+
+        (airflow.dags / "continuous.py").write_text(CONTINUOUS)
+        restart({"core.max_active_runs_per_dag": 1})
+        airflow.await_dag("continuous")
+        wait_until(lambda: runs_of(airflow, "continuous"), "its run")[0].await_task("wait", "deferred")
+        assert_stays(lambda: (limit(airflow, "continuous"), len(runs_of(airflow, "continuous"))), (1, 1))
+
+        assert at_the_back(airflow)
+        restart({"core.max_active_runs_per_dag": 4, "delay.scheduler_hints": False})
+
+        def hints():
+            return at_the_back(airflow), set(queues(airflow).values()), limit(airflow, "continuous")
+
+        wait_until(lambda: hints() == (set(), {"default"}, 1), "the hints to be taken back")
+        assert_stays(hints, (set(), {"default"}, 1))
         airflow.act("resume", runs[0])
         airflow.assert_resumed_once(runs[0])
 
@@ -46,20 +101,27 @@ def test_every_job_works_with_airflows_database_on(install, request, tmp_path, k
         "parking.py", "handoff.py", "plain.py", settings={**SMALL, "database.sql_alchemy_conn": url}
     ) as airflow:
         airflow.cli("db", "migrate")
+        if server:
+            airflow.launch("api-server.2", {"api.port": free_port()})
         airflow.start("api-server", "scheduler", "dag-processor")
         runs, _ = park_a_crowd(airflow, 7)
         wait_until(lambda: at_the_back(airflow), "the stamps")
+        await_shelved(airflow, *runs)
         backfill(airflow)
         short, row = (
             airflow.trigger("plain", {"amount": 1}),
             arm(airflow.ledger, seconds=0, target_dag_id="target"),
         )
-        airflow.act("resume", *runs[2:])
-        for run in (short, *runs[2:]):
+        runs[2].mark("wait", "failed")
+        assert "marked as failed" in airflow.await_status(runs[2], "cancelled").error_message
+        assert runs[2].await_end() == "failed"
+        airflow.act("resume", *runs[3:])
+        for run in (short, *runs[3:]):
             airflow.assert_resumed_once(run)
         assert len(airflow.records(short, "launch")) == 1
         assert Run(airflow, "target", row.target_run_id).await_end() == "success"
-        assert "The keeper cannot" not in airflow.children["api-server"].log.read_text()
+        for child in airflow.children.values():
+            assert "The keeper cannot" not in child.log.read_text()
 
         if kind == "sqlite":
             airflow.kill("scheduler", "dag-processor")

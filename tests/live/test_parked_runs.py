@@ -1,19 +1,27 @@
-"""A pause holds nothing. The default limit is 4 here, and the scheduler takes 3 runs a loop."""
+"""A pause holds nothing. The default limit is 4 here, and the scheduler takes 3 runs a loop.
+
+The triggerer has 4 slots.
+"""
 
 from datetime import timedelta
 
 import pytest
 
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.model import iso, utcnow
 from devtools.processes import wait_until
 from tests.live.parking import (
     SMALL,
     at_the_back,
+    await_handed_back,
     await_parked,
+    await_shelved,
     backfill,
     limit,
     park_a_crowd,
+    queues,
+    reparse,
     runs_of,
+    shelved,
     stamps,
 )
 
@@ -23,7 +31,7 @@ PROMPTLY = 30
 
 @pytest.fixture(scope="module")
 def airflow(install):
-    with install("parking.py", settings=SMALL) as airflow:
+    with install("parking.py", "plain.py", settings={**SMALL, "triggerer.capacity": 4}) as airflow:
         airflow.start()
         airflow.crowd, airflow.most_working = park_a_crowd(airflow, 14)
         yield airflow
@@ -33,7 +41,58 @@ def test_every_run_reaches_its_delay_with_no_more_than_the_limit_working(airflow
     assert 1 <= airflow.most_working <= 4
     wait_until(lambda: limit(airflow, "unlimited") == 4 + 14, "the limit")
     wait_until(lambda: len(at_the_back(airflow)) >= 14 - 3, "the stamps")
-    assert max(stamps(airflow).values()) <= utcnow() + timedelta(seconds=90)
+    assert max(stamps(airflow).values()) <= utcnow() + timedelta(minutes=15)
+
+
+def test_waiting_delays_leave_the_triggerers_slots_to_others(airflow):
+    await_shelved(airflow, *airflow.crowd)
+    assert airflow.trigger("stock_sensor").await_end(PROMPTLY) == "success"
+    health = airflow.api.get("/delays/api/v1/health").text
+    assert "for 4 slots, and 14 delays shelved." in health
+    assert "other deferred tasks wait" not in health
+
+
+def test_a_shelved_delay_follows_actions_and_its_row_follows_its_task(airflow):
+    runs = airflow.park_all("plain", *[{"amount": 1, "unit": "days"}] * 6)
+    resumed, moved, cancelled, succeeded, failed, deleted = runs
+    await_shelved(airflow, *runs)
+    airflow.act("resume", resumed)
+    airflow.act("cancel", cancelled)
+    airflow.move(airflow.row(moved), utcnow() + timedelta(seconds=3))
+    succeeded.mark("wait", "success")
+    failed.mark("wait", "failed")
+    deleted.delete()
+    # This installation has no monitor, so only the keeper can close these rows.
+    assert "marked as succeeded" in airflow.await_status(succeeded, "cancelled").error_message
+    assert "marked as failed" in airflow.await_status(failed, "cancelled").error_message
+    assert "no longer exists" in airflow.await_status(deleted, "error").error_message
+    for run in (resumed, moved):
+        airflow.assert_resumed_once(run)
+    cancelled.await_end(PROMPTLY)
+    assert airflow.records(cancelled) == []
+
+
+def test_delays_that_come_due_get_half_the_slots_and_end_with_or_without_one(airflow):
+    hold = airflow.steer("/holds", key_prefix="held", duration="1h", reason="An outage")
+    held, deadline = airflow.trigger("plain", {"amount": 1, "key": "held"}), utcnow() + timedelta(seconds=45)
+    first = airflow.park_all("appointment", *[{"until": iso(deadline)}] * 3)
+    await_shelved(airflow, *first)
+    second = airflow.park_all("appointment", *[{"until": iso(deadline + timedelta(seconds=12))}] * 3)
+    await_shelved(airflow, held, *second)
+
+    assert set(await_handed_back(airflow, first + second, 2)) < set(first)
+    while utcnow() < deadline - timedelta(seconds=1):
+        assert list(queues(airflow).values()).count(None) == 2
+        airflow.await_time(utcnow(), 0.5)
+    for run in first:
+        run.await_task("wait", "success")
+    with airflow.without_keeper():
+        assert shelved(airflow) & {run.run_id for run in second}
+        for run in first + second:
+            airflow.assert_resumed_once(run)
+    assert [len(airflow.records(run, "launch")) for run in first] == [1] * 3
+    airflow.steer(f"/holds/{hold['id']}/release")
+    airflow.assert_resumed_once(held)
 
 
 def test_the_authors_own_limit_holds(airflow):
@@ -51,8 +110,12 @@ def test_a_scheduled_dag_goes_on_getting_runs(airflow):
     runs_of(airflow, "daily")[-1].await_task("wait", "deferred")
 
 
-def test_a_backfill_ends(airflow):
+def test_a_backfill_ends_or_times_out(airflow):
+    day = {"from_date": "2026-01-02T00:00:00Z", "to_date": "2026-01-02T00:00:00Z"}
+    airflow.call("POST", "/backfills", {"dag_id": "to_time_out", **day})
     backfill(airflow)
+    (late,) = [run for run in runs_of(airflow, "to_time_out") if run.run_id.startswith("backfill")]
+    assert (late.await_end(PROMPTLY), late.states()["wait"]) == ("failed", "skipped")
 
 
 def test_a_parked_run_misses_no_retry_no_second_delay_and_no_timeout(airflow):
@@ -101,7 +164,7 @@ def test_a_task_that_is_added_to_the_file_runs_and_a_parse_ends_the_raised_limit
         file.read_text().replace(declaration, f'{declaration}\n    after.override(task_id="new")()')
     )
     with airflow.without_keeper():
-        airflow.call("PUT", f"/parseDagFile/{airflow.call('GET', '/dags/unlimited')['file_token']}")
+        reparse(airflow, "unlimited")
         wait_until(lambda: limit(airflow, "unlimited") == 4, "the parse")
     run.await_task("new", "success", timeout=PROMPTLY)
     wait_until(lambda: limit(airflow, "unlimited") == 4 + 13, "the limit to be raised again")

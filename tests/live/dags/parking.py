@@ -3,8 +3,9 @@
 from datetime import UTC, datetime, timedelta
 
 from airflow.providers.standard.operators.empty import EmptyOperator
+from airflow.providers.standard.sensors.time_delta import WaitSensor
 from airflow.sdk import DAG, task
-from recording import after
+from recording import after, recorder
 
 from airflow_delay_provider import DelayOperator
 
@@ -34,6 +35,21 @@ with DAG("daily", schedule="@daily", catchup=True, is_paused_upon_creation=True,
 
 with DAG("to_backfill", schedule="@daily", catchup=False, **PAST):
     EmptyOperator(task_id="first") >> after()
+
+with DAG("to_time_out", schedule="@daily", catchup=False, dagrun_timeout=timedelta(seconds=8), **PAST):
+    after(wait().output)
+
+with DAG("stock_sensor"):
+    WaitSensor(task_id="wait", time_to_wait=timedelta(seconds=1), deferrable=True)
+
+with DAG("appointment"):
+    timed = DelayOperator(
+        task_id="wait",
+        until="{{ dag_run.conf.until }}",
+        data={"run": "{{ run_id }}"},
+        on_execute_callback=recorder("launch"),
+    )
+    after(timed.output)
 
 with DAG("with_siblings"):
     wait() >> EmptyOperator(task_id="end")
