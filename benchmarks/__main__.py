@@ -6,7 +6,7 @@ import platform
 import tempfile
 from importlib.metadata import version
 
-from benchmarks import handoff, interfaces, keeper, ledger, rest, waits
+from benchmarks import at_rest, handoff, interfaces, keeper, ledger, rest, waits
 
 CASES = {
     case.__name__: case
@@ -14,9 +14,11 @@ CASES = {
         waits.one,
         keeper.together,
         keeper.parked,
+        at_rest.at_rest,
+        at_rest.due_together,
+        at_rest.hundred_thousand,
         keeper.without_triggerer,
         waits.cpu,
-        waits.waiting,
         waits.steered,
         waits.imports,
         handoff.pending,

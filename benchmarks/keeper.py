@@ -32,10 +32,10 @@ def task_to_task(rig: Rig, runs: int) -> list[float]:
     return gaps
 
 
-def _short_delays(rig: Rig, count: int) -> list[float]:
+def short_delays(rig: Rig, count: int, side: str = "ours") -> list[float]:
     runs = []
     for _ in range(count):
-        runs.append(run := rig.airflow.trigger("one_ours"))
+        runs.append(run := rig.airflow.trigger(f"one_{side}"))
         runs[-1] = run, rig.deadline(run)
     return [rig.lateness(run, deadline) for run, deadline in runs]
 
@@ -72,12 +72,12 @@ def _measure(rig: Rig, results: Results, name: str, *, backfill: bool = True) ->
     results[CPU][name] = [idle_cpu(rig) for _ in range(REPEATS)]
     results[API][name] = [_api_p95(rig) for _ in range(REPEATS)]
     results[GAP][name] = task_to_task(rig, 4 * REPEATS)
-    results[SHORT][name] = _short_delays(rig, 3 * REPEATS)
+    results[SHORT][name] = short_delays(rig, 3 * REPEATS)
     if backfill:
         results[BACKFILL][name] = [_backfill(rig) for _ in range(REPEATS)]
 
 
-def _await_rest(rig: Rig, count: int) -> None:
+def await_rest(rig: Rig, count: int) -> None:
     query = "SELECT count(*) FROM dag_run WHERE last_scheduling_decision > now()"
     wait_until(lambda: rig.one(query) >= count - 20, "the runs to be sent to the back", 600, every=1)
 
@@ -108,10 +108,10 @@ def parked() -> None:
     with running_rig({"core.parallelism": 16}) as rig:
         _measure(rig, results, "idle")
         _park_by_workers(rig, results, 1000)
-        _await_rest(rig, 1000)
+        await_rest(rig, 1000)
         _measure(rig, results, "1,000 parked")
-        rig.copy_parked_runs("long_ours", 9)
-        _await_rest(rig, 10_000)
+        rig.park_copies("ours", 9000, utcnow() + timedelta(days=1))
+        await_rest(rig, 10_000)
         _measure(rig, results, "10,000 parked", backfill=False)
     for case, samples in results.items():
         show(case, samples)
@@ -148,7 +148,7 @@ def without_triggerer() -> None:
     took, dice = defaultdict(list), random.Random(0)
     with running_rig() as rig:
         rig.airflow.kill("triggerer")
-        took["deadline to next task"] = _short_delays(rig, 2 * REPEATS)
+        took["deadline to next task"] = short_delays(rig, 2 * REPEATS)
         for action in ("resume", "cancel") * REPEATS:
             took[f"{action} to task ended"].append(rig.time_action(action, dice.random()))
     for name, samples in took.items():

@@ -5,9 +5,9 @@ import json
 import resource
 import tempfile
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +15,17 @@ import psutil
 import sqlalchemy as sa
 
 import airflow_delay_provider
-from airflow_delay_provider.ledger import arming, queries, steering
+from airflow_delay_provider.ledger import queries, steering
+from airflow_delay_provider.ledger.database import transactional
 from airflow_delay_provider.ledger.filters import Filter
-from airflow_delay_provider.ledger.model import Attempt, Request, utcnow
-from benchmarks.seed import new_ledger
+from airflow_delay_provider.ledger.model import utcnow
+from benchmarks.seed import new_ledger, refresh_statistics
 from devtools.airflow import Airflow, Run
 from devtools.processes import Child, wait_until
 from devtools.servers import MariaDB, Postgres
 
 SIDES = ("stock", "ours")
+_FIRST_COPY = 1_000_000
 
 
 def cpu_seconds(*children: Child) -> float:
@@ -84,79 +86,88 @@ class Rig:
         started = wait_until(lambda: self.task(run, "after").start_date, "the next task", 300)
         return float((started - deadline).total_seconds())
 
+    def steer(self, action: str, delay_id: int, *times: datetime) -> bool:
+        """Act in the ledger alone, and tell whether the row changed. The last of ``times`` is the present."""
+        change = getattr(steering, action)
+        return bool(
+            transactional(lambda tx: change(tx, tx.lock([delay_id]), *times, "bench", None))(self.ledger)
+        )
+
     def time_action(self, action: str, phase: float) -> float:
         """Return the seconds from an action on a long delay to the end of its task."""
         run = self.airflow.trigger("long_ours")
         self.deadline(run)
         time.sleep(2 + phase)
         (row,) = queries.search(self.ledger, Filter(dag_id=run.dag_id, run_id=run.run_id))
-        getattr(steering, action)(self.ledger, [row.id], acted := utcnow(), "bench", None)
+        self.steer(action, row.id, acted := utcnow())
         self.await_end(run)
         return float((self.task(run, "wait").end_date - acted).total_seconds())
 
-    def copy_parked_runs(self, dag_id: str, copies: int) -> None:
-        """Multiply a DAG's parked runs in Airflow's database. The copies share a trigger that never runs."""
+    def park_copies(self, side: str, count: int, deadline: datetime) -> None:
+        """Have a worker park one run, and replace it with copies, each with its own trigger and ledger row.
 
-        def copy(table: str, changes: Mapping[str, str]) -> str:
-            names = [column["name"] for column in sa.inspect(self.metadata).get_columns(table)]
-            names = [name for name in names if name != "id" or name in changes]
-            values = ({"run_id": "run_id || '_' || copy", **changes}.get(name, name) for name in names)
-            return (
-                f"INSERT INTO {table} ({', '.join(names)}) SELECT {', '.join(values)} "
-                f"FROM {table}, generate_series(1, {copies}) AS copy WHERE dag_id = :dag"
-            )
-
-        self.airflow.kill("scheduler")
-        self.sql(copy("dag_run", {}), dag=dag_id)
-        # In one statement, because the triggerer deletes a trigger that no task waits for.
-        trigger = """WITH made AS (INSERT INTO trigger (classpath, kwargs, created_date, queue)
-            VALUES ('', '{}', now(), 'none') RETURNING id) """
-        waits = "CASE WHEN state = 'deferred' THEN (SELECT id FROM made) END"
-        self.sql(
-            trigger + copy("task_instance", {"id": "gen_random_uuid()", "trigger_id": waits}), dag=dag_id
-        )
+        Workers would take a second for each. Only our side gets the ``deadline``.
+        """
+        run = self.airflow.trigger(f"long_{side}")
+        self.deadline(run)
+        examined = """SELECT bool_and(r.updated_at > t.updated_at + interval '1 second')
+            FROM dag_run r JOIN task_instance t USING (dag_id, run_id) WHERE run_id = :run"""
+        # The keeper may have sent it to the back already, for which it must have been examined too.
+        wait_until(lambda: self.one(examined, run=run.run_id), "the scheduler to see it wait")
+        ti = self.task(run, "wait")
+        self.airflow.kill("scheduler", "api-server")
+        # Far from the ids that Airflow and the ledger have given out, and will.
+        first, last = _FIRST_COPY, _FIRST_COPY + count - 1
+        new_ti = "'00000000-0000-7000-8000-' || LPAD({}, 12, '0')"
+        changed = f"""jsonb_build_object(
+            'delay_id', n, 'ti_id', {new_ti.format("n::text")}, 'scheduled_at', '{deadline.isoformat()}')"""
+        is_wait, is_ours = "CASE WHEN task_id = 'wait' THEN", side == "ours"
+        timeout = f"{is_wait} '{deadline + timedelta(seconds=30)}'::timestamptz END" if is_ours else "NULL"
+        copies = {
+            "dag_run": {"id": "n", "last_scheduling_decision": "updated_at"},
+            "trigger": {"id": "n", "triggerer_id": "NULL", "queue": "NULL"}
+            | ({"kwargs": f"(kwargs::jsonb || {changed})::text"} if is_ours else {}),
+            "task_instance": {
+                "id": f"{is_wait} ({new_ti.format('n::text')})::uuid ELSE gen_random_uuid() END",
+                "trigger_id": f"{is_wait} n END",
+                "trigger_timeout": timeout,
+            },
+        }
+        with self.metadata.begin() as connection:
+            connection.exec_driver_sql(f"DELETE FROM trigger WHERE id >= {first}")
+            for table, changes in copies.items():
+                names = [column["name"] for column in sa.inspect(connection).get_columns(table)]
+                values = ({"run_id": "run_id || n", **changes}.get(name, name) for name in names)
+                original = f"id = {ti.trigger_id}" if table == "trigger" else f"run_id = '{run.run_id}'"
+                connection.exec_driver_sql(
+                    f"INSERT INTO {table} ({', '.join(names)}) SELECT {', '.join(values)} "
+                    f"FROM {table}, generate_series({first}, {last}) AS n WHERE {original}"
+                )
+        if is_ours:
+            self._copy_row(run, str(ti.id), range(first, last + 1), deadline)
+        self.sql("DELETE FROM dag_run WHERE run_id = :run", run=run.run_id)
         self.sql("ANALYZE")
-        self.airflow.launch("scheduler")
+        self.airflow.start("scheduler", "api-server")
+
+    def _copy_row(self, run: Run, ti_id: str, ids: range, deadline: datetime) -> None:
+        def copied(column: Any) -> str:
+            if not isinstance(column["type"], sa.String):
+                changes = {"id": "seq", "scheduled_at": f"'{deadline.replace(tzinfo=None)}'"}
+                return changes.get(column["name"], str(column["name"]))
+            renamed = f"REPLACE({column['name']}, '{run.run_id}', CONCAT('{run.run_id}', seq))"
+            return f"REPLACE({renamed}, '{ti_id}', CONCAT('00000000-0000-7000-8000-', LPAD(seq, 12, '0')))"
+
+        with self.ledger.connect(migrating=True) as connection:
+            columns = sa.inspect(connection).get_columns("workflow_delays")
+            connection.exec_driver_sql(
+                f"INSERT INTO workflow_delays ({', '.join(column['name'] for column in columns)}) "
+                f"SELECT {', '.join(map(copied, columns))} FROM workflow_delays, seq_{ids[0]}_to_{ids[-1]} "
+                f"WHERE run_id = '{run.run_id}'"
+            )
+        refresh_statistics(self.ledger)
 
     def forget_runs(self, dag_id: str) -> None:
         self.sql("DELETE FROM dag_run WHERE dag_id = :dag", dag=dag_id)
-
-    def hold(self, count: int) -> Run:
-        """Return a run with ``count`` task instances that no worker takes."""
-        run = self.airflow.trigger("many", {"count": count})
-        query = """SELECT count(*) FROM task_instance
-            WHERE run_id = :run AND task_id = 'wait' AND state = 'scheduled'"""
-        wait_until(lambda: self.one(query, run=run.run_id) == count, "the held tasks", 600, every=1)
-        return run
-
-    def park(self, dag_id: str, side: str, deadlines: Sequence[datetime]) -> None:
-        """Put held tasks into the state that a worker leaves, which would take a second for each."""
-        from airflow.providers.standard.triggers.temporal import DateTimeTrigger
-        from airflow.sdk.serde import serialize
-
-        from airflow_delay_provider.triggers.delay import DelayTrigger
-
-        tasks = self.sql("SELECT * FROM task_instance WHERE dag_id = :dag AND task_id = 'wait'", dag=dag_id)
-        parked = []
-        for ti, deadline in zip(tasks, deadlines, strict=True):
-            trigger: Any = DateTimeTrigger(deadline, end_from_trigger=True)
-            if side == "ours":
-                by = Attempt(dag_id, ti.run_id, "wait", ti.map_index, str(ti.id), 1, 0, deadline)
-                row = arming.arm(self.ledger, by, Request(utcnow(), deadline, 1, "days", "{}", 0))
-                tags = {"dag_id": dag_id, "task_id": "wait"}
-                trigger = DelayTrigger(row.id, row.ti_id, deadline.isoformat(), str(ti.dag_version_id), tags)
-            classpath, kwargs = trigger.serialize()
-            parked.append({"id": ti.id, "classpath": classpath, "kwargs": json.dumps(serialize(kwargs))})
-        statement = """
-            WITH made AS (
-                INSERT INTO trigger (classpath, kwargs, created_date)
-                VALUES (:classpath, :kwargs, now()) RETURNING id
-            )
-            UPDATE task_instance SET state = 'deferred', try_number = 1, start_date = now(),
-                queued_dttm = now(), trigger_id = (SELECT id FROM made) WHERE id = :id"""
-        with self.metadata.begin() as connection:
-            connection.execute(sa.text(statement), parked)
-        self.sql("ANALYZE")
 
     def await_triggers(self, dag_id: str, count: int, since: float) -> None:
         """Wait until that many of the DAG's triggers have started, which each shows by writing its log."""
@@ -166,14 +177,6 @@ class Rig:
             return sum(path.stat().st_mtime > since for path in logs.rglob("*.trigger.*.log"))
 
         wait_until(lambda: started() >= count, f"{count} triggers to start", 900, every=3)
-
-    def ledger_load(self) -> tuple[int, int]:
-        """Return how many statements and pings the ledger has had, and how many connections are open."""
-        self.ledger.engine.dispose()
-        status = dict(self.mariadb.execute("SHOW GLOBAL STATUS"))
-        return int(status["Com_select"]) + int(status["Com_admin_commands"]), int(
-            status["Threads_connected"]
-        ) - 1
 
 
 @contextmanager
@@ -195,8 +198,6 @@ def running_rig(settings: Mapping[str, object] | None = None) -> Iterator[Rig]:
     ):
         rig = Rig(airflow, postgres, mariadb)
         airflow.start()
-        airflow.call("POST", "/pools", {"name": "held", "slots": 1})
-        rig.sql("UPDATE slot_pool SET slots = 0 WHERE pool = 'held'")
         for warm_up in [airflow.trigger(f"one_{side}") for side in SIDES]:
             rig.await_end(warm_up)
         time.sleep(1)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from airflow_delay_provider.ledger import queries, steering
+from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from benchmarks.rig import Rig
@@ -26,6 +26,7 @@ SETTINGS = {
     "scheduler.task_instance_heartbeat_timeout": 45,
     "scheduler.task_queued_timeout": 90,
     "scheduler.task_queued_timeout_check_interval": 15,
+    "triggerer.capacity": 20,
 }
 WAVE = 50
 
@@ -35,6 +36,8 @@ class Soak:
         self.rig, self.dice = rig, random.Random(seed)
         self.keys: list[str] = []
         self.cancelled: set[str] = set()
+        self.cancelled_late: set[str] = set()
+        self.shelved: set[str] = set()
         self.kills: Counter[str] = Counter()
         self.actions: Counter[str] = Counter()
         # What the soak itself knows of each deadline, apart from what the ledger says.
@@ -43,7 +46,8 @@ class Soak:
 
     def launch_wave(self, size: int) -> None:
         """Start delays: half of them pause a run, and half are delayed runs."""
-        seconds = {f"d{len(self.keys) + n}": round(self.dice.uniform(1, 40), 2) for n in range(size)}
+        # Those over 30 seconds are shelved, and so are those that the triggerer has no room for.
+        seconds = {f"d{len(self.keys) + n}": round(self.dice.uniform(1, 70), 2) for n in range(size)}
         keys = list(seconds)
         self.seconds |= seconds
         self.not_before |= {key: utcnow() + timedelta(seconds=seconds[key]) for key in keys}
@@ -53,16 +57,25 @@ class Soak:
         self.keys += keys
 
     def steer(self) -> None:
-        """Act on the delays that are next due, so that the actions race their deadlines."""
+        """Act on the delays that are next due, so as to race their deadlines, and on some shelved ones."""
         ledger = self.rig.ledger
-        for row in queries.search(ledger, Filter(status="waiting"), limit=8):
+        query = (
+            "SELECT run_id FROM task_instance JOIN trigger t ON t.id = trigger_id WHERE t.queue IS NOT NULL"
+        )
+        shelved = {run_id for (run_id,) in self.rig.sql(query)}
+        self.shelved |= shelved
+        waiting = queries.search(ledger, Filter(status="waiting"))
+        for row in waiting[:8] + [row for row in waiting[8:] if row.run_id in shelved][:3]:
             action, key, now = self.dice.choice(["cancel", "resume", "reschedule"]), str(row.key), utcnow()
             to = [now + timedelta(seconds=self.dice.uniform(1, 20))] if action == "reschedule" else []
-            if getattr(steering, action)(ledger, [row.id], *to, now, "soak", None):
+            if self.rig.steer(action, row.id, *to, now):
                 self.actions[action] += 1
                 self.not_before[key] = to[0] if to else min(now, self.not_before[key])
                 if action == "cancel":
                     self.cancelled.add(key)
+            elif action == "cancel":
+                # It has just fired. The cancel then races the start of its next task, and either may win.
+                self.cancelled_late.add(key)
         # A clear after the firing rightly fires again, so these are far enough from their deadlines.
         later = Filter(status="waiting", dag_id="soak_pause", due_from=utcnow() + timedelta(seconds=15))
         for row in [row for row in queries.search(ledger, later) if not row.unseen_since][:2]:
@@ -105,6 +118,7 @@ class Soak:
             started[key] > 1 or len({line["try"] for line in found}) < len(found)
             for key, found in lines.items()
         )
+        self.cancelled |= {key for key in self.cancelled_late if rows[key].status == "cancelled"}
         expected = set(self.keys) - self.cancelled
         return {
             "lost": sum(not lines.get(key) or rows[key].status != "executed" for key in expected),
@@ -144,7 +158,8 @@ def main() -> int:
             with suppress(TimeoutError):
                 wait_until(lambda: not soak.unfinished(), "the last delays", 600, every=2)
             counts = soak.verdict(records)
-    print(f"{len(soak.keys)} delays. Actions: {dict(soak.actions)}. Kills: {dict(soak.kills)}")
+    print(f"{len(soak.keys)} delays, {len(soak.shelved)} of them seen shelved.")
+    print(f"Actions: {dict(soak.actions)}. Kills: {dict(soak.kills)}")
     print("\n".join(f"{name}: {count}" for name, count in counts.items()))
     return int(any(counts[name] for name in ("lost", "doubled", "early", "ran after a cancel")))
 

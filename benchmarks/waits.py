@@ -5,15 +5,11 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from datetime import timedelta
 
-from airflow_delay_provider.ledger.model import utcnow
 from benchmarks.report import REPEATS, show
-from benchmarks.rig import SIDES, Rig, cpu_seconds, running_rig
+from benchmarks.rig import SIDES, cpu_seconds, running_rig
 
 NO_PARSING = {"dag_processor.min_file_process_interval": 3600}
-# Airflow hands a triggerer 50 new triggers a loop, which only makes the set-up long.
-QUICK_LOADING = {"triggerer.max_trigger_to_select_per_loop": 1000}
 
 
 def one() -> None:
@@ -49,45 +45,6 @@ def cpu() -> None:
             results["Worker launches per delay"][side].append(rig.one(query, run=run.run_id) / 50)
     for case, samples in results.items():
         show(case, samples)
-
-
-def idle_triggerer(rig: Rig, seconds: float = 12) -> dict[str, float]:
-    """Measure the triggerer, and the ledger's load, while nothing is due."""
-    triggerer = rig.airflow.children["triggerer"]
-    (asked, _), used = rig.ledger_load(), cpu_seconds(triggerer)
-    warnings = triggerer.log.read_text().count("was blocked")
-    time.sleep(seconds)
-    used, (asked_now, connections) = cpu_seconds(triggerer) - used, rig.ledger_load()
-    return {
-        "triggerer memory, MB": sum(process.memory_full_info().pss for process in triggerer.family()) / 1e6,
-        "triggerer idle CPU, % of a core": 100 * used / seconds,
-        "ledger queries and pings a second": (asked_now - asked) / seconds,
-        "ledger connections": connections,
-        "blocked-loop warnings": triggerer.log.read_text().count("was blocked") - warnings,
-    }
-
-
-def waiting() -> None:
-    """1,000 and 10,000 waits of a day. Only the triggerer runs, so that the ledger's load is its own."""
-    with running_rig({**NO_PARSING, **QUICK_LOADING, "triggerer.capacity": 10_000}) as rig:
-        for count in (1000, 10_000):
-            rig.hold(count)
-            rig.airflow.kill("scheduler", "api-server")
-            results: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-            for side in SIDES:
-                rig.airflow.kill("triggerer")
-                rig.park("many", side, [utcnow() + timedelta(days=1)] * count)
-                since = time.time()
-                rig.restart("triggerer")
-                rig.await_triggers("many", count, since)
-                time.sleep(5)
-                for _ in range(REPEATS):
-                    for name, value in idle_triggerer(rig).items():
-                        results[name][side].append(value)
-            for name, samples in results.items():
-                show(f"{count:,} waiting: {name}", samples)
-            rig.forget_runs("many")
-            rig.airflow.start("scheduler", "api-server")
 
 
 def steered() -> None:

@@ -1,4 +1,4 @@
-"""A bystander, the DAG that holds many waits in one run, and the DAGs around delayed runs."""
+"""A bystander, and the DAGs around delayed runs."""
 
 import os
 from datetime import UTC, datetime
@@ -9,13 +9,8 @@ from airflow.sdk import DAG, task
 
 
 @task
-def step(item=None):
+def step():
     pass
-
-
-@task
-def items(dag_run):
-    return list(range(dag_run.conf["count"]))
 
 
 @task
@@ -32,9 +27,6 @@ def request_runs(dag_run):
 
 with DAG("bystander"):
     step.override(task_id="first")() >> step.override(task_id="second")()
-
-with DAG("many"):
-    step.override(task_id="wait", pool="held").expand(item=items()) >> EmptyOperator(task_id="after")
 
 with DAG("bare_loop"):
     request_runs()

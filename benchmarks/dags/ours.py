@@ -24,5 +24,9 @@ with DAG("batch_ours"):
     waits = DelayOperator.partial(task_id="wait", delay_unit="seconds").expand(delay_amount=[5] * 50)
     waits >> EmptyOperator(task_id="after")
 
+with DAG("longer_batch_ours"):
+    waits = DelayOperator.partial(task_id="wait", delay_unit="seconds").expand(delay_amount=[35] * 50)
+    waits >> EmptyOperator(task_id="after")
+
 with DAG("together_ours"):
     DelayOperator.partial(task_id="wait").expand(until=deadlines()) >> after()
