@@ -7,6 +7,7 @@ import random
 import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from airflow_delay_provider.ledger import (
     queries,
     steering,
 )
-from airflow_delay_provider.ledger.database import transactional
+from airflow_delay_provider.ledger.database import Transaction, atomic, transactional
 from airflow_delay_provider.ledger.model import Attempt, Request, Status, utcnow
 from airflow_delay_provider.ledger.options import Options
 from airflow_delay_provider.ledger.series import Rule
@@ -153,6 +154,13 @@ def end(ledger, row, now=None):
     """Take a pause through its firing, its task's end and the start of its next task."""
     end_task(ledger, row := fire(ledger, row, now))
     return begin_work(ledger, row)[0]
+
+
+@contextmanager
+def locked(ledger, *rows):
+    with ledger.connect() as rival, atomic(rival):
+        Transaction(rival).lock(ids(rows))
+        yield
 
 
 def keep_keepers_off(ledger):

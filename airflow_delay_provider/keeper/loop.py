@@ -11,6 +11,7 @@ from uuid import uuid4
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import DelayError, MissingTable
+from airflow_delay_provider.keeper.following import Follower
 from airflow_delay_provider.keeper.hints import Switched
 from airflow_delay_provider.keeper.parking import Parker
 from airflow_delay_provider.keeper.resuming import Resumer
@@ -44,6 +45,8 @@ class Keeper:
             "start runs": Starter().work,
             "park runs": Switched(Parker()).work,
             "shelve triggers": Switched(Shelver()).work,
+            "follow fired delays": (follower := Follower()).work,
+            "count stalled delays": follower.count,
         }
         for name, job in {"hold the lease": self._hold_lease, **jobs}.items():
             threading.Thread(

@@ -5,9 +5,13 @@ the next keeper only has to look whether that run exists.
 """
 
 import logging
+import threading
 import time
+from collections.abc import Callable, Collection
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import DelayError, InvalidData, LedgerError, RunRefused
@@ -24,6 +28,10 @@ log = logging.getLogger(__name__)
 
 _BATCH = 20
 _REST_AFTER_A_FAULT_SECONDS = 5.0
+# A batch takes no more rows after this long, and the other targets no longer wait for it.
+_TURN_SECONDS = 0.5
+# Each takes one of the API server's connections to Airflow's database.
+_MOST_BATCHES_AT_ONCE = 6
 
 
 @dataclass
@@ -34,61 +42,85 @@ class _Queue:
     meets_held_rows: bool = False
 
 
-def settle_abandoned(ledger: Ledger, now: datetime) -> None:
-    if rows := delayed_runs.abandoned(ledger, now):
+def settle_abandoned(ledger: Ledger, now: datetime, being_served: Collection[str] = ()) -> None:
+    if rows := [row for row in delayed_runs.abandoned(ledger, now) if row.target_dag_id not in being_served]:
         started = dag_runs.started(rows)
         delayed_runs.complete(ledger, started, now, skip_locked=True)
         delayed_runs.release(ledger, [row for row in rows if row not in started], now)
 
 
-def _note(row: Delay) -> str:
-    by = (
-        f" by the task {row.task_id} of the run {row.workflow_id}"
-        if row.owner
-        else f" by {row.options.asked_by}"
-    )
-    return f"Delay {row.id}, scheduled{by}."
+@dataclass
+class _Lease:
+    """A leased row, and the reading of ``time.monotonic`` at which its lease ends."""
+
+    ledger: Ledger
+    row: Delay
+    ends: float
+
+    def keep(self) -> float:
+        """Renew the lease if a run has taken long to create. Return when it ends."""
+        began = time.monotonic()
+        is_short = self.ends - began < database.IDLE_SECONDS + 1
+        if is_short and (renewed := delayed_runs.renew(self.ledger, self.row, self.ledger.now())):
+            self.row, self.ends = renewed, began + delayed_runs.LEASE.total_seconds()
+        elif is_short:
+            raise dag_runs.TooLate
+        return self.ends
 
 
 def _start(ledger: Ledger, target: database.Dag, leased: list[Delay], lease_ends: float) -> None:
     data = queries.data_of(ledger, [row.id for row in leased])
-    started, untried = [], list(leased)
+    started, untried, turn_ends = [], list(leased), time.monotonic() + _TURN_SECONDS
     try:
-        while untried:
+        while untried and time.monotonic() < turn_ends:
             # After an error that is not ours the run may exist, so the row keeps its lease until that ends.
-            row = untried.pop(0)
+            lease = _Lease(ledger, row := untried.pop(0), lease_ends)
             try:
                 check_stored(data[row.id])
-                dag_runs.start(
-                    target,
-                    str(row.target_run_id),
-                    queries.output_of(ledger, row, data[row.id]),
-                    _note(row),
-                    lease_ends,
-                )
+                dag_runs.start(target, row, queries.output_of(ledger, row, data[row.id]), lease.keep)
             except (InvalidData, RunRefused) as error:
                 log.warning("Delay %d failed. %s", row.id, error)
                 delayed_runs.release(ledger, [row], ledger.now(), refusal=str(error))
             except dag_runs.TooLate:
-                untried.append(row)
+                untried.append(lease.row)
                 break
             else:
-                started.append(row)
+                # A throttle counts from the completion, so that must not wait for the rest of the batch.
+                if row.throttle:
+                    delayed_runs.complete(ledger, [row], ledger.now())
+                else:
+                    started.append(row)
     finally:
-        delayed_runs.complete(ledger, started, ledger.now())
+        if started:
+            delayed_runs.complete(ledger, started, ledger.now())
         if untried:
             delayed_runs.release(ledger, untried, ledger.now())
+
+
+def _in_a_thread(name: str, work: Callable[[], bool]) -> Future[bool]:
+    """Not an executor's thread, for which the API server would wait as it stops."""
+    future = Future[bool]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name=f"keeper: start runs of {name}", daemon=True).start()
+    return future
 
 
 class Starter:
     def __init__(self) -> None:
         self._queues: dict[str, _Queue] = {}
         self._obstacles: dict[str, Obstacle] = {}
+        self._batches: dict[str, Future[bool]] = {}
 
     def work(self) -> float:
         ledger, began = open_ledger(), time.monotonic()
         now = ledger.now()
-        settle_abandoned(ledger, now)
+        settle_abandoned(ledger, now, self._batches.keys())
         next_turn = throttles.put_back(ledger, now)
         is_any_due, upcoming = delayed_runs.deadlines_around(ledger, now)
         due = sorted(delayed_runs.due_targets(ledger, now)) if is_any_due else []
@@ -97,7 +129,17 @@ class Starter:
         for target in self._obstacles.keys() - self._queues.keys():
             self._note(ledger, target, None)
         # One batch for each target in turn, so that none holds up another.
-        if sum(self._serve(ledger, target, queue) for target, queue in self._queues.items()):
+        for target, queue in self._queues.items():
+            running = [batch for batch in self._batches.values() if not batch.done()]
+            is_free = target not in self._batches and len(running) < _MOST_BATCHES_AT_ONCE
+            if is_free and time.monotonic() >= queue.resting_until:
+                self._batches[target] = _in_a_thread(target, partial(self._serve, ledger, target, queue))
+                wait([self._batches[target]], _TURN_SECONDS)
+        done = [self._batches.pop(target) for target, batch in list(self._batches.items()) if batch.done()]
+        if sum(batch.result() for batch in done):
+            return 0.01
+        if self._batches:
+            wait(self._batches.values(), 0.2, FIRST_COMPLETED)
             return 0.01
         wake = min(filter(None, (upcoming, next_turn)), default=None)
         until_due = (wake - now).total_seconds() - (time.monotonic() - began) if wake else 1.0
@@ -108,12 +150,12 @@ class Starter:
         known = self._obstacles.get(target_id)
         if is_news := (known[:2] if known else (None, None)) != (cause, reason):
             obstacles.note(ledger, target_id, cause, reason, ledger.now())
+            # A batch can fail right after it has noted that nothing is in its way.
+            self._obstacles.pop(target_id, None)
         return is_news
 
     def _serve(self, ledger: Ledger, target_id: str, queue: _Queue) -> bool:
         """Start a batch of the target's runs, or record why not. Tell whether there is more to do."""
-        if time.monotonic() < queue.resting_until:
-            return False
         try:
             return self._start_batch(ledger, target_id, queue)
         except LedgerError:
@@ -128,7 +170,9 @@ class Starter:
             )
         if self._note(ledger, target_id, cause, reason):
             log.warning("The delayed runs of %s are tried again. %s", target_id, reason)
-        elif delayed_runs.give_up(ledger, target_id, self._obstacles[target_id], ledger.now()):
+        elif (known := self._obstacles.get(target_id)) and delayed_runs.give_up(
+            ledger, target_id, known, ledger.now()
+        ):
             return True
         queue.resting_until = time.monotonic() + _REST_AFTER_A_FAULT_SECONDS
         return False
@@ -136,21 +180,27 @@ class Starter:
     def _start_batch(self, ledger: Ledger, target_id: str, queue: _Queue) -> bool:
         if (target := dag_runs.find_target(target_id)) is None:
             raise targets.missing(target_id)
-        if target.is_paused:
-            self._note(ledger, target_id, Cause.PAUSED, f"The DAG {target_id} is paused.")
+        if target.is_paused or target.is_draining:
+            state = "paused" if target.is_paused else "draining"
+            self._note(ledger, target_id, Cause.PAUSED, f"Its DAG `{target_id}` is {state}. Unpause it.")
             return False
         most = settings.max_queued_runs()
         if (room := most - dag_runs.queued(target_id)) <= 0:
-            self._note(ledger, target_id, Cause.FULL, f"The DAG {target_id} has {most} runs queued.")
+            fix = "Check that the scheduler runs, or raise the DAG's max_active_runs."
+            self._note(ledger, target_id, Cause.FULL, f"Its DAG `{target_id}` has {most} runs queued. {fix}")
             return False
         targets.require_allowed_run_ids()
         # Loaded before the lease begins, since a large DAG takes its time.
         database.definition(target.version_id, target.version_hash)
-        self._note(ledger, target_id, None)
         began, now, size = time.monotonic(), ledger.now(), min(room, _BATCH)
         rows = delayed_runs.due(ledger, target_id, now, BATCH_SIZE if queue.meets_held_rows else size)
-        leased, moved_on = delayed_runs.lease(ledger, rows, now, settings.grace(), size) if rows else ([], 0)
-        queue.meets_held_rows = moved_on > len(leased)
+        if not rows:
+            # They keep their leases after a failure, so its cause stands.
+            return False
+        self._note(ledger, target_id, None)
+        leased, moved_on = delayed_runs.lease(ledger, rows, now, settings.grace(), size)
+        # Rows that are held or locked must not hide those behind them.
+        queue.meets_held_rows = moved_on > len(leased) or len(leased) < min(size, len(rows))
         if leased:
             _start(ledger, target, leased, began + delayed_runs.LEASE.total_seconds())
         return moved_on > 0

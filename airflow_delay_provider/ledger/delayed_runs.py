@@ -64,6 +64,15 @@ def lease(
     return leased, len(leased) + len(locked) - len(ready)
 
 
+@transactional
+def renew(tx: Transaction, row: Delay, now: datetime) -> Delay | None:
+    """Extend a lease, even one that has run out, unless it has been settled or a cancel has come."""
+    own = [
+        each for each in tx.lock([row.id]) if (each.token, each.lease_until) == (row.token, row.lease_until)
+    ]
+    return tx.update(own, lease_until=now + LEASE)[0] if own and not own[0].late_cancel else None
+
+
 def abandoned(ledger: Ledger, now: datetime) -> list[Delay]:
     """Return rows whose lease ran out before its holder said what came of it."""
     return ledger.read_delays(SELECT_DELAYS.where(delays.c.lease_until <= now).limit(BATCH_SIZE))

@@ -7,6 +7,9 @@ so a cancel or an expiry that comes after the firing is written into the row, an
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
+from typing import NamedTuple
+
+import sqlalchemy as sa
 
 from airflow_delay_provider.ledger import queries, steering
 from airflow_delay_provider.ledger.database import (
@@ -16,13 +19,23 @@ from airflow_delay_provider.ledger.database import (
     Transaction,
     transactional,
 )
-from airflow_delay_provider.ledger.filters import LONG_AGO
+from airflow_delay_provider.ledger.filters import LONG_AGO, is_set, unindexed
 from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.ledger.schema import delays
 from airflow_delay_provider.timing.amounts import describe
 
 # Most work has started by then, so most delays take one look.
 FIRST_LOOK = timedelta(seconds=4)
+_USUAL_GAP = timedelta(seconds=5)
+_LOOKS_A_SECOND = 50
+_FIRST_REVIEW = sa.select(delays.c.review_at).where(is_set(delays.c.review_at)).order_by("review_at").limit(1)
+
+
+class Look(NamedTuple):
+    """When to look at a row again, and why its work is stalled if it is."""
+
+    at: datetime
+    cause: str | None = None
 
 
 def expire(tx: Transaction, rows: Sequence[Delay], now: datetime, by: datetime | None = None) -> list[Delay]:
@@ -39,12 +52,33 @@ def expire(tx: Transaction, rows: Sequence[Delay], now: datetime, by: datetime |
     return others
 
 
+def _no_later(row: Delay, at: datetime) -> datetime:
+    return LONG_AGO if row.late_cancel else min(at, row.expires_at or at)
+
+
 def look_again(tx: Transaction, rows: Sequence[Delay], at: datetime) -> list[Delay]:
     """Set the next look: ``at``, or sooner for a late cancel or an expiry. Return the rows that changed."""
-    times = {row: LONG_AGO if row.late_cancel else min(at, row.expires_at or at) for row in rows}
+    times = {row: _no_later(row, at) for row in rows}
     return tx.update_each(
         [(row, {"review_at": time}) for row, time in times.items() if time != row.review_at]
     )
+
+
+def after_backoff(fired_at: datetime, now: datetime, crowd: int) -> datetime:
+    """Double a row's gap between looks, up to one at which a ``crowd`` of followed rows costs little."""
+    at = now + min(abs(now - fired_at), max(_USUAL_GAP, timedelta(seconds=crowd / _LOOKS_A_SECOND)))
+    # Up to the whole second, so that rows come in batches.
+    return at.replace(microsecond=0) + timedelta(seconds=1)
+
+
+def next_look(ledger: Ledger) -> datetime | None:
+    return next((at for (at,) in ledger.read(_FIRST_REVIEW)), None)
+
+
+def count(ledger: Ledger) -> int:
+    """Count the rows that are followed."""
+    is_followed = is_set(delays.c.review_at), unindexed(delays.c.status) == "executed"
+    return int(ledger.read(sa.select(sa.func.count()).where(*is_followed))[0][0])
 
 
 def due(ledger: Ledger, now: datetime) -> tuple[list[Delay], bool]:
@@ -95,10 +129,12 @@ def close_late(tx: Transaction, rows: Sequence[Delay], now: datetime) -> None:
 
 
 @transactional
-def go_on(tx: Transaction, causes: Mapping[Delay, str | None], at: datetime) -> None:
-    """Record that the rows' work has not started, and why it is stalled if it is. Look again ``at``."""
-    rows, why = _as_they_fired(tx, causes), {row.id: cause for row, cause in causes.items()}
+def go_on(tx: Transaction, looks: Mapping[Delay, Look]) -> None:
+    """Record that the rows' work has not started."""
+    by_id = {row.id: look for row, look in looks.items()}
     tx.update_each(
-        [(row, {"error_message": why[row.id]}) for row in rows if row.error_message != why[row.id]]
+        [
+            (row, {"review_at": _no_later(row, by_id[row.id].at), "error_message": by_id[row.id].cause})
+            for row in _as_they_fired(tx, looks)
+        ]
     )
-    look_again(tx, rows, at)

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime, timedelta
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -24,8 +24,8 @@ from sqlalchemy.orm import Session
 IDLE_SECONDS = 4
 _LIMITS = {
     "postgresql": "SELECT set_config('lock_timeout', '2s', true), "
-    f"set_config('idle_in_transaction_session_timeout', '{IDLE_SECONDS}s', true)",
-    "mysql": f"SET innodb_lock_wait_timeout = 2, wait_timeout = {IDLE_SECONDS}",
+    "set_config('idle_in_transaction_session_timeout', '{0}s', true)",
+    "mysql": "SET innodb_lock_wait_timeout = 2, wait_timeout = {0}",
 }
 _MYSQL_DEFAULTS = "SET innodb_lock_wait_timeout = DEFAULT, wait_timeout = DEFAULT"
 # Begins the queue of a shelved trigger, and is followed by the trigger's own queue, if it has one.
@@ -38,21 +38,29 @@ def read(query: sa.Executable, **values: Any) -> list[Any]:
 
 
 @contextmanager
-def writing() -> Iterator[Session]:
+def writing(idle_seconds: int = IDLE_SECONDS) -> Iterator[Session]:
     """Open a transaction that neither waits long for a lock nor keeps one for long."""
     engine: Any = airflow_settings.engine
     make_session: Any = airflow_settings.NonScopedSession
     with engine.connect() as connection:
         try:
             with make_session(bind=connection) as session, session.begin():
-                if limits := _LIMITS.get(engine.dialect.name):
-                    session.execute(sa.text(limits))
+                allow_silence(session, idle_seconds)
                 yield session
         finally:
             if engine.dialect.name == "mysql":
                 # The connection goes back to Airflow's pool.
                 with suppress(sa.exc.SQLAlchemyError):
                     connection.exec_driver_sql(_MYSQL_DEFAULTS)
+
+
+def allow_silence(session: Session, seconds: int) -> None:
+    if limits := _LIMITS.get(session.get_bind().dialect.name):
+        session.execute(sa.text(limits.format(seconds)))
+
+
+def reading() -> AbstractContextManager[Session]:
+    return create_session(scoped=False)
 
 
 class Dag(NamedTuple):

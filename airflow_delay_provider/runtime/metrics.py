@@ -1,6 +1,7 @@
 """What the provider reports through Airflow's Stats."""
 
 from collections.abc import Sequence
+from importlib import import_module
 
 from airflow.sdk.observability.stats import Stats
 
@@ -18,3 +19,9 @@ def report_changes(outcome: str, delays: Sequence[Delay]) -> None:
 def report_backlog(waiting: int, overdue: int) -> None:
     Stats.gauge("delay.waiting", waiting)
     Stats.gauge("delay.overdue", overdue)
+
+
+def report_stalled(stalled: int) -> None:
+    # In the API server, nothing but this import connects the SDK's Stats. Airflow 3.2 does not make it early.
+    import_module("airflow.sdk.serde")
+    Stats.gauge("delay.stalled", stalled)

@@ -28,7 +28,7 @@ def require_allowed_run_ids() -> None:
 
 
 def require_startable(ledger: Ledger, dag_id: str, run_conf: dict[str, Any] | None = None) -> None:
-    """Outside a task, where Airflow's database is at hand, ``run_conf`` is checked against the params too."""
+    """Outside a task the run is a manual one, and the target's run types and params are checked too."""
     if supervisor.is_present():
         if not supervisor.dag_exists(dag_id):
             raise missing(dag_id)
@@ -37,7 +37,7 @@ def require_startable(ledger: Ledger, dag_id: str, run_conf: dict[str, Any] | No
 
         if (target := dag_runs.find_target(dag_id)) is None:
             raise missing(dag_id)
-        dag_runs.check(target, run_conf or {})
+        dag_runs.check(target, run_conf or {}, is_manual=True)
     require_allowed_run_ids()
     if locks.look(ledger, locks.KEEPER) is None:
         raise MissingDispatcher(

@@ -11,7 +11,7 @@ from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.ledger.obstacles import Cause
 from airflow_delay_provider.monitor.reconcile import reconcile
 from airflow_delay_provider.service import views
-from tests.support import DAY, GRACE, HOUR, OFFICE_HOURS, arm, attempt, clear_of, ids, lease, start
+from tests.support import DAY, GRACE, HOUR, OFFICE_HOURS, arm, attempt, clear_of, ids, lease, start, steer
 
 hook = DelayHook("admin")
 
@@ -154,3 +154,16 @@ def test_resuming_an_overdue_run_keeps_its_place_in_the_queue(ledger):
     older, newer = due_row(ledger, -90), due_row(ledger, -60)
     assert hook.resume(older.id)[0].scheduled_at == older.scheduled_at
     assert ids(due(ledger)) == ids([older, newer])
+
+
+def test_a_lease_is_renewed_unless_it_was_settled_or_a_cancel_has_come(ledger):
+    long_ago = utcnow() - 2 * delayed_runs.LEASE
+    slow, settled, cancelled = lease(ledger, *(due_row(ledger, -99) for _ in range(3)), now=long_ago)
+    delayed_runs.release(ledger, [settled], utcnow())
+    lease(ledger, settled)
+    steer(ledger, "cancel", cancelled)
+    renewed, *refused = (delayed_runs.renew(ledger, row, utcnow()) for row in (slow, settled, cancelled))
+    assert (refused, ids(delayed_runs.abandoned(ledger, utcnow()))) == ([None, None], [cancelled.id])
+    # A rival that found no run before the renewal.
+    delayed_runs.release(ledger, [slow], utcnow())
+    assert hook.get(slow.id) == renewed

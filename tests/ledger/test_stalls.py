@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -12,23 +11,15 @@ import pytest
 from airflow_delay_provider import DelayError, DelayHook
 from airflow_delay_provider.ledger import database as ledger_database
 from airflow_delay_provider.ledger import firing, locks, purging
-from airflow_delay_provider.ledger.database import Transaction, atomic
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.firing import Claim
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.service import health
 from devtools.processes import wait_until
-from tests.support import GRACE, HOUR, arm, arm_many, fire, ids, lease, on_sqlite
+from tests.support import GRACE, HOUR, arm, arm_many, fire, ids, lease, locked, on_sqlite
 
 hook = DelayHook("admin")
 on_servers = pytest.mark.parametrize("database", ["mariadb", "postgres", "pgbouncer"], indirect=True)
-
-
-@contextmanager
-def locked(ledger, *rows):
-    with ledger.connect() as rival, atomic(rival):
-        Transaction(rival).lock(ids(rows))
-        yield
 
 
 @pytest.fixture

@@ -42,10 +42,15 @@ USED = {
     f"{OPERATOR}resume_execution": "next_method next_kwargs context",
     "airflow.sdk:DAG.get_template_env": "force_sandboxed",
     "airflow._shared.secrets_masker:redact": "max_depth",
-    f"{DAG}create_dagrun": "run_id run_after conf note state run_type triggered_by session",
     "airflow.jobs.scheduler_job_runner:SchedulerJobRunner": "job executors",
     "airflow.jobs.scheduler_job_runner:SchedulerJobRunner._schedule_dag_run": "dag_run session",
     "airflow.models.taskinstance:TaskInstance.trigger_timeout": "",
+    f"{DAG}create_dagrun": "run_id run_after logical_date data_interval conf note state run_type "
+    "triggered_by triggering_user_name session",
+    "airflow.timetables.base:Timetable.infer_manual_data_interval": "run_after",
+    "airflow.models.deadline:Deadline.prune_deadlines": "session conditions",
+    "airflow.serialization.definitions.mappedoperator:SerializedMappedOperator.iter_mapped_dependencies": "",
+    "airflow.serialization.definitions.taskgroup:SerializedMappedTaskGroup.iter_mapped_dependencies": "",
     "airflow.callbacks.database_callback_sink:DatabaseCallbackSink.send": "callback session",
     "airflow.utils.sqlalchemy:with_row_locks": "session skip_locked",
     "airflow.utils.session:create_session": "scoped",
@@ -124,3 +129,28 @@ def test_the_scheduler_orders_by_last_scheduling_decision_and_puts_backfills_las
 def test_a_dag_can_be_draining_from_3_4_on():
     version = tuple(map(int, find("airflow:__version__").split(".")[:2]))
     assert hasattr(find("airflow.models.dag:DagModel"), "is_draining") == (version >= (3, 4))
+
+
+def test_every_column_by_which_fired_delays_are_followed_exists():
+    from airflow_delay_provider.runtime import next_tasks
+
+    assert len(next_tasks._select_instances().selected_columns) == 1 + len(next_tasks.Instance._fields)
+    if next_tasks.HAS_REGIONS:
+        assert find("airflow.models.xcom:XComModelV2.task_instance_id")
+        delete = find("airflow.models.xcom:XComModel.delete_for_attempts")
+        assert {"producer_ids", "key", "session"} <= set(inspect.signature(delete).parameters)
+    else:
+        assert {"dag_run_id", "task_id", "map_index"} <= set(
+            find("airflow.models.xcom:XComModel").__table__.c.keys()
+        )
+
+
+def test_the_scheduler_and_the_workers_take_the_locks_that_a_late_cancel_relies_on():
+    root = Path(find("airflow:__file__")).parent
+    scheduler = (root / "jobs/scheduler_job_runner.py").read_text()
+    assert "DBLocks.SCHEDULER_CRITICAL_SECTION" in scheduler
+    assert "slots_stats(lock_rows=True" in scheduler
+    routes = (root / "api_fastapi/execution_api/routes/task_instances.py").read_text()
+    start = routes.partition("def ti_run(")[2].partition("\ndef ")[0]
+    assert ".with_for_update(of=TI)" in start
+    assert re.search(r"previous_state (not in \(|!= )TaskInstanceState.QUEUED", start)
