@@ -5,9 +5,11 @@ from collections import defaultdict
 from datetime import datetime, timedelta
 from uuid import uuid4
 
-from airflow_delay_provider.ledger import series
+from airflow_delay_provider.ledger import booking
 from airflow_delay_provider.ledger.database import batched
 from airflow_delay_provider.ledger.model import Attempt, Request, utcnow
+from airflow_delay_provider.ledger.options import Options
+from airflow_delay_provider.ledger.series import Rule
 from benchmarks.keeper import CPU, idle_cpu, task_to_task
 from benchmarks.report import REPEATS, show
 from benchmarks.rig import Rig, running_rig
@@ -17,12 +19,13 @@ from devtools.processes import wait_until
 
 def _schedule(rig: Rig, target: str, deadlines: list[datetime]) -> None:
     by = Attempt("bench", uuid4().hex, "schedule", -1, str(uuid4()), 1, 0, utcnow())
+    common = {"client_id": 0, "options": Options(delay_amount=1, delay_unit="days"), "target_dag_id": target}
     requests = (
-        Request(utcnow(), at, 1, "days", f'{{"customer":{number}}}', 0, uuid4().hex, target_dag_id=target)
+        Request(utcnow(), at, f'{{"customer":{number}}}', key=uuid4().hex, stated_at=at, **common)
         for number, at in enumerate(deadlines)
     )
     for batch in batched(requests):
-        series.schedule(rig.ledger, by, batch, series.IfWaiting.ADD, "bench")
+        booking.book(rig.ledger, booking.Booker.task(by), [(request, Rule("add")) for request in batch])
 
 
 def _created(rig: Rig, target: str, count: int, column: str = "queued_at") -> list[datetime]:

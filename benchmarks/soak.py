@@ -11,7 +11,7 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from airflow_delay_provider.ledger import queries
+from airflow_delay_provider.ledger import following, queries
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from benchmarks.rig import Rig
@@ -84,6 +84,15 @@ class Soak:
             self.actions["clear"] += 1
             self.not_before[str(row.key)] = now + timedelta(seconds=self.seconds[str(row.key)])
 
+    def cancel_late(self) -> None:
+        """Cancel some delays that have just fired. The kill that comes next can hit the keeper's verdict."""
+        fired = queries.search(
+            self.rig.ledger, Filter(status="executed"), order_by="-scheduled_at", limit=WAVE
+        )
+        for row in [row for row in fired if "cancel" in row.actions][:4]:
+            self.rig.steer("cancel", row.id, utcnow())
+            self.cancelled_late.add(str(row.key))
+
     def kill_something(self) -> None:
         victim = self.dice.choice(
             ["triggerer", "scheduler", "api-server", "api-server", "ledger", "everything"]
@@ -102,7 +111,8 @@ class Soak:
 
     def unfinished(self) -> int:
         runs = "SELECT count(*) FROM dag_run WHERE dag_id LIKE 'soak%' AND state IN ('queued', 'running')"
-        return self.rig.one(runs) + queries.count(self.rig.ledger, Filter(status="waiting"))
+        rows = queries.count(self.rig.ledger, Filter(status="waiting")) + following.count(self.rig.ledger)
+        return self.rig.one(runs) + rows
 
     def verdict(self, records: Path) -> dict[str, int]:
         rows = {row.key: row for row in queries.search(self.rig.ledger, Filter())}
@@ -118,8 +128,8 @@ class Soak:
             started[key] > 1 or len({line["try"] for line in found}) < len(found)
             for key, found in lines.items()
         )
-        self.cancelled |= {key for key in self.cancelled_late if rows[key].status == "cancelled"}
-        expected = set(self.keys) - self.cancelled
+        stopped = {key for key in self.cancelled_late if rows[key].status == "cancelled"}
+        expected = set(self.keys) - self.cancelled - stopped
         return {
             "lost": sum(not lines.get(key) or rows[key].status != "executed" for key in expected),
             "doubled": doubled,
@@ -128,7 +138,12 @@ class Soak:
                 for key, found in lines.items()
                 for line in found
             ),
-            "ran after a cancel": sum(bool(lines.get(key) or started[key]) for key in self.cancelled),
+            "ran after a cancel": sum(bool(lines.get(key) or started[key]) for key in self.cancelled)
+            # After a late cancel the run may exist, with its tasks skipped.
+            + sum(bool(lines.get(key)) for key in stopped),
+            "late cancels without a verdict": sum(bool(row.late_cancel) for row in rows.values()),
+            "late cancels that won": len(stopped),
+            "late cancels that lost": len(self.cancelled_late - stopped),
             "next tasks that Airflow retried after a kill": sum(len(found) > 1 for found in lines.values()),
         }
 
@@ -149,6 +164,7 @@ def main() -> int:
                 soak.launch_wave(min(WAVE, arguments.delays - len(soak.keys)))
                 time.sleep(soak.dice.uniform(5, 20))
                 soak.steer()
+                soak.cancel_late()
                 soak.kill_something()
                 # Keeps a slow machine from doing all its work after the last kill.
                 with suppress(TimeoutError):
@@ -161,7 +177,8 @@ def main() -> int:
     print(f"{len(soak.keys)} delays, {len(soak.shelved)} of them seen shelved.")
     print(f"Actions: {dict(soak.actions)}. Kills: {dict(soak.kills)}")
     print("\n".join(f"{name}: {count}" for name, count in counts.items()))
-    return int(any(counts[name] for name in ("lost", "doubled", "early", "ran after a cancel")))
+    faults = ("lost", "doubled", "early", "ran after a cancel", "late cancels without a verdict")
+    return int(any(counts[name] for name in faults))
 
 
 if __name__ == "__main__":
