@@ -6,6 +6,7 @@ from airflow.cli.cli_config import (
     ARG_OUTPUT,
     ARG_VERBOSE,
     ARG_YES,
+    DB_COMMANDS,
     ActionCommand,
     Arg,
     GroupCommand,
@@ -81,6 +82,14 @@ def _command(name: str, summary: str, *args: Arg, function: str = "") -> ActionC
     return ActionCommand(name=name, help=summary, func=run, args=(*args, ARG_VERBOSE))
 
 
+def _db_clean() -> ActionCommand:
+    (args,) = (each.args for each in DB_COMMANDS if isinstance(each, ActionCommand) and each.name == "clean")
+    run = lazy_load_command("airflow_delay_provider.cli.db_clean.db_clean")
+    return ActionCommand(
+        "db-clean", "Run `airflow db clean`, and spare the runs that have not ended", run, args
+    )
+
+
 def get_cli_commands() -> list[GroupCommand]:
     subcommands = [
         _command("migrate", "Create or upgrade the ledger's tables"),
@@ -97,5 +106,6 @@ def get_cli_commands() -> list[GroupCommand]:
         _command("release", "End a hold", *_RELEASE),
         _command("holds", "List the holds", *_HOLDS),
         _command("purge", "Delete closed delays and their history, by age or by filter", *_PURGE),
+        _db_clean(),
     ]
     return [GroupCommand(name="delays", help="See and steer delays", subcommands=subcommands)]

@@ -14,6 +14,7 @@ from airflow_delay_provider.errors import DelayError, MissingTable
 from airflow_delay_provider.keeper.following import Follower
 from airflow_delay_provider.keeper.hints import Switched
 from airflow_delay_provider.keeper.parking import Parker
+from airflow_delay_provider.keeper.postdating import postdate_triggers
 from airflow_delay_provider.keeper.resuming import Resumer
 from airflow_delay_provider.keeper.shelving import Shelver
 from airflow_delay_provider.keeper.starting import Starter
@@ -43,6 +44,7 @@ class Keeper:
         jobs: dict[str, Job] = {
             "resume tasks": Resumer().work,
             "start runs": Starter().work,
+            "postdate triggers": postdate_triggers,
             "park runs": Switched(Parker()).work,
             "shelve triggers": Switched(Shelver()).work,
             "follow fired delays": (follower := Follower()).work,

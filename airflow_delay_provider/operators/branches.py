@@ -4,6 +4,7 @@ from typing import Any
 
 from airflow_delay_provider.errors import MissingNextModule
 from airflow_delay_provider.operators.base import BaseDelayOperator, is_literal
+from airflow_delay_provider.operators.guarding import guard_next_tasks
 from airflow_delay_provider.runtime.operator import SkipMixin, skip_when_announced
 
 BRANCHES = ("next_module", "on_signal")
@@ -48,6 +49,7 @@ class BranchingDelay(BaseDelayOperator, SkipMixin):
         for child in self.downstream_list:
             if is_made_late(self, child):
                 skip_when_announced(child, self.task_id)
+        guard_next_tasks(self)
 
     def next_task_id(self) -> str:
         """Return the id of the one task that continues at the deadline, or an empty text if all do."""

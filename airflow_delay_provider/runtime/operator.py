@@ -1,6 +1,7 @@
 """The parts of an operator that Airflow does not publish. DAG files load this, so it imports little."""
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from airflow.sdk import BaseOperator, Context, XComArg
@@ -8,6 +9,7 @@ from airflow.sdk.bases.operator import partial as partial
 from airflow.sdk.bases.skipmixin import SkipMixin as SkipMixin
 from airflow.sdk.definitions._internal.abstractoperator import AbstractOperator as AbstractOperator
 from airflow.sdk.definitions._internal.mixins import ResolveMixin as ResolveMixin
+from airflow.sdk.definitions.mappedoperator import OperatorPartial
 from airflow.sdk.definitions.xcom_arg import PlainXComArg
 
 _RETURN_VALUE = "return_value"
@@ -136,9 +138,38 @@ def succeed_as_if_skipped(operator: BaseOperator) -> None:
     operator._post_execute_hook = None
 
 
+def with_finished_graph(unexpanded: OperatorPartial, prepare: Callable[[Any], None]) -> OperatorPartial:
+    """Have Airflow call ``prepare`` with the mapped task. It calls no ``prepare_template`` for one."""
+
+    class Partial(OperatorPartial):
+        __slots__ = ()
+
+        def _expand(self, *args: Any, **kwargs: Any) -> Any:
+            task: Any = super()._expand(*args, **kwargs)
+            task.prepare_template = functools.partial(prepare, task)
+            return task
+
+    unexpanded.__class__ = Partial
+    return unexpanded
+
+
+def before_execute(task: Any, check: Callable[[Context], None]) -> None:
+    """Put a check ahead of a task's own ``pre_execute``."""
+    earlier = task.partial_kwargs.get("pre_execute") if task.is_mapped else task._pre_execute_hook
+
+    def hook(context: Context) -> None:
+        check(context)
+        if earlier:
+            earlier(context)
+
+    if task.is_mapped:
+        task.partial_kwargs["pre_execute"] = hook
+    else:
+        task._pre_execute_hook = hook
+
+
 def skip_when_announced(task: Any, upstream_id: str) -> None:
     """Make a task ask, as it starts, whether an upstream task in its mapped group has skipped it."""
-    earlier = task._pre_execute_hook
 
     def ask(context: Context) -> None:
         from airflow.sdk.exceptions import AirflowSkipException
@@ -147,7 +178,5 @@ def skip_when_announced(task: Any, upstream_id: str) -> None:
 
         if is_announced_skipped(context["ti"], upstream_id):
             raise AirflowSkipException(f"The delay {upstream_id} did not go on to this task.")
-        if earlier:
-            earlier(context)
 
-    task._pre_execute_hook = ask
+    before_execute(task, ask)
