@@ -1,6 +1,7 @@
 """What the tests of the REST API and of the page share."""
 
-from airflow_delay_provider.ledger.arming import new_columns
+from contextlib import contextmanager
+
 from airflow_delay_provider.ledger.database import atomic
 from airflow_delay_provider.ledger.schema import delays
 from tests.support import attempt, request_for
@@ -10,10 +11,21 @@ def insert_many(ledger, count, prefix, **changes):
     """Write delayed runs whose keys start with ``prefix``, faster than their tasks would."""
     by, request = attempt(run_id=prefix), request_for(target_dag_id="remind", **changes)
     rows = [
-        new_columns(by._replace(map_index=n), request._replace(key=f"{prefix}/{n}")) for n in range(count)
+        by._replace(map_index=n).columns() | request._replace(key=f"{prefix}/{n}").columns()
+        for n in range(count)
     ]
     with ledger.connect() as connection, atomic(connection):
         connection.execute(delays.insert(), rows)
+
+
+@contextmanager
+def outage(ledger):
+    with ledger.connect() as connection:
+        connection.exec_driver_sql("ALTER TABLE workflow_delays RENAME TO away")
+        try:
+            yield
+        finally:
+            connection.exec_driver_sql("ALTER TABLE away RENAME TO workflow_delays")
 
 
 def problem(response):
