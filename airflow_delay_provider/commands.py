@@ -34,10 +34,11 @@ Given = dict[str, Any]
 
 
 class Takes(NamedTuple):
-    """What a field means, and the function of its name and value that reads it. A moment has none."""
+    """What a field means, and the function of its name and value that reads it. Moments have none."""
 
     help: str
     read: Callable[[str, Any], Any] | None = None
+    is_list: bool = False
 
 
 def read_id(value: object, of: str = "delay") -> int:
@@ -48,9 +49,12 @@ def read_id(value: object, of: str = "delay") -> int:
     return min(int(text), 2**63 - 1)
 
 
+def _listed(values: Any) -> Iterable[Any]:
+    return values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+
+
 def _ids(name: str, values: Any) -> tuple[int, ...]:
-    many = isinstance(values, Iterable) and not isinstance(values, str)
-    ids = tuple(dict.fromkeys(map(read_id, values if many else [values])))
+    ids = tuple(dict.fromkeys(map(read_id, _listed(values))))
     if len(ids) > MAX_IDS:
         raise InvalidArgument(f"there are {len(ids):,} ids. Give at most {MAX_IDS}, or a filter with all.")
     return ids
@@ -92,6 +96,7 @@ def _by(parse: Callable[[Any], Any]) -> Callable[[str, Any], Any]:
 
 
 _key, _dag, _client = _not_empty(parse_key), _by(parse_dag_id), _by(parse_client_id)
+Ids = Annotated[Iterable[int | str] | None, Takes(f"Only these delays, up to {MAX_IDS}", _ids)]
 Data = Annotated[Any, Takes("JSON of up to 1 MiB", _by(encode_data))]
 
 
@@ -126,7 +131,7 @@ class Where(Reach, Zoned, total=False):
     """The filter. ``None`` does not narrow."""
 
     status: Annotated[str | None, Takes(f"One of {', '.join(STATUSES)}", _status)]
-    ids: Annotated[Iterable[int | str] | None, Takes(f"Only these delays, up to {MAX_IDS}", _ids)]
+    ids: Ids
     key: Annotated[str | int | None, Takes("Only the delays with this key", _key)]
     target_dag_id: Annotated[str | None, Takes("Only the delayed runs that start this DAG", _dag)]
     run_id: Annotated[str | None, Takes("Only the delays that this run armed", _text)]
@@ -138,6 +143,8 @@ class Where(Reach, Zoned, total=False):
     throttle: Annotated[str | int | None, Takes("Only the delays that name this throttle", _key)]
     due_from: Annotated[Moment | None, Takes("Only deadlines from this time on")]
     due_before: Annotated[Moment | None, Takes("Only deadlines before this time")]
+    fires_from: Annotated[Moment | None, Takes("As due_from, but a held delay counts at its hold's end")]
+    fires_before: Annotated[Moment | None, Takes("As due_before, but a held delay counts at its hold's end")]
     armed_before: Annotated[Moment | None, Takes("Only the delays that were armed before this time")]
 
 
@@ -164,15 +171,25 @@ class RescheduleOne(OnOne, Length, total=False):
 
     until: Annotated[Moment | None, Takes("The new deadline, such as '2031-03-04 09:00'")]
     extend: Annotated[bool, Takes("Count the length from the present deadline, and not from now", read_flag)]
+    if_due_at: Annotated[
+        Iterable[Moment] | Moment | None,
+        Takes("The present deadline of each id, in order. A delay that has another is left", is_list=True),
+    ]
 
 
 class Reschedule(RescheduleOne, Action, total=False):
     """Give the new deadline, and ``ids``, or a ``key``, or any filter with ``all``."""
 
 
-class Signal(Change, Whose, total=False):
-    key: Required[Annotated[str | int, Takes("The key that the delays wait on", _key)]]
+class SignalOne(Change, total=False):
     data: Data
+
+
+class Signal(SignalOne, Whose, total=False):
+    """Give a ``key``, or ``ids``. A signal with ``ids`` reaches no other delay, and is not remembered."""
+
+    key: Annotated[str | int | None, Takes("The key that the delays wait on", _key)]
+    ids: Ids
 
 
 class Hold(Change, Reach, Length, total=False):
@@ -215,6 +232,14 @@ def fields_of(command: Any) -> dict[str, Field]:
     return found
 
 
+def _read_field(name: str, value: Any, takes: Takes, zone: tzinfo) -> Any:
+    if takes.read:
+        return takes.read(name, value)
+    return (
+        [parse_moment(each, zone) for each in _listed(value)] if takes.is_list else parse_moment(value, zone)
+    )
+
+
 def read(command: Any, given: Mapping[str, Any], zone: tzinfo) -> Given:
     """Check and read a command's fields. ``zone`` is for times without an offset, unless one is given."""
     known = fields_of(command)
@@ -224,10 +249,7 @@ def read(command: Any, given: Mapping[str, Any], zone: tzinfo) -> Given:
         raise InvalidArgument(f"{missing[0]} is missing. Give it a value.")
     present = {name: value for name, value in given.items() if value is not None}
     zone = _zone("timezone", present["timezone"]) if "timezone" in present else zone
-    values = {
-        name: reader(name, value) if (reader := known[name].takes.read) else parse_moment(value, zone)
-        for name, value in present.items()
-    }
+    values = {name: _read_field(name, value, known[name].takes, zone) for name, value in present.items()}
     return {name: value for name, value in values.items() if value is not None and value is not False}
 
 

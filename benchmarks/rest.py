@@ -32,7 +32,7 @@ SIZES = (100_000, 1_000_000)
 REPEATS = 5
 _TARGET = 'from airflow.sdk import DAG\n\ndag = DAG("remind")\n'
 
-# Each is timed as a first page, as counts and as a chart.
+# Each is timed as a first page, as counts, as a chart and as throttles' queues.
 FILTERS = {
     "no filter": "",
     "one key": "key=customer/1201",
@@ -44,20 +44,26 @@ FILTERS = {
     "one run": "dag_id=seeded_1201&run_id=run_1000001201",
     "the large DAG": "dag_id=nightly",
     "its target": "dag_id=remind",
+    "the coming week": f"fires_from={utcnow():%F}&fires_before={utcnow() + 7 * DAY:%F}",
 }
-VIEWS = {"List": "/delays?", "Counts": "/counts?", "Chart": "/chart?span=month&"}
+VIEWS = {"List": "/delays?", "Counts": "/counts?", "Chart": "/chart?span=month&", "Throttles": "/throttles?"}
 READS = {
     f"{view}, {name}": path + query for view, path in VIEWS.items() for name, query in FILTERS.items()
 } | {
-    **{f"List, {status}": f"/delays?status={status}" for status in ("waiting", "overdue", "held", "error")},
+    **{
+        f"List, {status}": f"/delays?status={status}"
+        for status in ("waiting", "overdue", "held", "throttled", "stalled", "error")
+    },
     **{
         f"List, waiting, by {order}": f"/delays?status=waiting&order_by={order}"
-        for order in ("dag_id", "key", "-id")
+        for order in ("dag_id", "key", "status", "-id")
     },
     "List, page 1,000": "/delays?offset=50000",
     "One delay": "/delays/1201",
     "Export of a small DAG": "/export?dag_id=seeded_1201",
     "Holds": "/holds",
+    "What a hold would cover": "/holds/preview?client_id=8",
+    "What a release would do": "/holds/1/preview",
     "Health": "/health",
 }
 
@@ -88,7 +94,8 @@ def _reads(airflow: Airflow) -> Iterator[tuple[str, list[float]]]:
 
 
 def _actions(airflow: Airflow, ledger: Ledger) -> Iterator[tuple[str, list[float]]]:
-    from airflow_delay_provider.service.actions import Caller, Order, steer
+    from airflow_delay_provider.service.actions import steer
+    from airflow_delay_provider.service.callers import Caller
 
     later = {"duration": "1h", "extend": True}
     last = queries.search(ledger, Filter(status="waiting"), order_by="-scheduled_at", limit=500)
@@ -105,8 +112,8 @@ def _actions(airflow: Airflow, ledger: Ledger) -> Iterator[tuple[str, list[float
             ]
             yield f"{action.capitalize()} one row by id", list(map(milliseconds, by_id))
     # The rest of a request goes to Airflow: the rights to each DAG, the task's state and the audit log.
-    keys = (Filter(key=row.key) for row in last if row.target_dag_id)
-    cancels = [partial(steer, ledger, Order("cancel"), next(keys), Caller("bench")) for _ in range(REPEATS)]
+    keys = ({"key": row.key} for row in last if row.target_dag_id)
+    cancels = [partial(steer, ledger, "cancel", next(keys), Caller("bench")) for _ in range(REPEATS)]
     yield "Cancel one row by key, in the ledger alone", list(map(milliseconds, cancels))
     runs = ({"target_dag_id": "remind", "key": f"new/{n}", "duration": "1h"} for n in range(REPEATS))
     yield "Schedule a run", [milliseconds(partial(_call, airflow, "/delays", run)) for run in runs]

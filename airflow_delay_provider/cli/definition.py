@@ -21,6 +21,7 @@ _SHORT = {"dag_id": ("-d",)}
 # What a field needs beyond a flag with a text.
 _FORMS: dict[str, dict[str, Any]] = {
     "ids": {"nargs": "+", "metavar": "ID"},
+    "if_due_at": {"nargs": "+", "metavar": "TIME"},
     "data": {"metavar": "JSON", "help": "The data as JSON, or - to read it from stdin"},
     "debounce": {"action": "store_true", "help": "Keep only the newest, as --if-waiting replace does"},
 }
@@ -57,7 +58,7 @@ _LIST = (
 )
 _ACTION = (_ID, *_flags(commands.Action), *_ASKS)
 _RESCHEDULE = (_ID, *_flags(commands.Reschedule), *_ASKS)
-_SIGNAL = (*_flags(commands.Signal), *_ASKS)
+_SIGNAL = (_ID, *_flags(commands.Signal), *_ASKS)
 _SCHEDULE = (
     *_flags(commands.Schedule),
     _arg("--limit", help="How many delays of the --throttle may end within --per"),

@@ -22,7 +22,7 @@ def _due(view: View, now: datetime) -> str | None:
     if view["status"] != Status.WAITING:
         return None
     left = view["scheduled_at"] - now
-    if view["held"] and view["held_until"] > view["scheduled_at"]:
+    if view["held"]:
         return f"held for {describe(view['held_until'] - now)}"
     if view["overdue"]:
         return f"overdue by {describe(-left)}"

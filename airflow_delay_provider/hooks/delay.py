@@ -88,9 +88,9 @@ class DelayHook(BaseHook):
         """Move deadlines to ``until``, or to a length of time from now, or with ``extend`` by that length."""
         return self._steer("reschedule", read(commands.Reschedule, command), delay_id)
 
-    def signal(self, **command: Unpack[commands.Signal]) -> Changed:
+    def signal(self, delay_id: int | str | None = None, **command: Unpack[commands.Signal]) -> Changed:
         """Answer the delays with this key and an ``on_signal``, also those that earlier runs arm later."""
-        return self._steer("signal", read(commands.Signal, command), None)
+        return self._steer("signal", read(commands.Signal, command), delay_id)
 
     def _steer(self, action: str, given: Mapping[str, Any], delay_id: int | str | None) -> Changed:
         one = None if delay_id is None else commands.read_id(delay_id)

@@ -111,6 +111,8 @@ class Scope:
 
 
 EVERYTHING = Scope()
+# The fields of a filter that no caller names.
+NOT_NAMED = {"scope", "held_until", "prefix_is_wide"}
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,8 @@ class Filter:
     """``commands.Where``, with its values read. ``None`` does not narrow.
 
     :param state: What ``overdue``, ``held``, ``throttled`` or ``stalled`` asks of a row, by its status.
+    :param held_until: For ``fires_from`` and ``fires_before``, the waiting rows that a hold keeps until then.
+    :param prefix_is_wide: Whether so many keys have the prefix that it is not narrow.
     """
 
     status: str | None = None
@@ -133,24 +137,37 @@ class Filter:
     throttle: str | None = None
     due_from: datetime | None = None
     due_before: datetime | None = None
+    fires_from: datetime | None = None
+    fires_before: datetime | None = None
     armed_before: datetime | None = None
     state: Mapping[str, Condition] | None = None
+    held_until: Mapping[datetime, Condition] | None = None
+    prefix_is_wide: bool = False
     scope: Scope = EVERYTHING
 
     @property
     def named(self) -> set[str]:
         """The fields that narrow it, apart from the scope."""
-        return {field.name for field in fields(self) if getattr(self, field.name) is not None} - {"scope"}
+        given = {field.name for field in fields(self) if getattr(self, field.name) is not None}
+        return given - NOT_NAMED
 
     @property
     def is_narrow(self) -> bool:
         """Whether it names rows by id, key, throttle, run or review. That index is then read."""
         is_stalled = self.state is not None and list(self.state) == ["executed"]
-        return is_stalled or bool(self.named & {"ids", "key", "key_prefix", "throttle", "run_id"})
+        # Each derived status lies in a short range of deadlines, and a prefix can have any number of keys.
+        by_prefix = self.key_prefix is not None and not (self.prefix_is_wide or self.state)
+        return is_stalled or by_prefix or bool(self.named & {"ids", "key", "throttle", "run_id"})
 
     def column(self, name: str) -> sa.ColumnElement[Any]:
         is_wide = name in ("status", "dag_id", "target_dag_id")
         return unindexed(delays.c[name]) if is_wide and self.is_narrow else delays.c[name]
+
+    def _fires_from(self, moment: datetime) -> Condition:
+        is_later, is_held = delays.c.scheduled_at >= moment, (self.held_until or {}).get(moment)
+        if is_held is None or self.status not in (None, Status.WAITING):
+            return is_later
+        return is_later | ((self.column("status") == Status.WAITING.value) & is_held)
 
     def conditions(self) -> list[Condition]:
         exact = ("status", "target_dag_id", "run_id", "task_id", "map_index", "key", "client_id", "throttle")
@@ -165,6 +182,10 @@ class Filter:
             found.append(delays.c.scheduled_at >= self.due_from)
         if self.due_before is not None:
             found.append(delays.c.scheduled_at < self.due_before)
+        if self.fires_from is not None:
+            found.append(self._fires_from(self.fires_from))
+        if self.fires_before is not None:
+            found += [delays.c.scheduled_at < self.fires_before, ~self._fires_from(self.fires_before)]
         if self.armed_before is not None:
             found.append(delays.c.created_at < self.armed_before)
         if self.state is not None:
@@ -176,7 +197,8 @@ class Filter:
     def by_status(self) -> "list[Filter]":
         """Split by status, within which deadlines are indexed."""
         if self.state:
-            return [replace(self, status=each, state={each: rest}) for each, rest in self.state.items()]
+            parts = [(each, rest) for each, rest in self.state.items() if self.status in (None, each)]
+            return [replace(self, status=each, state={each: rest}) for each, rest in parts]
         return (
             [self] if self.status or self.is_narrow else [replace(self, status=each.value) for each in Status]
         )
@@ -196,7 +218,5 @@ class Filter:
         statuses = [self.status] if self.status else [status.value for status in Status]
         query = _by_queue_index(query).where(delays.c.status.in_(statuses))
         # It has no order across holds. Asked for one, planners would search another index to its end.
-        set_aside = query.where((delays.c.set_aside_by > 0) | (delays.c.set_aside_by == THROTTLE)).order_by(
-            None
-        )
-        return [*parts, query.where(delays.c.set_aside_by == 0).limit(most), set_aside]
+        held = query.where(delays.c.set_aside_by > 0).order_by(None)
+        return [*parts, *(query.where(delays.c.set_aside_by == by).limit(most) for by in (0, THROTTLE)), held]

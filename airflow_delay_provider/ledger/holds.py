@@ -64,12 +64,14 @@ def holding(row: Delay, found: Index[Hold]) -> Hold | None:
     return max(covering, key=lambda hold: (hold.ends_at, hold.id), default=None) if row.is_waiting else None
 
 
-def is_held(found: Collection[Hold]) -> Condition:
+def is_held(found: Collection[Hold], *, past_its_deadline: bool = False) -> Condition:
+    """Whether one of these holds covers a waiting row, and if asked, whether it also ends after it is due."""
     if not found:
         return sa.false()
+    is_reached = any_reaches(((h.reach, h.ends_at) for h in found), past_its_deadline=past_its_deadline)
     # A resumed row is due, so a hold that came after the resume has set it aside.
     return sa.case(
-        (delays.c.resumed_at.is_(None), any_reaches(hold.reach for hold in found)),
+        (delays.c.resumed_at.is_(None), is_reached),
         else_=among(delays.c.set_aside_by, [hold.id for hold in found]),
     )
 

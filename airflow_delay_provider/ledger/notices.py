@@ -39,6 +39,15 @@ class Notice(NamedTuple):
         return Reach(self.client_id, self.dag_id, self.key_prefix, self.key or None, self.scope)
 
 
+class Sent(NamedTuple):
+    """A signal as its delay keeps it."""
+
+    actor: str
+    reason: str | None
+    at: datetime
+    data: str
+
+
 _SELECT = sa.select(*(notices.c[name] for name in Notice._fields))
 
 
@@ -86,7 +95,11 @@ def signal(tx: Transaction, row: Delay, notice_ids: Collection[int], now: dateti
     if not (sent := tx.read(sa.select(notices).where(among(notices.c.id, wanted)).order_by(notices.c.id))):
         return row
     receipts.write(tx, [(uses_of(each.id), run, row.id) for each in sent], life=None)
-    items.add(tx, [(items.signals_list(row), each.created_at, each.signal_data) for each in sent])
+    return _give(tx, row, [Sent(n.actor, n.reason, n.created_at, n.signal_data) for n in sent], now)
+
+
+def _give(tx: Transaction, row: Delay, sent: Sequence[Sent], now: datetime) -> Delay:
+    items.add(tx, [(items.signals_list(row), each.at, each.data) for each in sent])
     received = row.signals_received + len(sent)
     if received == row.options.signals:
         changed = steering.make_due(tx, [row], now, signals_received=received, signalled_at=now)
@@ -118,6 +131,11 @@ def collect(ledger: Ledger, rows: Sequence[Delay], now: datetime) -> list[Delay]
     changed = transactional(lambda tx: apply(tx, tx.lock(ids), now))(ledger) if ids else []
     current = {row.id: row for row in changed}
     return [current.get(row.id, row) for row in rows]
+
+
+def signal_only(tx: Transaction, rows: Sequence[Delay], sent: Sent, now: datetime) -> list[Delay]:
+    """Give a signal to these locked rows alone, after any older ones. Return the rows that took it."""
+    return [_give(tx, row, [sent], now) for row in apply(tx, rows, now) if "signal" in row.actions]
 
 
 def deliver_signal(tx: Transaction, rows: Sequence[Delay], notice_id: int, now: datetime) -> list[Delay]:

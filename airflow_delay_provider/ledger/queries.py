@@ -35,6 +35,8 @@ _ORDERS = {
     "status": ("status", "scheduled_at", "id"),
 }
 SORT_COLUMNS = tuple(_ORDERS)
+_RANGES = {"dag_id", "target_dag_id", "due_from", "due_before", "fires_from", "fires_before", "state"}
+_MANY_KEYS = 100_000
 _IDS = range(1, 2**63)
 
 
@@ -73,10 +75,18 @@ def history_of(ledger: Ledger, delay_id: int) -> list[Event]:
     return [Event._make(row) for row in ledger.read(query.order_by(history.c.id))]
 
 
+def _widened(ledger: Ledger, where: Filter) -> Filter:
+    """Note if the filter's prefix has so many keys that the index of deadlines serves it better."""
+    if where.key_prefix is None:
+        return where
+    keys = sa.select(delays.c.key).where(*Filter(key_prefix=where.key_prefix).conditions())
+    return replace(where, prefix_is_wide=bool(ledger.read(keys.offset(_MANY_KEYS).limit(1))))
+
+
 def search(
     ledger: Ledger,
     where: Filter,
-    *,
+    *conditions: Condition,
     order_by: str = "scheduled_at",
     limit: int | None = None,
     offset: int = 0,
@@ -93,12 +103,14 @@ def search(
         return query.order_by(*order)
 
     if limit is None:
-        return ledger.read_delays(ordered(SELECT_DELAYS.where(*where.conditions())).offset(offset))
+        return ledger.read_delays(
+            ordered(SELECT_DELAYS.where(*where.conditions(), *conditions)).offset(offset)
+        )
     # The page is picked from indexes alone, by merging the heads of sorted lists. Only its rows are read.
+    where = _widened(ledger, where)
     filters = where.by_status() if names[0] == "scheduled_at" else [where]
-    entries = ordered(sa.select(*(delays.c[name] for name in names)))
-    has_a_range = where.named & {"dag_id", "target_dag_id", "due_from", "due_before", "state"}
-    if names[0] == "key" and where.status and not has_a_range:
+    entries = ordered(sa.select(*(delays.c[name] for name in names)).where(*conditions))
+    if names[0] == "key" and where.status and not where.named & _RANGES:
         # Planners would read every row of the status for its key, where the keys' index has the status too.
         entries = entries.where(unindexed(delays.c.status) == where.status)
         filters = [replace(where, status=None)]
@@ -121,6 +133,12 @@ class Selection(Sequence[Delay]):
         return cls._of(
             ledger, sa.select(delays.c.id).where(*conditions).order_by(delays.c.scheduled_at, delays.c.id)
         )
+
+    @classmethod
+    def matching(cls, ledger: Ledger, where: Filter) -> "Selection":
+        """The same for a filter, whose parts each read an index."""
+        found = sa.union_all(*where.parts(sa.select(delays.c.id, delays.c.scheduled_at))).subquery()
+        return cls._of(ledger, sa.select(found.c.id).order_by(found.c.scheduled_at, found.c.id))
 
     @classmethod
     def in_order_of_ids(cls, ledger: Ledger, *queries: sa.Select[Any]) -> "Selection":
@@ -171,10 +189,19 @@ def _tallies(
     return where.parts(query.select_from(delays).where(*conditions))
 
 
+def _read_counts(ledger: Ledger, queries: Sequence[sa.Select[Any]]) -> Sequence[Any]:
+    """Read in one statement, so that the numbers are of one moment."""
+    if ledger.kind != "postgresql":
+        return ledger.read(sa.union_all(*queries))
+    with ledger.connect() as live, atomic(live):
+        # Most deadlines have passed, so Postgres takes many waiting rows to be due, and reads every row.
+        live.exec_driver_sql("SET LOCAL enable_seqscan = off; SET LOCAL jit = off")
+        return live.execute(sa.union_all(*queries)).all()
+
+
 def _add_up(ledger: Ledger, tallies: Sequence[sa.Select[Any]]) -> Counter[Any]:
     found = Counter[Any]()
-    # One statement, so that the numbers are of one moment.
-    for group, number in ledger.read(sa.union_all(*tallies)):
+    for group, number in _read_counts(ledger, tallies):
         found[group] += number
     return found
 
@@ -186,16 +213,32 @@ def count(ledger: Ledger, where: Filter, *conditions: Condition) -> int:
 
 def counts(ledger: Ledger, where: Filter, states: Mapping[str, Sequence[Filter]]) -> dict[str, int]:
     """Count by status, and under each name in ``states`` the sum of what its filters match."""
-    tallies = [
-        tally for each in where.by_status() for tally in _tallies(each, each.status or delays.c.status)
-    ]
-    tallies += [tally for name, parts in states.items() for part in parts for tally in _tallies(part, name)]
-    found = _add_up(ledger, tallies)
-    return {name: found[name] for name in (*(status.value for status in Status), *states)}
+    statuses = [status.value for status in Status]
+    names = [*statuses, *states]
+
+    def tallies(part: Filter, numbers: Mapping[str, Any]) -> list[sa.Select[Any]]:
+        columns = (numbers.get(name, sa.literal_column("0")).label(name) for name in names)
+        return part.parts(sa.select(*columns).select_from(delays))
+
+    # A narrow filter is read once for all statuses. GROUP BY would take twice as long.
+    of_each = {each: sa.func.count(sa.case((delays.c.status == each, 1))) for each in statuses}
+    parts = [(each, {each.status: sa.func.count()} if each.status else of_each) for each in where.by_status()]
+    parts += [(part, {name: sa.func.count()}) for name, filters in states.items() for part in filters]
+    found = _read_counts(ledger, [tally for part in parts for tally in tallies(*part)])
+    return dict(zip(names, map(sum, zip(*found, strict=True)), strict=True))
 
 
-def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> list[int]:
-    """Count the waiting delays that are due from each edge up to, but not at, the next."""
+def count_by_throttle(ledger: Ledger, where: Filter) -> Counter[str]:
+    return _add_up(ledger, [each for part in where.by_status() for each in _tallies(part, delays.c.throttle)])
+
+
+def falling_due(
+    ledger: Ledger, where: Filter, edges: Sequence[datetime], held: Mapping[int, Condition] | None = None
+) -> list[int]:
+    """Count the waiting delays that fire from each edge up to, but not at, the next.
+
+    :param held: The rows whose holds end in a bucket, by its position. The last edge has one too.
+    """
     due = delays.c.scheduled_at
 
     def bucket(first: int, end: int) -> sa.ColumnElement[int]:
@@ -208,5 +251,14 @@ def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> lis
     if where.status not in (None, Status.WAITING):
         return [0 for _ in buckets]
     waiting = replace(where, status=Status.WAITING.value)
-    found = _add_up(ledger, _tallies(waiting, bucket(0, len(buckets)), due >= edges[0], due < edges[-1]))
+    # No hold moves a row that is due from this edge on.
+    own, unheld_from = bucket(0, len(buckets)), edges[max(held or [0])]
+    tallies = _tallies(waiting, own, due >= unheld_from, due < edges[-1])
+    if held:
+        moves: list[Any] = [
+            ((due < edges[to]) & held[to], sa.literal_column(str(to))) for to in sorted(held)[::-1]
+        ]
+        moved = sa.case(*moves, (due >= edges[0], own))
+        tallies += _tallies(_widened(ledger, waiting), moved, due < unheld_from)
+    found = _add_up(ledger, tallies)
     return [found[position] for position in buckets]

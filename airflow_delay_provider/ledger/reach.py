@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from datetime import datetime
 from itertools import product
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -10,7 +11,7 @@ import sqlalchemy as sa
 from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.filters import Condition, Filter, Scope
 from airflow_delay_provider.ledger.model import Delay
-from airflow_delay_provider.ledger.schema import delays
+from airflow_delay_provider.ledger.schema import Instant, delays
 
 
 class Reach(NamedTuple):
@@ -60,33 +61,42 @@ class Index(Generic[Order]):
                 yield from (o for o in self._orders.get(values, ()) if Scope.load(o.reach.scope).covers(row))
 
 
-def any_reaches(reaches: Iterable[Reach]) -> Condition:
-    """The same lookup in SQL, for orders that name no whole key: one test for each shape."""
-    shapes = defaultdict(set)
-    for client_id, dag_id, prefix, _, scope in reaches:
+def any_reaches(reaches: Iterable[tuple[Reach, datetime]], *, past_its_deadline: bool = False) -> Condition:
+    """The same lookup in SQL, for orders that name no whole key: one test for each shape.
+
+    :param reaches: Each order's reach, and when the order ends.
+    :param past_its_deadline: Whether an order counts only for the rows that are due before it ends.
+    """
+    shapes: dict[Any, dict[tuple[Any, ...], datetime]] = defaultdict(dict)
+    for (client_id, dag_id, prefix, _, scope), end in sorted(reaches, key=lambda each: each[1]):
         shape = client_id is not None, dag_id is not None, len(prefix or ""), scope
-        shapes[shape].add(tuple(value for value in (client_id, dag_id, prefix) if value is not None))
+        shapes[shape][tuple(value for value in (client_id, dag_id, prefix) if value is not None)] = end
     tests = []
     for ((by_client, by_dag, length, scope), values), dag in product(
         shapes.items(), ("dag_id", "target_dag_id")
     ):
         if dag == "dag_id" or by_dag:
             columns = [(delays.c.client_id, by_client), (delays.c[dag], by_dag)]
-            named = [column for column, is_named in columns if is_named]
-            tests.append(
-                sa.and_(_has_one_of(named, length, values), *Scope.load(scope).conditions(delays.c.dag_id))
-            )
+            value, ends = _as_one_value([column for column, is_named in columns if is_named], length, values)
+            test = sa.and_(among(value, ends), *Scope.load(scope).conditions(delays.c.dag_id))
+            if past_its_deadline:
+                end_of = sa.case({each: sa.literal(end, Instant) for each, end in ends.items()}, value=value)
+                test &= delays.c.scheduled_at < end_of
+            tests.append(test)
     # CASE has no depth, which SQLite limits, and is false where an empty key or target is compared.
     return sa.case(*((test, 1) for test in tests), else_=0) == 1 if tests else sa.false()
 
 
-def _has_one_of(columns: list[Any], prefix_length: int, values: set[tuple[Any, ...]]) -> Condition:
+def _as_one_value(
+    columns: list[Any], prefix_length: int, ends: dict[tuple[Any, ...], datetime]
+) -> tuple[Any, dict[Any, datetime]]:
+    """Return one expression for the fields of a shape, and the orders' ends by its value."""
     if len(columns) == 1 and not prefix_length:
-        return among(columns[0], {value for (value,) in values})
+        return columns[0], {value: end for (value,), end in ends.items()}
     parts = [sa.cast(column, sa.String) if column is delays.c.client_id else column for column in columns]
     parts += [sa.func.substr(delays.c.key, 1, prefix_length, type_=sa.String)] if prefix_length else []
     # The last slash keeps MySQL from ignoring a space at the end.
     joined = parts[0] + "/"
     for part in parts[1:]:
         joined = joined + part + "/"
-    return among(joined, {"".join(f"{value}/" for value in each) for each in values})
+    return joined, {"".join(f"{value}/" for value in each): end for each, end in ends.items()}

@@ -96,6 +96,11 @@ def _queue(name: str, now: datetime) -> sa.Select[Any]:
     return query.order_by(delays.c.scheduled_at, delays.c.id)
 
 
+def places(ledger: Ledger, name: str, now: datetime, most: int) -> dict[int, int]:
+    """Return the places, counted from 1, of the first rows in the throttle's queue, by their ids."""
+    return {row.id: place for place, row in enumerate(ledger.read(_queue(name, now).limit(most)), 1)}
+
+
 def _heads(tx: Transaction, name: str, now: datetime, room: int) -> dict[int, int]:
     """Return the rows whose turn it is, with what has set each aside. No blocked target holds up the rest."""
     if not room:

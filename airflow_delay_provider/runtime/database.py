@@ -137,6 +137,10 @@ def teams() -> dict[str, str | None]:
         return every | DagModel.get_dag_id_to_team_name_mapping(list(every), session=session)
 
 
+def paused() -> set[str]:
+    return {dag_id for (dag_id,) in read(sa.select(DagModel.dag_id).where(DagModel.is_paused))}
+
+
 def triggerer_load() -> tuple[int, int, int]:
     """Return how many triggerers are alive, how many triggers need a slot, and how many are shelved."""
     counts = sa.select(

@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from functools import partial
+from functools import cached_property, partial
 from itertools import count
 from typing import Any
 
@@ -19,7 +19,14 @@ import sqlalchemy as sa
 
 from airflow_delay_provider import commands
 from airflow_delay_provider.commands import Given
-from airflow_delay_provider.errors import DelayConflict, Forbidden, InvalidArgument, InvalidExecutionTime
+from airflow_delay_provider.errors import (
+    DelayConflict,
+    Forbidden,
+    InvalidArgument,
+    InvalidExecutionTime,
+    LedgerError,
+    LedgerUnavailable,
+)
 from airflow_delay_provider.ledger import locks, notices, queries, receipts, steering
 from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger, Source, Transaction, batched
 from airflow_delay_provider.ledger.filters import IS_PAUSE, Filter, Scope, is_set, unindexed
@@ -44,7 +51,8 @@ class Report:
 
     :param changed: The delays that changed, or on a dry run would.
     :param missed: How many matches did not change, by cause: a status that the delay has ended in,
-        ``starting``, ``signalled``, ``resumed``, ``out_of_range``, ``forbidden`` or ``not_found``.
+        ``starting``, ``signalled``, ``resumed``, ``moved``, ``out_of_range``, ``takes_no_signal``,
+        ``forbidden`` or ``not_found``.
     :param missed_ids: The cause for each of the first 500 of those.
     :param remembered: Whether it also reaches delays that earlier runs arm later.
     :param repeat: Whether the request had come before.
@@ -65,22 +73,29 @@ class Report:
         self.missed_ids |= dict.fromkeys(ids[: BATCH_SIZE - len(self.missed_ids)], cause)
 
 
-def _cause(row: Delay, action: str) -> str:
-    if not row.is_waiting:
-        return row.status
-    if action in row.actions:
-        return "out_of_range" if action == "reschedule" else "signalled"
-    return "signalled" if row.signalled_at else "resumed"
+class CutShort(LedgerUnavailable):
+    """The ledger failed in the middle of an action. ``report`` has what was done until then."""
+
+    def __init__(self, cause: LedgerError, report: Report, unreached: int) -> None:
+        super().__init__(
+            f"{cause.detail} The action was cut short: {len(report.changed):,} changed, "
+            f"{report.missed.total():,} missed and {unreached:,} not reached. "
+            "Send it again with the same request_id to go on."
+        )
+        self.code, self.report = cause.code, report
 
 
-def _check(given: Given, where: Filter) -> None:
+def _check(action: str, given: Given, where: Filter) -> None:
     # Only waiting delays are steered, so that status selects nothing.
     if "all" in given and not where.named - ({"status"} if where.status == Status.WAITING else set()):
         raise InvalidArgument("all needs a filter, such as client_id, dag_id or key_prefix.")
     if "all" not in given and where.ids is None and where.key is None:
         raise InvalidArgument(
-            "give either a delay's id, or a key. To act on every match of a filter, pass all."
+            "give either a delay's id, or a key."
+            + ("" if action == "signal" else " To act on every match of a filter, pass all.")
         )
+    if "if_due_at" in given and len(given["if_due_at"]) != len(where.ids or ()):
+        raise InvalidArgument("if_due_at needs one time for each id, in the same order.")
 
 
 def _begin(source: Source, action: str, given: Given, where: Filter, caller: Caller, now: datetime) -> Step:
@@ -163,10 +178,29 @@ class _Action:
     to: datetime | timedelta | None
     notice_id: int | None
 
+    @cached_property
+    def _deadlines(self) -> dict[int, datetime]:
+        return dict(zip(self.given.get("ids", ()), self.given.get("if_due_at", ()), strict=False))
+
+    def _has_moved(self, row: Delay) -> bool:
+        # The CLI prints milliseconds, so no finer difference counts.
+        return row.id in self._deadlines and iso(self._deadlines[row.id]) != iso(row.scheduled_at)
+
+    def _cause(self, row: Delay) -> str:
+        if self.name == "signal" and (row.signalled_at or not row.on_signal):
+            return "signalled" if row.on_signal else "takes_no_signal"
+        if not row.is_waiting:
+            return row.status
+        if self.name not in row.actions:
+            return "signalled" if row.signalled_at else "resumed"
+        return "moved" if self._has_moved(row) else "signalled" if self.name == "signal" else "out_of_range"
+
     def _change(self, tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
         by = self.caller.actor, self.given.get("reason")
         if self.to is not None:
             return steering.reschedule(tx, rows, self.to, now, *by)
+        if self.name == "signal" and "ids" in self.given:
+            return notices.signal_only(tx, rows, notices.Sent(*by, now, self.given.get("data", "{}")), now)
         if self.name == "signal":
             return notices.deliver_signal(tx, rows, self.notice_id, now) if self.notice_id else []
         return (steering.cancel if self.name == "cancel" else steering.resume)(tx, rows, now, *by)
@@ -179,9 +213,9 @@ class _Action:
     def step(self, source: Source, ids: Sequence[int], now: datetime, was_pending: bool) -> Step:
         """Act on a batch, or outside a transaction only count. Rows for the keeper to settle are pending."""
         rows = source.lock(ids) if isinstance(source, Transaction) else queries.get_many(source, ids)
-        # A signal passes by the delays that wait for none.
-        rows = [row for row in rows if self.name != "signal" or row.on_signal]
-        own = [row for row in rows if self.caller.scope.covers(row)]
+        # A signal by key passes by the delays that wait for none.
+        rows = [row for row in rows if self.name != "signal" or row.on_signal or "ids" in self.given]
+        own = [row for row in rows if self.caller.scope.covers(row) and not self._has_moved(row)]
         if isinstance(source, Transaction):
             changed = {row.id for row in self._change(source, own, now)}
         else:
@@ -195,7 +229,7 @@ class _Action:
             elif row.lease_until or (row.is_followed and self.name == "cancel"):
                 pending.append(row.id)
             else:
-                missed[_cause(row, self.name)].append(row.id)
+                missed[self._cause(row)].append(row.id)
         return {"changed": sorted(changed), "missed": missed, "pending": pending}
 
 
@@ -213,7 +247,7 @@ def steer(
     :param progress: Told after each batch how many matches are done, and how many there are.
     """
     where, now = filtering.resolve(ledger, given, sees or caller.scope), ledger.now()
-    _check(given, where)
+    _check(name, given, where)
     is_dry = "dry_run" in given
     ticket = None if is_dry else callers.ticket(ledger, name, given, caller)
     begin = partial(_begin, action=name, given=given, where=where, caller=caller, now=now)
@@ -255,18 +289,25 @@ def steer(
         next(numbers)
         through, last = note(step)["through"], step["last"]
     matches = _matches(ledger, name, where) if through < last else Selection(ledger)
-    while through < last:
-        start, end = bisect_right(matches.ids, through), bisect_right(matches.ids, last)
-        batch = matches.ids[start : min(start + matches.batch_size, end)].tolist()
-        last = matches.ids[end - 1] if batch else max(through, 0)
-        unknown = sorted(set(where.ids or ()) - set(batch)) if through < 0 else []
-        step = take(batch, False, unknown, through=batch[-1] if batch else last, last=last)
-        through, last = step["through"], step["last"]
-        if progress and batch:
-            progress(bisect_right(matches.ids, through), len(matches))
-    for batch in batched(sorted(pending) if not is_dry else ()):
-        if settled := sorted(pending.intersection(batch) - set(await_keeper(ledger, batch))):
-            take(settled, True, [], settled=settled, through=last, last=last)
+    try:
+        while through < last:
+            start, end = bisect_right(matches.ids, through), bisect_right(matches.ids, last)
+            batch = matches.ids[start : min(start + matches.batch_size, end)].tolist()
+            last = matches.ids[end - 1] if batch else max(through, 0)
+            unknown = sorted(set(where.ids or ()) - set(batch)) if through < 0 else []
+            step = take(batch, False, unknown, through=batch[-1] if batch else last, last=last)
+            through, last = step["through"], step["last"]
+            if progress and batch:
+                progress(bisect_right(matches.ids, through), len(matches))
+        for batch in batched(sorted(pending) if not is_dry else ()):
+            if settled := sorted(pending.intersection(batch) - set(await_keeper(ledger, batch))):
+                take(settled, True, [], settled=settled, through=last, last=last)
+    except LedgerError as error:
+        if is_dry or not (report.changed or pending):
+            raise
+        report.miss("starting", sorted(pending))
+        unreached = bisect_right(matches.ids, last) - bisect_right(matches.ids, through)
+        raise CutShort(error, report, unreached) from None
     report.miss("starting", sorted(pending))
     return report
 
@@ -292,13 +333,19 @@ def raise_if_missed(report: Report, action: str, delay_id: int | None = None) ->
             raise InvalidExecutionTime(
                 "the new deadline has passed, or is over 100 years away. Choose another."
             )
+        case "takes_no_signal":
+            raise InvalidArgument(f"delay {delay_id} has no on_signal. Resume or cancel it instead.")
         case "starting" if action == "cancel":
             raise DelayConflict(
                 f"the work after delay {delay_id} is being started, and no keeper has said whether in time. "
                 "The cancel stands, and stops that work if it has not started."
             )
         case str(cause):
-            state = {"starting": "is being started", "signalled": "has got its signal"}.get(cause)
+            state = {
+                "starting": "is being started",
+                "signalled": "has got its signal",
+                "moved": "has another deadline by now",
+            }.get(cause)
             raise DelayConflict(
                 f"delay {delay_id} {state or f'has already ended as {cause}'}, so nothing was changed."
             )

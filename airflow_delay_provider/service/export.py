@@ -66,6 +66,6 @@ def _text(rows: Iterable[Iterable[object]]) -> str:
 
 def as_csv(ledger: Ledger, where: Filter) -> Iterator[str]:
     """Select now, so that a failure comes before the first line. The rows are read a batch at a time."""
-    shown = views.of_delays(ledger, Selection.where(ledger, *where.conditions()))
+    shown = views.of_delays(ledger, Selection.matching(ledger, where))
     rows = ([view[name] for name in COLUMNS] for view in shown)
     return chain([BYTE_ORDER_MARK + _text([COLUMNS])], map(_text, batched(rows)))

@@ -1,5 +1,6 @@
 """Placing, listing and releasing holds."""
 
+from dataclasses import replace
 from datetime import datetime
 from typing import Any, NamedTuple, cast
 
@@ -12,11 +13,13 @@ from airflow_delay_provider.errors import (
     InvalidArgument,
     InvalidExecutionTime,
 )
-from airflow_delay_provider.ledger import holds, receipts
-from airflow_delay_provider.ledger.database import Ledger, Transaction
-from airflow_delay_provider.ledger.filters import EVERYTHING, Scope
+from airflow_delay_provider.ledger import holds, queries, receipts
+from airflow_delay_provider.ledger.database import Ledger, Source, Transaction
+from airflow_delay_provider.ledger.filters import EVERYTHING, Condition, Filter, Scope
 from airflow_delay_provider.ledger.holds import Hold
-from airflow_delay_provider.ledger.model import iso
+from airflow_delay_provider.ledger.model import Status, iso
+from airflow_delay_provider.ledger.reach import Reach
+from airflow_delay_provider.ledger.schema import delays
 from airflow_delay_provider.service import callers
 from airflow_delay_provider.service.actions import await_keeper
 from airflow_delay_provider.service.callers import Caller
@@ -80,6 +83,34 @@ def visible(ledger: Ledger, scope: Scope, *, ended: bool = False) -> list[Hold]:
     return [hold for hold in found if _may_apply(hold, scope)]
 
 
+def covered(ledger: Ledger, reach: Reach, within: Filter, *conditions: Condition) -> int:
+    """Count the waiting delays that a hold matches, among those of a filter."""
+    # The first filter chooses the index.
+    first, second = (within, reach.filter()) if within.named else (reach.filter(), within)
+    return queries.count(
+        ledger, replace(first, status=Status.WAITING.value), *second.conditions(), *conditions
+    )
+
+
+def after_release(ledger: Ledger, hold: Hold, sees: Scope) -> dict[str, int]:
+    """Count the hold's delays: all, those that fire at once without it, and those that other holds keep."""
+    now, within = ledger.now(), Filter(scope=sees)
+    others = [each for each in holds.active(ledger, now) if each.id != hold.id]
+    is_kept = holds.is_held(others, past_its_deadline=True)
+    return {
+        "covers": covered(ledger, hold.reach, within),
+        "due": covered(ledger, hold.reach, within, delays.c.scheduled_at <= now, ~is_kept),
+        "kept": covered(ledger, hold.reach, within, is_kept),
+    }
+
+
+def find(source: Source, hold_id: int, sees: Scope) -> Hold:
+    found = next((hold for hold in holds.every(source, hold_id=hold_id) if _may_apply(hold, sees)), None)
+    if found is None:
+        raise HoldNotFound(f"there is no hold {hold_id}. Look its id up in the list of holds.")
+    return found
+
+
 def release(
     ledger: Ledger, hold_id: object, given: Given, caller: Caller, sees: Scope = EVERYTHING
 ) -> Answer:
@@ -87,9 +118,7 @@ def release(
     number, now = commands.read_id(hold_id, "hold"), ledger.now()
 
     def end(tx: Transaction) -> dict[str, Any]:
-        found = next((hold for hold in holds.every(tx, hold_id=number) if _may_apply(hold, sees)), None)
-        if found is None:
-            raise HoldNotFound(f"there is no hold {number}. Look its id up in the list of holds.")
+        found = find(tx, number, sees)
         if not caller.scope.includes(Scope.load(found.scope)):
             raise Forbidden(f"hold {number} covers delays that you may not steer.")
         if not holds.release(tx, number, now, caller.actor):

@@ -2,17 +2,14 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
-from airflow_delay_provider.ledger import holds, items, obstacles, queries
+from airflow_delay_provider.ledger import items, queries
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.holds import Hold
 from airflow_delay_provider.ledger.model import Delay, Event, Status
-from airflow_delay_provider.ledger.obstacles import Obstacle
-from airflow_delay_provider.ledger.reach import Index
 from airflow_delay_provider.runtime.masking import masked
-from airflow_delay_provider.service.filtering import overdue_before
+from airflow_delay_provider.service.standing import Scene, waiting_because, what_next
 
 View = dict[str, Any]
 
@@ -31,46 +28,30 @@ _AS_STORED = (
 )
 
 
-class _Scene(NamedTuple):
-    """What bears on all the delays that are shown."""
-
-    now: datetime
-    overdue_before: datetime
-    holds: Index[Hold]
-    obstacles: dict[str, Obstacle]
-
-
-def _view(delay: Delay, scene: _Scene) -> View:
-    hold, why = holds.holding(delay, scene.holds), None
-    is_due = delay.is_waiting and not hold and delay.scheduled_at <= scene.now
-    is_late = is_due and delay.scheduled_at < scene.overdue_before
-    is_throttled = is_due and delay.throttle is not None and not delay.resumed_at
-    obstacle = scene.obstacles.get(delay.target_dag_id or "") if is_due else None
-    if hold:
-        why = f"It is held by {hold.actor}" + (f": {hold.reason}" if hold.reason else ".")
-    elif obstacle or delay.is_followed:
-        why = obstacle.reason if obstacle else delay.error_message
-    elif is_throttled:
-        why = f"It waits for its turn in the throttle {delay.throttle}."
-    elif is_late and delay.is_pause:
-        why = "Neither a triggerer nor the keeper has fired it. Check that both run."
-    elif is_late:
-        why = "The keeper has not started it. It is down, or busy with older delayed runs."
+def _view(delay: Delay, scene: Scene) -> View:
+    standing = scene.standing(delay)
+    hold, cover = standing.hold, standing.cover
     return {
         **{name: getattr(delay, name) for name in _AS_STORED},
         "delay_amount": delay.options.delay_amount,
         "delay_unit": delay.options.delay_unit,
         "signals_needed": delay.options.signals if delay.on_signal else None,
         "collects": delay.digest is not None,
-        "overdue": is_late and not is_throttled,
-        "throttled": is_throttled,
-        "stalled": bool((is_late and obstacle) or (delay.is_followed and delay.error_message)),
+        "overdue": standing.is_late and not standing.is_throttled,
+        "throttled": standing.is_throttled,
+        "place_in_throttle": standing.place,
+        "stalled": bool(
+            (standing.is_late and standing.obstacle) or (delay.is_followed and delay.error_message)
+        ),
         "held": hold is not None,
-        "hold_id": hold and hold.id,
-        "held_until": hold and hold.ends_at,
+        "hold_id": cover and cover.id,
+        "held_until": cover and cover.ends_at,
+        "fires_at": (hold.ends_at if hold else delay.scheduled_at) if delay.is_waiting else None,
+        "paused_dag_id": standing.paused_dag_id,
         "starting": delay.lease_until is not None,
         "nothing_followed": delay.status == Status.ERROR and delay.executed_at is not None,
-        "waiting_because": masked(why),
+        "waiting_because": masked(waiting_because(delay, standing)),
+        "what_next": masked(what_next(delay, standing)),
         "lateness_seconds": None if delay.lateness is None else delay.lateness.total_seconds(),
         "error_message": masked(delay.error_message),
         "actions": list(delay.actions),
@@ -78,8 +59,7 @@ def _view(delay: Delay, scene: _Scene) -> View:
 
 
 def of_delays(ledger: Ledger, delays: Iterable[Delay]) -> Iterator[View]:
-    now = ledger.now()
-    scene = _Scene(now, overdue_before(now), Index(holds.active(ledger, now)), obstacles.current(ledger))
+    scene = Scene(ledger)
     return (_view(delay, scene) for delay in delays)
 
 

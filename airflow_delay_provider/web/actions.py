@@ -1,10 +1,12 @@
 """The routes that schedule and steer delays."""
 
+from contextlib import suppress
+
 from fastapi import APIRouter, Request, Response
 
 from airflow_delay_provider import commands
 from airflow_delay_provider.commands import Given
-from airflow_delay_provider.errors import Forbidden
+from airflow_delay_provider.errors import DelayNotFound, Forbidden, LedgerError
 from airflow_delay_provider.ledger import steering
 from airflow_delay_provider.runtime import database
 from airflow_delay_provider.runtime.connection import open_ledger
@@ -18,11 +20,22 @@ from airflow_delay_provider.web.problems import problems
 from airflow_delay_provider.web.rights import START, Rights, RightsDep
 
 router = APIRouter(responses=problems(409, 413))
-_NOTHING_MORE = inputs.OnOne()
+_NOTHING_MORE, _NO_DATA = inputs.OnOne(), inputs.SignalOne()
+
+
+def _audit(action: str, report: Report, body: Body, rights: Rights, **more: bool) -> None:
+    """Write the audit log's line, also if the ledger has failed by now."""
+    changed, only = report.changed, None
+    if report.has_worked and (changed or report.remembered):
+        with suppress(LedgerError, DelayNotFound):
+            only = changed[0] if len(changed) == 1 else None
+        more |= {"repeat": True} if report.repeat else {}
+        facts = {"count": len(changed), "changed_ids": changed.ids[:20].tolist()}
+        rights.audit(action, body.facts() | facts | more, only)
 
 
 def _answer(action: str, report: Report, body: Body, given: Given, rights: Rights) -> Changed:
-    """Write the audit log's line, and return the answer."""
+    _audit(action, report, body, rights)
     first, count = next(report.changed.batches(), []), len(report.changed)
     # Another user may have sent the request that this one repeats.
     first = [delay for delay in first if not report.repeat or rights.sees.covers(delay)]
@@ -32,9 +45,6 @@ def _answer(action: str, report: Report, body: Body, given: Given, rights: Right
         deadlines = {
             d.id: at for d in first if report.to and (at := steering.new_deadline(d, report.to, now))
         }
-    elif report.has_worked and (count or report.remembered):
-        facts = body.facts() | {"count": count, "changed_ids": [delay.id for delay in first[:20]]}
-        rights.audit(action, facts, first[0] if len(first) == 1 else None)
     answer = {
         "count": count,
         "delays": rows(first, rights),
@@ -64,7 +74,11 @@ def _many(
     given = body.read(request_id)
 
     def work(tell: progress.Progress | None = None) -> Changed:
-        report = actions.steer(open_ledger(), action, given, rights.caller, rights.sees, tell)
+        try:
+            report = actions.steer(open_ledger(), action, given, rights.caller, rights.sees, tell)
+        except actions.CutShort as error:
+            _audit(action, error.report, body, rights, cut_short=True)
+            raise
         answer = _answer(action, report, body, given, rights)
         if answer.forbidden_ids and not answer.count:
             right = rights.missing_to_steer(rights.get(answer.forbidden_ids[0]))
@@ -98,6 +112,14 @@ def cancel_delay(
 ) -> Changed:
     """Call the delay off, so that what follows it never runs."""
     return _one("cancel", delay_id, body, key, rights)
+
+
+@router.post("/delays/{delay_id}/signal", responses=problems(404))
+def signal_delay(
+    delay_id: int, rights: RightsDep, body: inputs.SignalOne = _NO_DATA, key: RequestId = None
+) -> Changed:
+    """Answer this delay, and no other that waits on its key."""
+    return _one("signal", delay_id, body, key, rights)
 
 
 @router.post("/delays/resume", response_model=Changed)

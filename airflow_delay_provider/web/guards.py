@@ -12,7 +12,7 @@ from fastapi import Depends, HTTPException, Request
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from airflow_delay_provider.errors import DelayError, InvalidArgument, LedgerUnavailable
+from airflow_delay_provider.errors import DelayError, Forbidden, InvalidArgument, LedgerUnavailable
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.values import MAX_DATA_BYTES, MAX_DATA_DEPTH
 
@@ -51,8 +51,8 @@ async def refuse_forgery(request: Request) -> None:
     # A login proxy adds the token to whatever a browser sends, a forged form too.
     is_foreign = headers.get("Sec-Fetch-Site") in ("cross-site", "same-site")
     if request.method != "GET" and "X-Requested-With" not in headers and (is_foreign or not has_token):
-        raise HTTPException(
-            403, "this request could come from another site. Send a bearer token, or X-Requested-With."
+        raise Forbidden(
+            "this request could come from another site. Send a bearer token, or X-Requested-With."
         )
 
 

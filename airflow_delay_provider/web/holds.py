@@ -1,39 +1,67 @@
 """The routes of holds."""
 
-from fastapi import APIRouter
+from typing import Annotated
 
+from fastapi import APIRouter, Query
+
+from airflow_delay_provider.commands import read_id
 from airflow_delay_provider.errors import Forbidden
-from airflow_delay_provider.ledger.filters import Scope
+from airflow_delay_provider.ledger.filters import Filter, Scope
 from airflow_delay_provider.ledger.holds import Hold
+from airflow_delay_provider.ledger.reach import Reach
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.service import holding, views
 from airflow_delay_provider.web import inputs
 from airflow_delay_provider.web.inputs import RequestId
-from airflow_delay_provider.web.outputs import AnsweredHold, HoldRow, Holds
+from airflow_delay_provider.web.outputs import AnsweredHold, Coverage, HoldRow, Holds, ReleasePreview
 from airflow_delay_provider.web.problems import problems
 from airflow_delay_provider.web.rights import START, STEER, Rights, RightsDep
 
+# Each count is a query of its own.
+MOST_COUNTED = 10
 router = APIRouter()
 _NOTHING_MORE = inputs.Release()
 
 
-def _row(hold: Hold, rights: Rights) -> HoldRow:
+def _row(hold: Hold, rights: Rights, within: Filter | None) -> HoldRow:
+    """The delays that it covers are counted ``within`` a filter, if there is one."""
     lasts = hold.released_by is None and hold.ends_at > open_ledger().now()
     may_release = lasts and rights.caller.scope.includes(Scope.load(hold.scope))
-    return HoldRow.model_validate(views.of_hold(hold) | {"actions": ["release"] if may_release else []})
+    covers = holding.covered(open_ledger(), hold.reach, within) if lasts and within else None
+    more = {"covers": covers, "actions": ["release"] if may_release else []}
+    return HoldRow.model_validate(views.of_hold(hold) | more)
 
 
 @router.get("/holds")
-def list_holds(rights: RightsDep, ended: bool = False) -> Holds:
-    """The holds that last and can apply to delays that the caller sees. With `ended`, past ones too."""
-    found = holding.visible(open_ledger(), rights.sees, ended=ended)
-    return Holds(holds=[_row(hold, rights) for hold in found], may_hold=rights.may(STEER))
+def list_holds(search: Annotated[inputs.HoldSearch, Query()], rights: RightsDep) -> Holds:
+    """The holds that last and can apply to delays that the caller sees. With `ended`, past ones too.
+
+    For the newest ten, `covers` counts the delays that also match the filter.
+    """
+    found, where = holding.visible(open_ledger(), rights.sees, ended=search.ended), search.filter(rights.sees)
+    counted = found[-MOST_COUNTED:]
+    shown = [_row(hold, rights, where if hold in counted else None) for hold in found]
+    return Holds(holds=shown, may_hold=rights.may(STEER))
+
+
+@router.get("/holds/preview")
+def preview_hold(search: Annotated[inputs.Reach, Query()], rights: RightsDep) -> Coverage:
+    """What a hold would cover if the caller placed it now."""
+    reach = Reach(**search.read(), scope=rights.caller.scope.dump())
+    return Coverage(covers=holding.covered(open_ledger(), reach, Filter()))
+
+
+@router.get("/holds/{hold_id}/preview", responses=problems(404))
+def preview_release(hold_id: int, rights: RightsDep) -> ReleasePreview:
+    """What becomes of a hold's delays without it."""
+    hold = holding.find(open_ledger(), read_id(max(hold_id, 0), "hold"), rights.sees)
+    return ReleasePreview(**holding.after_release(open_ledger(), hold, rights.sees))
 
 
 def _answer(action: str, answer: holding.Answer, body: inputs.Body, rights: Rights) -> AnsweredHold:
     if not answer.repeat:
         rights.audit(action, body.facts() | {"id": answer.hold.id})
-    return AnsweredHold(**dict(_row(answer.hold, rights)), repeat=answer.repeat)
+    return AnsweredHold(**dict(_row(answer.hold, rights, Filter(scope=rights.sees))), repeat=answer.repeat)
 
 
 @router.post("/holds", responses=problems(409, 413))

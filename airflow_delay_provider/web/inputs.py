@@ -116,21 +116,27 @@ if TYPE_CHECKING:
     Action = Body
     RescheduleOne = Body
     Reschedule = Body
+    SignalOne = Body
     Signal = Body
     Schedule = Body
+    Reach = Body
     NewHold = Body
     Release = Body
 else:
     Search, OnOne, Action = _body(commands.Where), _body(commands.OnOne), _body(commands.Action)
     RescheduleOne, Reschedule = _body(commands.RescheduleOne), _body(commands.Reschedule)
-    Signal, Schedule = _body(commands.Signal), _body(commands.Schedule)
-    NewHold, Release = _body(commands.Hold), _body(commands.Request)
+    SignalOne, Signal, Schedule = _body(commands.SignalOne), _body(commands.Signal), _body(commands.Schedule)
+    Reach, NewHold, Release = _body(commands.Reach), _body(commands.Hold), _body(commands.Request)
 
 
 class PageSearch(Search):
     order_by: Annotated[str, Field(pattern=f"^-?({'|'.join(SORT_COLUMNS)})$"), _ANY_CASE] = "scheduled_at"
     limit: int = Field(50, ge=1, le=MAX_PAGE_SIZE)
     offset: int = Field(0, ge=0, le=MAX_OFFSET)
+
+
+class HoldSearch(Search):
+    ended: bool = False
 
 
 class ChartSearch(Search):

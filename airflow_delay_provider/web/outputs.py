@@ -37,14 +37,17 @@ class DelayRow(BaseModel):
     overdue: bool = Field(
         description="Waiting, not held or throttled, and over `[delay] grace_seconds` past its deadline."
     )
-    held: bool
-    hold_id: int | None
+    held: bool = Field(description="Waiting, and under a hold that ends after its deadline.")
+    hold_id: int | None = Field(description="The last to end of the holds that match it, held or not.")
     held_until: datetime | None
     throttled: bool = Field(description="Due, and waiting for its turn in its throttle.")
+    place_in_throttle: int | None = Field(description="From 1. Null behind the first 1,000.")
     stalled: bool = Field(description="Its work could have started, and is over the grace late.")
     starting: bool = Field(description="A delayed run that the keeper has taken.")
     nothing_followed: bool = Field(description="It fired, but then its task failed.")
     waiting_because: str | None = Field(description="Why it is held, throttled, late or stalled.")
+    what_next: str = Field(description="What happens to it next, and what to do if that needs somebody.")
+    paused_dag_id: str | None = Field(description="The DAG of its work, if that is paused.")
     key: str | None
     client_id: int
     dag_id: str
@@ -68,6 +71,7 @@ class DelayRow(BaseModel):
     delay_unit: str
     created_at: datetime
     scheduled_at: datetime
+    fires_at: datetime | None = Field(description="While it waits: its deadline, or the end of its hold.")
     executed_at: datetime | None
     closed_at: datetime | None
     signalled_at: datetime | None
@@ -117,6 +121,7 @@ class Page(BaseModel):
     delays: list[DelayRow]
     has_more: bool
     now: datetime = Field(description="The ledger's clock, for countdowns.")
+    may_schedule: bool = Field(description="Whether the caller may create runs at all.")
 
 
 class Changed(Answer):
@@ -150,6 +155,27 @@ class Chart(BaseModel):
     buckets: list[Bucket]
 
 
+class Queue(BaseModel):
+    name: str
+    limit: int
+    per_seconds: float
+    queued: int = Field(description="How many matching delays are due, and wait for their turn.")
+    next_turn_at: datetime | None
+
+
+class Queues(BaseModel):
+    throttles: list[Queue] = Field(description="The 20 with the longest queues.")
+
+
+class Coverage(BaseModel):
+    covers: int = Field(description="How many waiting delays the hold matches.")
+
+
+class ReleasePreview(Coverage):
+    due: int = Field(description="How many of them fire at once without it.")
+    kept: int = Field(description="How many of them another hold keeps.")
+
+
 class HoldRow(BaseModel):
     id: int
     client_id: int | None
@@ -160,6 +186,7 @@ class HoldRow(BaseModel):
     created_at: datetime
     ends_at: datetime
     released_by: str | None
+    covers: int | None = Field(description="How many waiting delays it matches. Null unless it is counted.")
     actions: list[Literal["release"]] = Field(description="What the caller may do.")
 
 

@@ -35,7 +35,7 @@ _MEANINGS = {
     401: "Not logged in.",
     403: "A right is missing, or the request could be forged.",
     404: "No such delay or hold among those that the caller may see.",
-    409: "It has ended, or its run is being started. By key, the other matches have changed.",
+    409: "It has ended, has moved or is being started, or the request id is known with other content.",
     413: "The body is too large.",
     422: "An argument is invalid.",
     503: "The ledger cannot be used. An action may have been carried out, or a part of it.",
@@ -62,12 +62,14 @@ def explain_failures(app: FastAPI) -> None:
 
     @app.exception_handler(HTTPException)
     async def refused(request: Request, error: HTTPException) -> Response:
-        if error.status_code == 401 and request.url.path.endswith("/delays/"):
+        # Airflow answers 403 to an invalid token. With a cookie, as with none, the way on is to log in.
+        is_bad_cookie = error.status_code == 403 and "Authorization" not in request.headers
+        status = 401 if is_bad_cookie else error.status_code
+        if status == 401 and request.url.path.endswith("/delays/"):
             # A person followed a link to the page.
             back = urlencode({"next": airflow_path(f"/delays/?{request.url.query}")})
             return RedirectResponse(airflow_path(f"/api/v2/auth/login?{back}"))
-        code = _CODES.get(error.status_code, "BAD_REQUEST")
-        return _problem(error.status_code, code, error.detail, error.headers)
+        return _problem(status, _CODES.get(status, "BAD_REQUEST"), error.detail, error.headers)
 
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> JSONResponse:

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from airflow_delay_provider.errors import InvalidExecutionTime
-from airflow_delay_provider.ledger import queries
+from airflow_delay_provider.ledger import throttles
 from airflow_delay_provider.runtime import dag_runs
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.runtime.masking import masked
@@ -16,10 +16,21 @@ from airflow_delay_provider.timing.amounts import MAX_SPAN
 from airflow_delay_provider.timing.moments import parse_moment
 from airflow_delay_provider.web import chart, inputs
 from airflow_delay_provider.web.guards import OutageDep
-from airflow_delay_provider.web.outputs import Bucket, Chart, Counts, DelayDetail, Health, Page, rows
+from airflow_delay_provider.web.outputs import (
+    Bucket,
+    Chart,
+    Counts,
+    DelayDetail,
+    Health,
+    Page,
+    Queue,
+    Queues,
+    rows,
+)
 from airflow_delay_provider.web.problems import problems
-from airflow_delay_provider.web.rights import READ_DATA, RightsDep
+from airflow_delay_provider.web.rights import READ_DATA, START, RightsDep
 
+MOST_THROTTLES = 20
 router = APIRouter()
 # Apart, because it answers without the ledger.
 health_router = APIRouter()
@@ -29,9 +40,9 @@ health_router = APIRouter()
 def list_delays(search: Annotated[inputs.PageSearch, Query()], rights: RightsDep) -> Page:
     """A page of delays, without their data. `/counts` has the totals."""
     ledger, where, limit = open_ledger(), search.filter(rights.sees), search.limit
-    found = queries.search(ledger, where, order_by=search.order_by, limit=limit + 1, offset=search.offset)
+    found = filtering.page(ledger, where, search.order_by, limit + 1, search.offset)
     page = {"delays": rows(found[:limit], rights), "has_more": len(found) > limit, "now": ledger.now()}
-    return Page.model_validate(page)
+    return Page.model_validate(page | {"may_schedule": rights.may(START)})
 
 
 @router.get("/counts")
@@ -42,15 +53,35 @@ def count_delays(search: Annotated[inputs.Search, Query()], rights: RightsDep) -
 
 @router.get("/chart")
 def chart_delays(search: Annotated[inputs.ChartSearch, Query()], rights: RightsDep) -> Chart:
-    """How many waiting delays fall due in each part of the coming hour, day, week or month."""
+    """How many waiting delays fire in each part of the coming hour, day, week or month."""
     now, zone = open_ledger().now(), search.read()["timezone"]
     start = now if search.start is None else parse_moment(search.start, zone)
     if abs(start - now) > MAX_SPAN:
         raise InvalidExecutionTime("start is over 100 years away. Give a nearer time.")
     edges = chart.edges(search.span, start, zone)
-    numbers = queries.falling_due(open_ledger(), search.filter(rights.sees), edges)
+    numbers = filtering.falling_due(open_ledger(), search.filter(rights.sees), edges)
     buckets = zip(pairwise(edges), numbers, strict=True)
     return Chart(buckets=[Bucket(due_from=since, due_before=end, waiting=n) for (since, end), n in buckets])
+
+
+@router.get("/throttles")
+def list_throttles(search: Annotated[inputs.Search, Query()], rights: RightsDep) -> Queues:
+    """The throttles in which matching delays wait for their turn."""
+    queued = list(filtering.queues(open_ledger(), search.filter(rights.sees)).items())[:MOST_THROTTLES]
+    known = throttles.named(open_ledger(), {name for name, _ in queued})
+    return Queues(
+        throttles=[
+            Queue(
+                name=name,
+                limit=each.rate.limit,
+                per_seconds=each.rate.per.total_seconds(),
+                queued=number,
+                next_turn_at=each.next_turn_at,
+            )
+            for name, number in queued
+            if (each := known.get(name))
+        ]
+    )
 
 
 @router.get("/export", response_class=StreamingResponse, responses={200: {"content": {"text/csv": {}}}})

@@ -2,14 +2,17 @@
 
 from dataclasses import fields
 from datetime import UTC, datetime
+from itertools import groupby, pairwise
 
 import pytest
 
 from airflow_delay_provider.commands import Where, fields_of
+from airflow_delay_provider.hooks.delay import DelayHook
 from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.filters import Filter, Scope
-from airflow_delay_provider.service import filtering
-from tests.support import GRACE, HOUR, arm, attempt, end_task, fire, steer
+from airflow_delay_provider.ledger.filters import NOT_NAMED, Filter, Scope
+from airflow_delay_provider.ledger.options import Rate
+from airflow_delay_provider.service import filtering, views
+from tests.support import DAY, GRACE, HOUR, arm, attempt, end_task, fire, steer
 
 NOON = datetime(2026, 6, 1, 12, tzinfo=UTC)
 
@@ -76,6 +79,46 @@ def test_pages_in_any_order_add_up_to_the_whole_list(ledger, rows):
                 assert [row for page in pages for row in page] == expected
 
 
+@pytest.fixture
+def mixed(ledger):
+    """Delays before and after the ends of three holds, of which two overlap. Return where the hours begin."""
+    start = ledger.now().replace(microsecond=0) + DAY
+    for hours in (-48, 0, 1, 2, 3, 4):
+        for more in ({"client_id": 1}, {"client_id": 1, "key": "a/1"}, {"client_id": 2}, {}):
+            arm(ledger, scheduled_at=start + hours * HOUR, **more)
+    arm(ledger, seconds=-5, throttle="mail", rate=Rate(limit=1, per=HOUR))
+    fire(ledger, arm(ledger, seconds=-1))
+    for hours, reach in [(1, {"client_id": 1}), (2.5, {"key_prefix": "a/"}), (9, {"client_id": 2})]:
+        DelayHook().hold(until=start + hours * HOUR, **reach)
+    return start
+
+
+def test_the_chart_the_filters_and_the_view_agree_on_when_a_held_delay_fires(ledger, mixed):
+    shown = list(views.of_delays(ledger, queries.search(ledger, Filter(status="waiting"))))
+    edges = [mixed + n * HOUR for n in range(5)]
+    assert filtering.falling_due(ledger, Filter(), edges) == [1, 4, 6, 3]
+    for since, end in pairwise(edges):
+        listed = DelayHook().list(fires_from=since, fires_before=end)
+        assert [row.id for row in listed] == [view["id"] for view in shown if since <= view["fires_at"] < end]
+    held = [view["id"] for view in shown if view["held"]]
+    assert ([row.id for row in DelayHook().list(status="held")], len(held)) == (held, 12)
+
+
+def test_pages_by_status_group_the_derived_statuses(ledger, mixed):
+    def shown_as(view):
+        return next((name for name in ("overdue", "throttled", "held") if view[name]), view["status"])
+
+    whole = filtering.page(ledger, Filter(), "status", 99, 0)
+    groups = [(name, len(list(same))) for name, same in groupby(views.of_delays(ledger, whole), shown_as)]
+    assert groups == [("executed", 1), ("overdue", 1), ("throttled", 1), ("held", 12), ("waiting", 11)]
+    for order, expected in (("status", whole), ("-status", whole[::-1])):
+        pages = [filtering.page(ledger, Filter(), order, 4, offset) for offset in range(0, 32, 4)]
+        assert [row for page in pages for row in page] == expected
+    assert (
+        filtering.page(ledger, filtering.resolve(ledger, {"status": "held"}), "status", 99, 0) == whole[3:15]
+    )
+
+
 def test_empty_keys_sort_first_on_every_database(ledger):
     keyed, empty = arm(ledger, key="a"), arm(ledger)
     for limit in (None, 5):
@@ -84,7 +127,7 @@ def test_empty_keys_sort_first_on_every_database(ledger):
 
 
 def test_the_ledgers_filter_has_each_field_of_the_commands():
-    assert {field.name for field in fields(Filter)} - {"state", "scope"} == fields_of(Where).keys() - {
+    assert {field.name for field in fields(Filter)} - {"state", *NOT_NAMED} == fields_of(Where).keys() - {
         "timezone"
     }
 

@@ -9,19 +9,21 @@ import pytest
 import sqlalchemy as sa
 
 from airflow_delay_provider.ledger import delayed_runs, queries
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.model import iso, utcnow
 from tests.live.web import ids, insert_many, problem
-from tests.support import arm, attempt, fire, keep_keepers_off, lease
+from tests.support import arm, arm_as_task, attempt, end, keep_keepers_off, lease
 
 API = "/delays/api/v1"
 HOUR = {"delay_amount": 1, "delay_unit": "hours"}
 READS = ["/delays", "/delays/{delay_id}", "/counts", "/chart", "/export", "/holds", "/health"]
+READS += ["/throttles", "/holds/preview"]
 # The cookie alone lacks the header that shows a request to be no forgery.
 REFUSED = ("anonymous", "viewer", "cookie")
 ACTIONS = {
     "/delays/{delay_id}/resume": {},
     "/delays/{delay_id}/reschedule": HOUR,
     "/delays/{delay_id}/cancel": {},
+    "/delays/{delay_id}/signal": {},
     "/delays/resume": {"key": None},
     "/delays/reschedule": {"key": None, **HOUR},
     "/delays/cancel": {"key": None},
@@ -77,7 +79,8 @@ def act(client, route, row, **options):
 def test_the_openapi_document_has_exactly_the_routes_tested_here(admin):
     document = admin.get("/openapi.json").json()
     assert sorted(document["paths"]) == sorted(
-        f"/api/v1{route}" for route in [*READS, *ACTIONS, "/holds/{hold_id}/release"]
+        f"/api/v1{route}"
+        for route in [*READS, *ACTIONS, "/holds/{hold_id}/release", "/holds/{hold_id}/preview"]
     )
     assert document["servers"] == [{"url": "/delays"}]
 
@@ -114,6 +117,35 @@ def test_a_request_that_another_site_could_send_is_refused(airflow, clients, row
     assert act(clients["admin"], route, row, headers={"Sec-Fetch-Site": "cross-site"}).status_code == 403
     assert queries.get(airflow.ledger, row.id) == row
     assert ids(act(clients["cookie"], route, row, headers={"X-Requested-With": "test"})) == [row.id]
+
+
+def test_an_invalid_token_is_forbidden_and_an_invalid_cookie_is_no_login(clients):
+    answers = [
+        clients["anonymous"].get("/delays", headers=headers)
+        for headers in ({"Authorization": "Bearer invalid"}, {"Cookie": "_token=invalid"})
+    ]
+    assert list(map(problem, answers)) == [(403, "FORBIDDEN"), (401, "NOT_LOGGED_IN")]
+
+
+def test_a_deadline_moves_only_from_where_its_sender_saw_it(admin, row):
+    body = {**HOUR, "extend": True, "if_due_at": iso(row.scheduled_at)}
+    assert ids(admin.post(f"/delays/{row.id}/reschedule", json=body)) == [row.id]
+    assert problem(admin.post(f"/delays/{row.id}/reschedule", json=body)) == (409, "DELAY_CONFLICT")
+    assert admin.post("/delays/reschedule", json=body | {"ids": [row.id]}).json()["missed"] == {"moved": 1}
+    assert problem(admin.post("/delays/reschedule", json=body | {"key": row.key})) == (
+        422,
+        "INVALID_ARGUMENT",
+    )
+
+
+def test_a_signal_by_id_reaches_no_other_delay_and_is_not_remembered(airflow, admin, row):
+    other, plain = arm(airflow.ledger, key=row.key, on_signal="go"), arm(airflow.ledger, key=row.key)
+    answer = admin.post(f"/delays/{row.id}/signal", json={"data": {"by": "Ana"}}).json()
+    assert (answer["count"], answer["remembered"]) == (1, False)
+    assert admin.get(f"/delays/{row.id}").json()["signal"] == {"by": "Ana"}
+    assert queries.get(airflow.ledger, other.id) == other
+    assert problem(admin.post(f"/delays/{plain.id}/signal")) == (422, "INVALID_ARGUMENT")
+    assert problem(admin.post("/delays/signal", json={})) == (422, "INVALID_ARGUMENT")
 
 
 def test_a_row_says_what_its_reader_may_do(clients, row):
@@ -169,8 +201,9 @@ def test_a_delayed_run_is_a_conflict_while_it_starts_and_can_be_resumed_after_an
     row = arm(airflow.ledger, seconds=-1, target_dag_id="links")
     (leased,) = lease(airflow.ledger, row)
     shown = admin.get(f"/delays/{row.id}").json()
-    assert (shown["starting"], shown["actions"], shown["target_run_id"]) == (True, [], row.target_run_id)
-    assert problem(admin.post(f"/delays/{row.id}/cancel")) == (409, "DELAY_CONFLICT")
+    assert (shown["starting"], shown["target_run_id"]) == (True, row.target_run_id)
+    assert shown["actions"] == ["cancel"]
+    assert problem(admin.post(f"/delays/{row.id}/resume")) == (409, "DELAY_CONFLICT")
     delayed_runs.release(airflow.ledger, [leased], utcnow(), "The conf was refused.")
     assert admin.get(f"/delays/{row.id}").json()["actions"] == ["resume", "cancel"]
     assert admin.post(f"/delays/{row.id}/resume").json()["delays"][0]["status"] == "waiting"
@@ -190,6 +223,8 @@ def test_the_list_the_counts_and_the_chart_agree(airflow, admin):
         "waiting": 4,
         "overdue": 1,
         "held": 0,
+        "throttled": 0,
+        "stalled": 0,
         "executed": 0,
         "cancelled": 0,
         "error": 0,
@@ -304,13 +339,13 @@ def test_an_action_on_a_filter_counts_all_lists_500_and_tells_its_progress(airfl
     text = admin.post("/delays/cancel", json=body, headers={"Accept": "text/event-stream"}).text
     *progress, answer = (json.loads(line[6:]) for line in text.splitlines() if line.startswith("data: "))
     assert progress == [{"done": done, "total": 1200} for done in (500, 1000, 1200)]
-    assert (answer["count"], len(answer["delays"]), answer["remembered"]) == (1200, 500, False)
+    assert (answer["count"], len(answer["delays"]), answer["remembered"]) == (1200, 500, True)
     assert admin.get("/counts?key_prefix=bulk/").json()["cancelled"] == 1200
     assert len(admin.get("/export?key_prefix=bulk/").text.splitlines()) == 1201
 
 
 def test_an_answer_accounts_for_each_id_and_says_what_is_remembered(airflow, admin, row):
-    fired = fire(airflow.ledger, arm(airflow.ledger, seconds=-1))
+    fired = end(airflow.ledger, arm(airflow.ledger, seconds=-1))
     answer = admin.post("/delays/cancel", json={"ids": [row.id, fired.id, 999999]}).json()
     assert (answer["count"], answer["missed"]) == (1, {"executed": 1, "not_found": 1})
     assert answer["missed_ids"] == {str(fired.id): "executed", "999999": "not_found"}
@@ -321,7 +356,7 @@ def test_an_answer_accounts_for_each_id_and_says_what_is_remembered(airflow, adm
 @pytest.mark.parametrize("route", ["/delays/{delay_id}/reschedule", "/delays/reschedule"])
 def test_a_repeated_extension_extends_once(airflow, admin, row, route):
     body = {"duration": "1h", "extend": True} | ({} if "{" in route else {"key": row.key})
-    for more, headers in [({"request_id": "a"}, {}), ({}, {"Idempotency-Key": "b"})] * 2:
+    for more, headers in [({"request_id": f"a{row.id}"}, {}), ({}, {"Idempotency-Key": f"b{row.id}"})] * 2:
         assert ids(admin.post(route.format(delay_id=row.id), json=body | more, headers=headers)) == [row.id]
     assert queries.get(airflow.ledger, row.id).scheduled_at == row.scheduled_at + timedelta(hours=2)
 
@@ -357,6 +392,7 @@ def test_only_an_editor_holds_and_releases_and_held_is_not_overdue(airflow, clie
     assert [clients[user].post("/holds", json=body).status_code for user in REFUSED] == [401, 403, 403]
     assert problem(admin.post("/holds", json={"duration": "2h"})) == (422, "INVALID_ARGUMENT")
     hold = admin.post("/holds", json=body).raise_for_status().json()
+    assert hold.pop("repeat") is False
     assert admin.get("/holds").json() == {"holds": [hold], "may_hold": True}
     assert clients["viewer"].get("/holds").json() == {"holds": [hold | {"actions": []}], "may_hold": False}
     (shown,) = admin.get("/delays?status=held").json()["delays"]
@@ -393,6 +429,75 @@ def test_a_run_is_scheduled_once_and_a_bad_target_is_refused_at_once(airflow, cl
     assert problem(refused) == (422, "RUN_REFUSED")
     assert "'seats'" in refused.text
     assert "PRIVATE" not in refused.text
+
+
+def both_ways(admin, route, body, other):
+    """Send a request with an id in its header, repeat it with the id in its body, and then change it."""
+    request_id = uuid4().hex
+    header = {"Idempotency-Key": request_id}
+    first = admin.post(route, json=body, headers=header).raise_for_status().json()
+    second = admin.post(route, json=body | {"request_id": request_id}).raise_for_status().json()
+    assert (first.pop("repeat"), second.pop("repeat")) == (False, True)
+    assert second == first
+    assert problem(admin.post(other[0], json=body | other[1], headers=header)) == (409, "DELAY_CONFLICT")
+    differing = admin.post(route, json=body | {"request_id": "another"}, headers=header)
+    assert problem(differing) == (422, "INVALID_ARGUMENT")
+    return first
+
+
+@pytest.mark.parametrize("route", ACTIONS)
+def test_each_action_counts_once_for_its_request_id(airflow, admin, row, route):
+    other = arm(airflow.ledger, key=uuid4().hex, on_signal="proceed")
+    own, others = ({"key": each.key} if "key" in ACTIONS[route] else {} for each in (row, other))
+    path, other_path = (route.format(delay_id=each.id) for each in (row, other))
+    assert both_ways(admin, path, ACTIONS[route] | own, (other_path, others))["count"] == 1
+    assert len(queries.history_of(airflow.ledger, row.id)) == 2
+    assert queries.get(airflow.ledger, other.id) == other
+
+
+def test_a_schedule_a_hold_and_a_release_count_once_for_their_request_ids(admin):
+    run = {"target_dag_id": "remind", "key": "once", "duration": "1d", "if_waiting": "add"}
+    armed = both_ways(admin, "/delays", run, ("/delays", {"duration": "2d"}))
+    assert ids(admin.get("/delays?key=once")) == [armed["id"]]
+    hold = both_ways(admin, "/holds", {"client_id": 89, "duration": "1h"}, ("/holds", {"client_id": 90}))
+    assert [each["id"] for each in admin.get("/holds").json()["holds"]] == [hold["id"]]
+    released = both_ways(admin, f"/holds/{hold['id']}/release", {}, ("/holds/999/release", {}))
+    assert released["released_by"] == "admin"
+
+
+def test_one_signal_that_is_sent_twice_passes_one_gate(airflow, admin):
+    key, header = uuid4().hex, {"Idempotency-Key": "approval/1"}
+
+    def gate(task_id):
+        return arm_as_task(airflow.ledger, attempt(run_id=key, task_id=task_id), key=key, on_signal="go")
+
+    first = gate("first")
+    assert ids(admin.post("/delays/signal", json={"key": key}, headers=header)) == [first.id]
+    end(airflow.ledger, queries.get(airflow.ledger, first.id))
+    second = gate("second")
+    assert ids(admin.post("/delays/signal", json={"key": key}, headers=header)) == [first.id]
+    assert queries.get(airflow.ledger, second.id).signals_received == 0
+
+
+def test_a_scheduled_run_takes_flow_control_and_a_time_of_day(admin):
+    def schedule(key, **fields):
+        body = {"target_dag_id": "remind", "key": f"flow/{key}", **fields}
+        return admin.post("/delays", json=body).raise_for_status().json()
+
+    at_nine = schedule("nine", at="2090-01-01", time_of_day="09:00", timezone="Asia/Kolkata")
+    assert datetime.fromisoformat(at_nine["scheduled_at"]) == datetime(2090, 1, 1, 3, 30, tzinfo=UTC)
+    in_turn = schedule("turn", throttle={"name": "mail/5", "limit": 5, "per": "1m"})
+    assert ids(admin.get("/delays?throttle=mail/5&status=throttled")) == [in_turn["id"]]
+    for n in (1, 2):
+        digest = schedule(
+            "digest", duration="1h", data={"n": n}, debounce={"max_wait": "2h", "collect": True}
+        )
+    assert admin.get(f"/delays/{digest['id']}").json()["collected"] == [{"n": 1}, {"n": 2}]
+    expiring = schedule("expiry", at="2090-01-01", expires_after="10m")
+    assert datetime.fromisoformat(expiring["expires_at"]) == datetime(2090, 1, 1, 0, 10, tzinfo=UTC)
+    admin.post("/delays/cancel", json={"key": "flow/paid"}).raise_for_status()
+    statuses = [schedule("paid", duration="1h", **more)["status"] for more in ({}, {"lookback": "1h"})]
+    assert statuses == ["waiting", "cancelled"]
 
 
 def test_the_cli_schedules_the_same_run_and_shows_the_same_view(airflow, admin):
