@@ -10,7 +10,7 @@ from airflow_delay_provider.ledger import holds, obstacles, throttles
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.holds import Hold
 from airflow_delay_provider.ledger.model import Delay, Status, iso
-from airflow_delay_provider.ledger.obstacles import Cause, Obstacle
+from airflow_delay_provider.ledger.obstacles import Obstacle
 from airflow_delay_provider.ledger.reach import Index
 from airflow_delay_provider.service.filtering import overdue_before
 
@@ -143,8 +143,8 @@ def what_next(delay: Delay, standing: Standing) -> str:
         return f"Unpause `{paused}`, and {_work(delay) if delay.is_pause else 'this run starts'}."
     if hold := standing.hold:
         sentence = f"Held until {iso(hold.ends_at)}. Release hold {hold.id} to let it go sooner."
-    elif obstacle and obstacle.cause != Cause.PAUSED:
-        sentence = f"{obstacle.reason} This run starts once that has passed."
+    elif obstacle:
+        sentence = f"{obstacle.reason} This run waits for that."
     elif standing.is_throttled:
         place = _ordinal(standing.place) if standing.place else "Far back"
         sentence = f"{place} in the throttle `{delay.throttle}`. Resume it to jump the queue."

@@ -37,7 +37,7 @@ def test_each_stage_of_a_delay_has_its_sentence(ledger):
         f"Otherwise, at {iso(gate.scheduled_at)}, its time-out branch runs.",
         held: f"Held until {iso(hold.ends_at)}. Release hold {hold.id} to let it go sooner. "
         f"It expires at {iso(held.expires_at)}.",
-        blocked: "The DAG full has 9 runs queued. This run starts once that has passed.",
+        blocked: "The DAG full has 9 runs queued. This run waits for that.",
         starting: "Its run of `free` is being started.",
         fired: "Fired, so the tasks after it run next.",
         stopping: "A cancel has come, and stops its work unless that has started.",

@@ -79,7 +79,7 @@ def test_a_hold_keeps_a_later_delay_from_firing_until_it_is_released(airflow, pa
     row = wait_until(lambda: [row for row in airflow.rows(run) if row.set_aside_by], "the delay to be held")[
         0
     ]
-    expect(line_of(page, row)).to_contain_text("It is held by admin: Mail is down")
+    expect(line_of(page, row)).to_contain_text("Held until")
     expect(page.locator("#status-held")).to_contain_text("1")
     assert airflow.records(run) == []
     button(page, "Release").click()
@@ -94,10 +94,10 @@ def test_a_signal_takes_its_branch_and_shows_in_the_history(airflow, page, key):
     page.goto(f"{airflow.url}/delays/?dag_id=approval&run_id={run.run_id}&task_id=wait")
     button(page, "Signal").click()
     page.get_by_label("Data (JSON").fill("yes")
-    button(page, "Send signal").click()
+    button(page, "Signal delay").click()
     expect(page.get_by_role("dialog")).to_contain_text("Data is not JSON")
     page.get_by_label("Data (JSON").fill(f'{{"by": {2**60 + 1}, "password": "hunter22"}}')
-    button(page, "Send signal").click()
+    button(page, "Signal delay").click()
     expect(page.get_by_role("main")).to_contain_text("signalled by admin")
     expect(page.get_by_role("main")).to_contain_text(f'"by": {2**60 + 1}, "password": "***"')
     assert run.await_end() == "success"
@@ -124,13 +124,30 @@ def test_each_tab_shows_the_delays_of_its_heading_also_after_back(airflow, page,
     page.locator("a[href$='/plugin/task_instance_delays']").click()
     expect(heading(frame, f"Delay #{rows[0].id}")).to_be_visible()
 
-    page.locator("a[href*='/runs/manual__2031-03-05'][href*='/tasks/wait']").first.click()
-    expect(heading(frame, f"Delay #{rows[1].id}")).to_be_visible()
-    with page.expect_event("framenavigated"):
-        page.evaluate("history.back()")
+    for day, row in [(5, rows[1]), (4, rows[0]), (5, rows[1])]:
+        page.locator(f"a[href*='/runs/manual__2031-03-0{day}'][href*='/tasks/wait']").first.click()
+        expect(heading(frame, f"Delay #{row.id}")).to_be_visible()
+    # A click in the grid adds no step to the history, so one press leads to the page before the tab.
+    page.evaluate("history.back()")
+    expect(page).to_have_url(re.compile("2031-03-04.*/tasks/wait/?$"))
+    page.evaluate("history.forward()")
     button(frame, "Cancel").click()
-    in_heading = runs["2031-03-05" in page.url]
-    expect(frame.get_by_role("dialog")).to_contain_text(f"run {in_heading.run_id}")
+    expect(frame.get_by_role("dialog")).to_contain_text(f"run {runs[1].run_id}")
+
+
+def test_back_inside_airflow_keeps_the_search_and_the_detail(airflow, page, frame, key):
+    airflow.await_dag("soak")
+    delay_id = airflow.steer("/delays", target_dag_id="soak", key=key, duration="1h")["id"]
+    page.goto(f"{airflow.url}/plugin/delays")
+    expect(button(frame, f"#{delay_id}")).to_be_visible()
+    frame.get_by_role("searchbox", name="Key", exact=True).fill(key)
+    expect(heading(frame, "1 waiting delay")).to_be_visible()
+    button(frame, f"#{delay_id}").click()
+    frame.locator("#detail-target").click()
+    expect(page.locator("iframe")).to_have_count(0)
+    page.evaluate("history.back()")
+    expect(heading(frame, f"Delay #{delay_id}")).to_be_visible()
+    expect(frame.locator("#filters [name=key]")).to_have_value(key)
 
 
 def test_the_page_follows_airflows_theme_and_time_zone(airflow, page, frame):

@@ -1,7 +1,6 @@
 """The page in Chromium, on rows that the tests write. With no keeper, no row changes by itself."""
 
 import re
-from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
@@ -9,12 +8,13 @@ import pytest
 from playwright.sync_api import expect
 
 from airflow_delay_provider.ledger import arming, queries
+from airflow_delay_provider.ledger.database import atomic
 from airflow_delay_provider.ledger.filters import Filter
 from devtools.processes import wait_until
-from tests.live.web import insert_many
+from tests.live.web import insert_many, outage
 from tests.live.web_browser import *  # noqa: F403
 from tests.live.web_browser import ZONE, button, heading, line_of
-from tests.support import arm, attempt, clear_of, end_task, fire, keep_keepers_off, request_for, start
+from tests.support import arm, attempt, clear_of, end, end_task, fire, keep_keepers_off, request_for, start
 
 HOUR = timedelta(hours=1)
 
@@ -27,59 +27,14 @@ def airflow(browser, install):
         yield airflow
 
 
-@pytest.fixture
-def ledger(airflow):
-    return airflow.ledger
-
-
-@pytest.fixture
-def visit(airflow, page):
-    return lambda query: page.goto(f"{airflow.url}/delays/?{query}")
-
-
-def local(moment):
-    return f"{moment.astimezone(ZoneInfo(ZONE)):%F %T}"
-
-
 def cancelled(ledger, prefix):
     return queries.count(ledger, Filter(status="cancelled", key_prefix=prefix))
-
-
-@contextmanager
-def outage(ledger):
-    with ledger.connect() as connection:
-        connection.exec_driver_sql("ALTER TABLE workflow_delays RENAME TO away")
-        try:
-            yield
-        finally:
-            connection.exec_driver_sql("ALTER TABLE away RENAME TO workflow_delays")
 
 
 def expect_on_top(locator):
     """A trial click fails if anything covers the element."""
     expect(locator).to_be_in_viewport(ratio=1)
     locator.click(trial=True)
-
-
-@pytest.mark.parametrize("reopens", [False, True])
-def test_an_extension_whose_answer_is_lost_is_unknown_and_a_repeat_extends_once(
-    ledger, page, visit, key, reopens
-):
-    row = arm(ledger, key=key)
-    visit(f"key={key}")
-    button(page, "Reschedule").click()
-    expect(page.get_by_role("dialog")).to_contain_text(
-        f"Due {local(row.scheduled_at)} → {local(row.scheduled_at + HOUR)}"
-    )
-    page.route("**/delays/reschedule?", lambda route: (route.fetch(), route.abort()), times=1)
-    button(page, "Reschedule delay").click()
-    expect(page.get_by_role("dialog")).to_contain_text("The outcome is unknown")
-    if reopens:
-        button(page, "Close").click()
-        button(page, "Reschedule").click()
-    button(page, "Reschedule delay").click()
-    expect(page.locator("#outcomes")).to_contain_text(f"#{row.id} is due {local(row.scheduled_at + HOUR)}")
-    assert queries.get(ledger, row.id).scheduled_at == row.scheduled_at + HOUR
 
 
 def test_a_selection_outlasts_a_refresh_and_its_outcome_accounts_for_each_delay(ledger, page, visit, key):
@@ -91,7 +46,7 @@ def test_a_selection_outlasts_a_refresh_and_its_outcome_accounts_for_each_delay(
     expect(line_of(page, rows[3])).to_be_visible()
     expect(page.get_by_label(f"Select delay {rows[1].id}")).to_be_focused()
     button(page.locator("#selection"), "Cancel").click()
-    fire(ledger, rows[0], rows[0].scheduled_at)
+    end(ledger, rows[0], rows[0].scheduled_at)
     button(page, "Cancel 3 delays").click()
     expect(page.locator("#outcomes")).to_contain_text(
         f"2 cancelled, 1 had already run#{rows[0].id} had already run."
@@ -146,7 +101,7 @@ def test_a_slow_failure_is_reported_apart_from_the_next_dialog(ledger, page, vis
     page.get_by_label("Amount").fill("7")
     slow[0].abort()
     expect(page.locator("#outcomes")).to_contain_text(f"Cancel delay #{first.id}The outcome is unknown")
-    button(page, "Try again").click()
+    button(page, "Send again").click()
     expect(page.locator("#outcomes")).to_contain_text("1 cancelled")
     expect(heading(page, "Reschedule delay?")).to_be_visible()
     expect(page.get_by_label("Amount")).to_have_value("7")
@@ -200,7 +155,7 @@ def test_an_outage_is_explained_by_the_page_and_its_health_and_passes_by_itself(
         expect(page.get_by_role("alert")).to_contain_text("airflow delays migrate")
         page.get_by_text("Health: fault in ledger").click()
         expect(page.get_by_text("Start `airflow triggerer`")).to_be_visible()
-    expect(heading(page, "Falling due")).to_be_visible()
+    expect(heading(page, "Expected to fire")).to_be_visible()
     expect(page.get_by_role("alert")).to_have_count(0)
     expect(page.get_by_text("Reachable and writable")).to_be_visible()
 
@@ -243,6 +198,8 @@ def test_bars_total_and_list_agree_on_the_night_that_clocks_go_back(ledger, page
     page.route("**/chart?*", lambda route: route.continue_(url=f"{route.request.url}&start={begins:%FT%TZ}"))
     visit(f"key={key}")
     expect(page.locator("#chart-total")).to_have_text("8 delays")
+    for offset in ("GMT+2", "GMT+1"):
+        expect(page.get_by_role("table").get_by_text(f"2037-10-25 02:30:00 {offset}")).to_have_count(4)
     page.get_by_role("button", name="4 delays due from 2037-10-25 02:00 GMT+2").click()
     expect(heading(page, "4 waiting delays")).to_be_visible()
 
@@ -267,7 +224,7 @@ def test_a_row_says_why_it_is_late_and_when_nothing_followed_it(ledger, page, vi
     end_task(ledger, fired, has_failed=True)
     visit(f"key={key}&status=all")
     expect(line_of(page, late)).to_contain_text("Neither a triggerer nor the keeper has fired it")
-    expect(line_of(page, fired)).to_contain_text("It fired, but nothing followed.")
+    expect(line_of(page, fired)).to_contain_text("It fired, but nothing followed. Clear its task")
     expect(page.locator("#health-summary")).to_contain_text("warning in tasks")
 
 
@@ -282,6 +239,65 @@ def test_a_mistake_is_worded_in_the_pages_own_names_and_zone(ledger, page, visit
     page.get_by_label(re.compile(r"^Time \(")).fill("2020-03-04T09:00")
     button(page, "Reschedule delay").click()
     expect(page.locator("#confirm-status")).to_contain_text("The new deadline 2020-03-04 09:00:00 has passed")
+
+
+def test_a_locked_ledger_is_named_while_an_action_waits_for_it(ledger, page, visit, key):
+    arm(ledger, key=key)
+    visit(f"key={key}")
+    button(page, "Cancel").click()
+    with ledger.connect() as connection, atomic(connection):
+        button(page, "Cancel delay").click()
+        expect(page.locator("#confirm-status")).to_contain_text("Another program may have it locked")
+    expect(page.locator("#outcomes")).to_contain_text("1 cancelled")
+
+
+def test_an_invalid_login_cookie_leads_to_the_login(airflow, page, visit):
+    def spoil_the_cookie():
+        page.context.clear_cookies()
+        page.context.add_cookies([{"name": "_token", "value": "invalid", "url": airflow.url}])
+
+    visit("")
+    expect(heading(page, "Expected to fire")).to_be_visible()
+    spoil_the_cookie()
+    expect(page.locator("input[name=username]")).to_be_visible()
+    spoil_the_cookie()
+    visit("")
+    expect(page.locator("input[name=username]")).to_be_visible()
+
+
+def test_a_filter_in_error_says_so_and_exports_nothing(ledger, page, visit, key):
+    arm(ledger, key=key)
+    visit(f"key={key}")
+    expect(button(page, "Export CSV")).to_be_enabled()
+    page.get_by_role("search").get_by_label("Client").fill("five")
+    expect(page.get_by_role("alert")).to_contain_text("Client")
+    expect(button(page, "Export CSV")).to_be_disabled()
+    page.get_by_role("textbox", name="Due from").fill("2090-03-05")
+    page.get_by_label("Due until").fill("2090-03-03")
+    expect(page.get_by_text("Due until is not after Due from")).to_be_visible()
+
+
+def test_back_and_a_reload_keep_the_search_the_scroll_position_and_the_detail(
+    airflow, ledger, page, visit, key
+):
+    insert_many(ledger, 40, key)
+    visit("key=another")
+    search = page.get_by_role("searchbox", name="Key prefix")
+    search.fill(key)
+    page.get_by_role("searchbox", name="Key", exact=True).fill("")
+    page.get_by_title("Show details").last.click()
+    title, scrolled = page.locator("#detail h2").inner_text(), page.evaluate("scrollY")
+    assert scrolled > 500
+    assert page.url == f"{airflow.url}/delays/?status=waiting&key_prefix={key}"
+    page.locator("#detail-target").click()
+    page.wait_for_url("**/dags/remind")
+    for come_back in (page.go_back, page.reload):
+        come_back()
+        expect(page.locator("#detail h2")).to_have_text(title)
+        expect(page.locator("#total")).to_have_text("40 waiting delays")
+        expect(page.locator("#filters [name=key_prefix]")).to_have_value(key)
+        expect(page.locator("#filters [name=key]")).to_have_value("")
+        assert page.evaluate("scrollY") == scrolled
 
 
 @pytest.mark.parametrize("width", [1200, 900, 375])

@@ -2,6 +2,7 @@
 
 import shutil
 from uuid import uuid4
+from zoneinfo import ZoneInfo
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -11,7 +12,7 @@ from tests.support import require
 ZONE = "Asia/Kolkata"
 expect.set_options(timeout=30_000)
 
-__all__ = ["browser", "key", "login", "page"]
+__all__ = ["browser", "key", "ledger", "login", "page", "visit"]
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +51,20 @@ def page(browser, airflow, login):
 @pytest.fixture
 def key():
     return uuid4().hex
+
+
+@pytest.fixture
+def ledger(airflow):
+    return airflow.ledger
+
+
+@pytest.fixture
+def visit(airflow, page):
+    return lambda query: page.goto(f"{airflow.url}/delays/?{query}")
+
+
+def local(moment):
+    return f"{moment.astimezone(ZoneInfo(ZONE)):%F %T}"
 
 
 def _is_foreign(request, airflow):

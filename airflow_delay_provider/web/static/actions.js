@@ -1,135 +1,147 @@
 // Resume, reschedule, cancel and signal: on one delay, on a selection, or on all that match.
+// Each is sent for just what its dialog showed: the ids, their deadlines, or the matches that were armed by then.
 
-import { parse, post, Problem } from "./api.js";
+import { downstreamOf, post, withData } from "./api.js";
 import { ask } from "./dialog.js";
 import { el, number, plural } from "./dom.js";
-import { clientOf, origin } from "./parts.js";
-import { forInput, stamp } from "./time.js";
+import { CAUSES, outcome, outcomeOfRetry } from "./outcomes.js";
+import { line, sentence } from "./parts.js";
+import { forInput, isPast, stamp } from "./time.js";
 
 const ACTIONS = {
-  resume: { verb: "Resume", done: "resumed", effect: "The wait ends now, and what follows it runs." },
+  signal: { verb: "Signal", effect: "The signal goes to this delay alone.", fields: ["with-data", "why"], describe: afterSignal },
+  resume: {
+    verb: "Resume",
+    effect: "The wait ends now, as it would at its deadline, and in spite of any hold or throttle.",
+    fields: ["why"],
+    describe: afterResume,
+  },
   reschedule: {
     verb: "Reschedule",
-    done: "rescheduled",
     effect: "An extension stays within the delay's working hours. Any other deadline overrides them.",
+    fields: ["when", "may-extend", "why"],
+    describe: afterReschedule,
   },
-  cancel: { verb: "Cancel", done: "cancelled", effect: "What follows will not run. This cannot be undone." },
+  cancel: {
+    verb: "Cancel",
+    effect: "What follows will not run. This cannot be undone.",
+    fields: ["why"],
+    describe: async (delays) => delays.map((delay) => line(delay)),
+  },
 };
-const CAUSES = {
-  executed: "had already run",
-  cancelled: "had already been cancelled",
-  error: "had already failed",
-  starting: "had begun to start",
-  signalled: "had already got a signal",
-  resumed: "had already been resumed",
-  out_of_range: "would be due in the past, or in over 100 years",
-  forbidden: "may not be steered by you",
-  not_found: "could not be found",
-};
-const MOST_NAMED = 10;
+const RETRY = { ...ACTIONS.resume, verb: "Try again", effect: "Its run is started now. Mend the cause first, or it fails again." };
+// The server remembers a cancel whose filter has no other fields.
+const REMEMBERED = ["key", "key_prefix", "dag_id", "client_id", "status", "timezone"];
 
-/** The ids of the extensions whose outcome is unknown. The same extension, asked for again, gets the same id. */
-const unanswered = new Map();
+const say = (text) => text && el("p", {}, sentence(text));
+const warn = (text) => text && el("p", { class: "caution" }, sentence(text));
+const ifPaused = ({ paused_dag_id }) => warn(paused_dag_id && `\`${paused_dag_id}\` is paused, so nothing starts until it is unpaused.`);
+const idsOf = (delays) => delays.map(({ id }) => id);
+const asShown = (delays) => ({ ids: idsOf(delays), if_due_at: delays.map(({ scheduled_at }) => scheduled_at) });
 
-function outcome(answer, done) {
-  const missed = Object.entries(answer.missed);
-  const counts = missed.map(([cause, count]) => `${number(count)} ${CAUSES[cause] ?? cause}`);
-  const named = missed.map(([cause, count]) => {
-    const ids = Object.keys(answer.missed_ids).filter((id) => answer.missed_ids[id] === cause).slice(0, MOST_NAMED);
-    const more = count > ids.length ? ` and ${number(count - ids.length)} more` : "";
-    return ids.length > 0 && el("p", {}, `${ids.map((id) => `#${id}`).join(", ")}${more} ${CAUSES[cause] ?? cause}.`);
-  });
-  const [only] = answer.count === 1 ? answer.delays : [];
-  return [
-    missed.length || !(answer.count || answer.remembered) ? "warning" : "good",
-    el("strong", {}, [`${number(answer.count)} ${done}`, ...counts].join(", ")),
-    named,
-    done === "rescheduled" && only && el("p", {}, `#${only.id} is due ${stamp(only.scheduled_at)}.`),
-    answer.remembered && el("p", {}, "It is remembered for the runs that were triggered before it."),
-  ];
+async function afterSignal([delay]) {
+  const left = delay.signals_needed - delay.signals_received - 1;
+  const ends = `The wait ends ${delay.hold_id ? `with hold #${delay.hold_id}` : "now"}, and \`${delay.on_signal}\` runs.`;
+  return [line(delay, say(left ? `It goes on waiting, for ${plural(left, "more signal")}.` : ends), ifPaused(delay))];
 }
 
-async function send(action, target, fields, onProgress) {
-  const body = { ...target, ...fields };
-  const sameness = JSON.stringify({ ...body, reason: null });
-  if (action === "reschedule") {
-    body.request_id = unanswered.get(sameness) ?? crypto.getRandomValues(new Uint32Array(4)).join("-");
-    unanswered.set(sameness, body.request_id);
-  }
-  const answer = await post(`delays/${action}`, body, onProgress);
-  unanswered.delete(sameness);
-  dispatchEvent(new CustomEvent("acted", { detail: target }));
-  return outcome(answer, ACTIONS[action].done);
+async function tasksAfter(delay, known) {
+  const named = delay.signalled_at ? delay.on_signal : delay.next_module;
+  const following = named ? [named] : await (known[`${delay.dag_id}/${delay.task_id}`] ??= downstreamOf(delay));
+  return following.filter((task) => named || task !== delay.on_signal).map((task) => `\`${task}\``).join(", ");
 }
 
-const line = (delay, more) => [el("b", {}, `#${delay.id}`), " ", delay.key, el("small", {}, origin(delay)), more];
+function afterResume(delays) {
+  const known = {};
+  const describe = async (delay) => {
+    const work = delay.target_dag_id ? `starts a run of \`${delay.target_dag_id}\`` : `runs ${(await tasksAfter(delay, known)) || "the tasks after it"}`;
+    const timesOut = delay.on_signal && !delay.signalled_at && delay.next_module !== delay.on_signal;
+    return line(
+      delay,
+      delay.status === "error" && el("p", {}, delay.error_message),
+      say(`This ${work}.`),
+      warn(timesOut && `That is the time-out branch: \`${delay.on_signal}\` is skipped. To answer, choose Signal.`),
+      warn(delay.hold_id && `This overrides hold #${delay.hold_id}.`),
+      warn(delay.throttled && `This jumps the queue of the throttle \`${delay.throttle}\`, and counts in it.`),
+      ifPaused(delay),
+    );
+  };
+  return Promise.all(delays.map(describe));
+}
 
 /** The server works the new deadlines out, because it alone knows the working hours. */
-async function withDeadlines(delays, fields) {
-  const answer = await post("delays/reschedule", { ...fields, ids: delays.map(({ id }) => id), dry_run: true }).catch((p) => p);
-  return delays.map((shown) => {
-    const delay = answer.delays?.find(({ id }) => id === shown.id) ?? shown;
-    const next = answer.new_deadlines?.[delay.id];
-    const result = next ? ["→ ", el("b", {}, stamp(next))] : (answer.message ?? `It ${CAUSES[answer.missed_ids[delay.id]]}.`);
-    return line(delay, el("p", {}, `Due ${stamp(delay.scheduled_at)} `, result));
+async function afterReschedule(delays, fields) {
+  const answer = await post("delays/reschedule", { ...fields, ...asShown(delays), dry_run: true }).catch((problem) => problem);
+  return delays.map((delay) => {
+    const [next, cause] = [answer.new_deadlines?.[delay.id], answer.missed_ids?.[delay.id]];
+    const isShort = cause === "out_of_range" && isPast(delay.scheduled_at);
+    const why = isShort ? "It would still be due in the past. Extend by more, or choose From now." : `It ${CAUSES[cause]}.`;
+    return line(delay, el("p", {}, `Due ${stamp(delay.scheduled_at)} `, next && ["→ ", el("b", {}, stamp(next))]), !next && warn(answer.message ?? why));
   });
 }
 
-/** With `matching`, the action takes its filter, and `delays` are only the first of its matches. */
-function confirm(action, delays, matching) {
-  const { verb, effect } = ACTIONS[action];
-  const what = matching ? `all ${number(matching.count)} matching` : delays.length === 1 ? "delay" : plural(delays.length, "delay");
-  const target = matching ? { ...matching.where, all: true } : { ids: delays.map(({ id }) => id) };
-  const named = matching ? delays.slice(0, 3) : delays;
-  const rest = matching ? [`… and every other delay that matches when you confirm, about ${number(matching.count - named.length)}.`] : [];
-  const moves = action === "reschedule";
-  ask({
-    label: `${verb} ${what}`,
-    subject: `${verb} ${what}${what === "delay" ? ` #${delays[0].id}` : ""}`,
+async function send(action, body, onProgress) {
+  const answer = await post(`delays/${action}`, withData(body), onProgress);
+  dispatchEvent(new CustomEvent("acted", { detail: body }));
+  return answer;
+}
+
+const formOf = (action, delays) => (action === "resume" && delays.every(({ status }) => status === "error") ? RETRY : ACTIONS[action]);
+
+function dialogFor(action, delays, what, rest) {
+  const { verb, effect, fields, describe } = formOf(action, delays);
+  return {
+    label: verb === RETRY.verb ? `Try ${what} again` : `${verb} ${what}`,
     effect,
+    fields,
     isFinal: action === "cancel",
-    lines: [...named.map((delay) => line(delay)), ...rest],
-    fields: moves ? ["when", "may-extend", "why"] : ["why"],
     values: { until: forInput(delays[0].scheduled_at) },
-    preview: moves ? async (fields) => [...(await withDeadlines(named, fields)), ...rest] : null,
-    onRepeat: moves ? "Trying again is safe: it moves no deadline twice." : null,
-    run: (fields, onProgress) => send(action, target, fields, onProgress),
-  });
+    lines: [...delays.map((delay) => line(delay)), ...rest],
+    preview: async (entered) => [...(await describe(delays, entered)), ...rest],
+  };
 }
 
-function readData(text) {
-  try {
-    return parse(text);
-  } catch {
-    throw new Problem(422, { detail: 'Data is not JSON. Write it as {"approved": true}.' });
-  }
-}
-
-function confirmSignal(delay) {
-  const { key, dag_id } = delay;
+function confirmChosen(action, delays, passedOver) {
+  const isOne = delays.length === 1;
+  const rest = passedOver ? [`This does not apply to ${number(passedOver)} more that you selected.`] : [];
+  const job = dialogFor(action, delays, isOne ? "delay" : plural(delays.length, "delay"), rest);
+  const target = action === "reschedule" ? asShown(delays) : { ids: idsOf(delays) };
   ask({
-    label: "Send signal",
-    subject: `Send a signal to ${key}`,
-    effect: `The wait ends ${delay.held ? "with its hold" : "now"}, and the task ${delay.on_signal} runs. The signal reaches each run of ${dag_id} that waits on this key for client ${clientOf(delay)}.`,
-    lines: [line(delay)],
-    fields: ["with-data", "why"],
-    onRepeat: "Look at the delay's history first, because a second signal would answer the run's next wait.",
-    run: async ({ data, ...fields }) => {
-      const body = { ...fields, key, dag_id, client_id: clientOf(delay), data: data && readData(data) };
-      return outcome(await post("delays/signal", body), "signalled");
+    ...job,
+    subject: job.label + (isOne ? ` #${delays[0].id}` : ""),
+    run: async (fields, onProgress) => {
+      const answer = await send(action, { ...target, ...fields }, onProgress);
+      const isRetry = isOne && answer.count && formOf(action, delays) === RETRY;
+      return isRetry ? outcomeOfRetry(answer.delays[0], onProgress) : outcome(action, answer);
     },
   });
 }
 
-/** Buttons for what may be done to any of `delays`. The outcome names those that did not allow it. */
-export function buttons(delays, idPrefix, style, matching) {
-  const button = (action, text, onclick) => el("button", { id: `${idPrefix}-${action}`, class: style, onclick }, text);
-  const takesSignal = !matching && delays.length === 1 && delays[0].actions.includes("signal");
-  return [
-    takesSignal && button("signal", "Signal", () => confirmSignal(delays[0])),
-    Object.entries(ACTIONS).map(([action, { verb }]) => {
-      const isPossible = delays.some((delay) => delay.actions.includes(action));
-      return isPossible && button(action, verb, () => confirm(action, delays, matching));
-    }),
+/** `delays` are only the first of the matches. */
+function confirmAll(action, delays, { where, count: total, held, noun, counted_at }) {
+  const named = delays.slice(0, 3);
+  const rest = [
+    total > named.length && `… and ${number(total - named.length)} more. Delays armed after ${stamp(counted_at)} are not among them.`,
+    action === "resume" && warn(held > 0 && `This overrides the holds on ${plural(held, "delay")}.`),
   ];
+  const job = dialogFor(action, named, `all ${number(total)} ${noun}`, rest.filter(Boolean));
+  const mayReachLater = action === "cancel" && where.status === "waiting" && Object.keys(where).every((name) => REMEMBERED.includes(name));
+  ask({
+    ...job,
+    fields: [...job.fields, mayReachLater && "or-later"],
+    run: async ({ later, ...fields }, onProgress) => {
+      const body = { ...where, all: true, ...(!later && { armed_before: counted_at }), ...fields };
+      return outcome(action, await send(action, body, onProgress), total);
+    },
+  });
+}
+
+/** Buttons for what may be done to any of `delays`. With `matching()`, an action takes all that match. */
+export function buttons(delays, idPrefix, style, matching) {
+  return Object.keys(ACTIONS).map((action) => {
+    const able = delays.filter((delay) => delay.actions.includes(action));
+    if (!able.length || (action === "signal" && (matching || delays.length > 1))) return null;
+    const onclick = () => (matching ? confirmAll(action, able, matching()) : confirmChosen(action, able, delays.length - able.length));
+    return el("button", { id: `${idPrefix}-${action}`, class: style, onclick }, formOf(action, able).verb);
+  });
 }

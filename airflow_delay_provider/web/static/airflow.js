@@ -49,15 +49,25 @@ export function link(text, place, id) {
   return el("a", { id, href: root + parts.map(encodeURIComponent).join("/"), onclick: follow }, text);
 }
 
-/** Back takes a frame to its last address, while Airflow's heading stays. Return false if this page must go. */
+/** Keep the frame at the address that Airflow's heading stands for. Return false if this page must go. */
 export function stayWithHeading() {
-  const wanted = window.frameElement?.src;
+  const frame = window.frameElement;
+  if (!frame) return true;
+  // A new address would add a step to the browser's history, beside Airflow's own. A frame that is put in anew adds none.
+  const putInAnew = () => frame.parentNode.insertBefore(frame, frame.nextSibling);
+  new MutationObserver(putInAnew).observe(frame, { attributeFilter: ["src"] });
   const query = (address) => String(new URL(address).searchParams);
-  if (!wanted || query(wanted) === query(location.href)) return true;
+  if (query(frame.src) === query(location.href)) return true;
   document.body.hidden = true;
-  location.replace(wanted);
+  location.replace(frame.src);
   return false;
 }
 
-/** Airflow's frame may not download, so the link is made in the page around it. */
-export const download = (href) => Object.assign(parent.document.createElement("a"), { href, download: "delays.csv" }).click();
+/** Airflow's frame may neither download nor leave, so the link is made in the page around it. */
+const clickOutside = (link) => Object.assign(parent.document.createElement("a"), link).click();
+export const download = (href) => clickOutside({ href, download: "delays.csv" });
+
+export function logIn() {
+  const next = parent.location.pathname + parent.location.search;
+  clickOutside({ href: `${root}api/v2/auth/login?${new URLSearchParams({ next })}` });
+}

@@ -1,30 +1,38 @@
 // The REST API.
 
 import { root } from "./airflow.js";
-import { stamp } from "./time.js";
+import { INSTANT, stamp } from "./time.js";
 
 const SILENCE_MS = 60_000;
+export const SLOW_MS = 4000;
+export const SLOW = "The ledger is slow to answer. Another program may have it locked.";
 const TITLES = {
   0: "Airflow's API server does not answer",
   401: "You are no longer logged in",
   403: "You are not allowed to do this",
   404: "Not found",
-  409: "It came too late",
+  409: "Something else came first",
   413: "Check what you entered",
   422: "Check what you entered",
   503: "The ledger of delays cannot be used",
 };
 const LABELS = {
+  // The title says so.
+  "the ledger cannot be used: ": "",
+  " Send it again with the same request_id to go on.": "",
+  "this request_id was used for another": "your first try went through, and this is another",
+  "Give each request its own id": "Close this dialog, and look at what has changed",
   "Give less, or give a Unix time as until": "Give less",
   "Give it as until": "Choose “At a time”",
   delay_amount: "Amount",
   delay_unit: "Unit",
   client_id: "Client",
+  target_dag_id: "DAG to run",
   dag_id: "DAG",
   key_prefix: "Key prefix",
 };
 // Quoted text comes first, because it is the reader's own and stays as it is.
-const API_TERMS = new RegExp(String.raw`(?<!\w)'[^']*'|\d{4}-\d\d-\d\dT[\d:.]+(?:Z|\+00:00)|${Object.keys(LABELS).join("|")}`, "g");
+const API_TERMS = new RegExp(String.raw`(?<!\w)'[^']*'|${INSTANT.source}|${Object.keys(LABELS).join("|")}`, "g");
 
 /** Put the API's message into the page's own field names and time zone. */
 const reword = (detail) =>
@@ -44,7 +52,16 @@ export class Problem extends Error {
 // A 64-bit id would be rounded as a number.
 const exact = (_, value, context) =>
   Math.abs(typeof value === "number" && value) > Number.MAX_SAFE_INTEGER && context ? JSON.rawJSON(context.source) : value;
-export const parse = (text) => JSON.parse(text, exact);
+const parse = (text) => JSON.parse(text, exact);
+
+/** Read the `data` that a dialog has as text. */
+export function withData({ data, ...fields }) {
+  try {
+    return { ...fields, data: data && parse(data) };
+  } catch {
+    throw new Problem(422, { detail: 'Data is not JSON. Write it as {"approved": true}.' });
+  }
+}
 
 async function readEvents(response, onProgress) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
@@ -101,6 +118,12 @@ export function post(path, fields, onProgress) {
   const headers = { "Content-Type": "application/json", Accept: "text/event-stream, */*", "X-Requested-With": "Delays" };
   // With keepalive the request outlasts the page. Browsers allow that only for small bodies.
   return request(address(path), { method: "POST", headers, body, keepalive: body.length < 16_000 }, onProgress);
+}
+
+/** The tasks that follow a delay's task in today's DAG, or none if Airflow does not tell. */
+export async function downstreamOf({ dag_id, task_id }) {
+  const task = await request(`${root}api/v2/dags/${encodeURIComponent(dag_id)}/tasks/${encodeURIComponent(task_id)}`).catch(() => null);
+  return task?.downstream_task_ids ?? [];
 }
 
 export async function dagIds(part) {

@@ -3,14 +3,14 @@
 import { buttons } from "./actions.js";
 import { link, zone } from "./airflow.js";
 import { get } from "./api.js";
-import { byId, el, show } from "./dom.js";
+import { byId, el, plural, show } from "./dom.js";
 import { openModal } from "./messages.js";
-import { badge, clientOf, NO_TASK, notice, runLink, startedRunLink, targetLink, taskLink } from "./parts.js";
+import { badge, clientOf, NO_TASK, notice, runLink, sentence, signalsOf, startedRunLink, targetLink, taskLink } from "./parts.js";
 import { countdown, inWords, lateness, stamp } from "./time.js";
+import { keep, view } from "./view.js";
 
 const SETS_DEADLINE = ["armed", "replaced", "moved", "resumed"];
 const drawer = byId("drawer");
-let openId;
 
 function facts(delay) {
   const { dag_id, run_id, target_dag_id } = delay;
@@ -18,17 +18,20 @@ function facts(delay) {
   const hasStarted = target_dag_id && delay.status === "executed";
   const lines = {
     Due: [stamp(delay.scheduled_at), delay.status === "waiting" && [", ", countdown(delay.scheduled_at)]],
-    Executed: delay.executed_at && `${stamp(delay.executed_at)}, ${lateness(delay.lateness_seconds)} late`,
+    Expires: delay.expires_at && `${stamp(delay.expires_at)}, unless its work has started`,
+    Fired: delay.executed_at && [stamp(delay.executed_at), !delay.stalled && `, ${lateness(delay.lateness_seconds)} late`],
     Ended: !delay.executed_at && delay.closed_at && stamp(delay.closed_at),
     Armed: `${stamp(delay.created_at)}, for ${inWords(delay.delay_amount, delay.delay_unit)}`,
     Key: delay.key,
     Client: clientOf(delay),
-    "Held until": delay.held && `${stamp(delay.held_until)}, by hold #${delay.hold_id}`,
+    Hold: delay.hold_id && `#${delay.hold_id}, until ${stamp(delay.held_until)}`,
+    Throttle: delay.throttle,
     DAG: run_id && link(dag_id, { dag_id }, "detail-dag"),
     Run: run_id && [runLink(delay, "detail-run"), deleted(delay.run_exists)],
     Task: run_id ? taskLink(delay, "detail-task") : `None. ${NO_TASK}.`,
     "Next task": delay.next_module,
     "On a signal": delay.on_signal,
+    Signals: signalsOf(delay),
     "Starts DAG": target_dag_id && targetLink({ target_dag_id }, "detail-target"),
     "Started run": hasStarted && [startedRunLink(delay, "detail-started"), deleted(delay.target_run_exists)],
   };
@@ -38,10 +41,12 @@ function facts(delay) {
 function remarks(delay) {
   const remark = (tone, title, text) => text && el("div", { class: `notice ${tone}` }, el("strong", {}, title), text);
   const cause = delay.history.findLast((line) => SETS_DEADLINE.includes(line.action));
+  const needsHelp = delay.stalled || delay.overdue || delay.paused_dag_id;
   return [
+    remark(needsHelp ? "warning" : "", "What happens next", sentence(delay.what_next)),
     remark("cancelled", "Why it was cancelled", delay.status === "cancelled" && delay.error_message),
     remark("bad", delay.nothing_followed ? "Nothing followed" : "Error", delay.status === "error" && delay.error_message),
-    remark(delay.held ? "held" : "overdue", "Why it waits", delay.waiting_because),
+    remark("held", "Why it waits", delay.held && delay.waiting_because),
     remark("", "Why the deadline moved", cause?.reason),
   ];
 }
@@ -65,9 +70,18 @@ function data(delay) {
   return el("pre", { id: "detail-data", tabindex: 0 }, JSON.stringify(delay.data, null, 2));
 }
 
+const listOf = (title, items) =>
+  items?.length > 0 &&
+  el(
+    "section",
+    {},
+    el("h3", {}, title),
+    el("pre", { tabindex: 0 }, items.map((item) => JSON.stringify(item, null, items.length > 1 ? 0 : 2)).join("\n")),
+  );
+
 export async function showDetail(container, id) {
   const delay = await get(`delays/${id}`).catch((problem) => problem);
-  if (drawer.contains(container) && id !== openId) return;
+  if (drawer.contains(container) && id !== view.open) return;
   if (delay instanceof Error) return show(container, delay.message, () => el("div", { class: "notice bad" }, notice(delay)));
   show(container, [delay, zone()], () => [
     el("div", { class: "row" }, el("h2", {}, `Delay #${id}`), badge(delay)),
@@ -75,15 +89,16 @@ export async function showDetail(container, id) {
     remarks(delay),
     facts(delay),
     el("section", {}, el("h3", {}, "Data"), data(delay)),
-    delay.signal && el("section", {}, el("h3", {}, "Signal"), el("pre", { tabindex: 0 }, JSON.stringify(delay.signal, null, 2))),
+    listOf(delay.signals_needed > 1 ? "Signals" : "Signal", delay.signals),
+    listOf(`Digest of ${plural(delay.collected?.length ?? 0, "item")}, oldest first`, delay.collected),
     el("section", {}, el("h3", {}, "History"), el("ol", { class: "history" }, delay.history.map(historyLine))),
   ]);
 }
 
-export const refreshDetail = () => drawer.open && showDetail(byId("detail"), openId);
+export const refreshDetail = () => drawer.open && showDetail(byId("detail"), view.open);
 
 export function openDetail(id) {
-  openId = id;
+  keep({ open: id });
   show(byId("detail"), null, () => el("p", { class: "muted" }, "Loading…"));
   openModal(drawer);
   refreshDetail();
@@ -91,5 +106,8 @@ export function openDetail(id) {
 
 // The backdrop counts as the dialog, but lies to the left of it.
 drawer.addEventListener("mousedown", (event) => event.target === drawer && event.offsetX < 0 && drawer.close());
-// The button that opened the drawer may have been rebuilt since.
-drawer.addEventListener("close", () => byId(`open-${openId}`)?.focus({ preventScroll: true }));
+drawer.addEventListener("close", () => {
+  // The button that opened the drawer may have been rebuilt since.
+  byId(`open-${view.open}`)?.focus({ preventScroll: true });
+  if (!drawer.open) keep({ open: null });
+});

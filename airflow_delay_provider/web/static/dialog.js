@@ -1,6 +1,7 @@
 // The dialog that confirms every change, and what becomes of the change afterwards.
 
 import { zone } from "./airflow.js";
+import { SLOW, SLOW_MS } from "./api.js";
 import { byId, el, number } from "./dom.js";
 import { openModal, say } from "./messages.js";
 import { notice } from "./parts.js";
@@ -35,18 +36,20 @@ function showLines(lines) {
 async function preview() {
   const job = current;
   const mine = (job.previewing = {});
-  const lines = await job.preview?.(entered());
+  const lines = await job.preview?.(entered()).catch((problem) => [problem.message]);
   if (lines && isShown(job) && job.previewing === mine) showLines(lines);
 }
 
 /**
  * Ask before a change. `job.run(fields, onProgress)` makes it, and returns the tone and the words of its outcome.
- * `job.fields` names the fieldsets to show, and `job.values` fills them.
+ * `job.fields` names the fieldsets to show, and `job.values` fills them. `job.preview(fields)` gives new `job.lines`.
+ * All that one dialog sends has one request id, so it counts once.
  */
 export function ask(job) {
-  current = { fields: [], lines: [], ...job };
+  current?.moveOut?.();
+  current = { fields: [], lines: [], request_id: crypto.getRandomValues(new Uint32Array(4)).join("-"), ...job };
   form.reset();
-  for (const [name, value] of Object.entries(job.values ?? {})) form[name].value = value;
+  for (const [name, value] of Object.entries(job.values ?? {})) form.elements[name].value = value;
   byId("confirm-title").textContent = `${job.label}?`;
   byId("confirm-effect").textContent = job.effect;
   byId("until-label").textContent = `Time (${zone()})`;
@@ -62,39 +65,48 @@ export function ask(job) {
 
 function failure(job, problem) {
   if (!problem.isUnsure) return notice(problem);
+  // The server accounts for an action that it cut short. Without its answer, the last progress is all that is known.
+  const soFar = job.progress && problem.status === 0 && `At least ${job.progress}. `;
   return [
-    el("strong", {}, "The outcome is unknown"),
-    `${problem.title}. ${problem.message} The change may have been made. `,
-    job.onRepeat ?? "Trying again is safe.",
+    el("strong", {}, job.progress ? "It was cut short" : "The outcome is unknown"),
+    [`${problem.title}. ${problem.message} `, job.progress ? soFar : "The change may have been made. "],
+    "Sending it again from here changes nothing twice.",
   ];
 }
 
 async function carryOut(job, fields) {
-  let apart;
   const report = (tone, content, more) => {
-    apart?.remove();
+    job.apart?.remove();
     if (isShown(job)) showStatus(tone, content);
-    else apart = say(tone, el("p", { class: "muted" }, job.subject ?? job.label), content, more);
+    else job.apart = say(tone, el("p", { class: "muted" }, job.subject ?? job.label), content, more);
   };
-  const onProgress = ({ done, total }) =>
-    report("", [el("progress", { value: done, max: total }), ` ${number(done)} of ${number(total)} done`]);
+  const slow = setTimeout(() => report("warning", `Still working. ${SLOW} You may close this: the outcome will be shown.`), SLOW_MS);
+  const onProgress = ({ done, total, words }) => {
+    clearTimeout(slow);
+    if (words) return report("", words);
+    job.progress = `${number(done)} of ${number(total)} done`;
+    report("", [el("progress", { value: done, max: total }), ` ${job.progress}`]);
+  };
   try {
+    job.moveOut = null;
     report("", "Working…");
-    const [tone, ...words] = await job.run(fields, onProgress);
-    apart?.remove();
+    const [tone, ...words] = await job.run({ ...fields, request_id: job.request_id }, onProgress);
+    job.apart?.remove();
     if (isShown(job)) dialog.close();
     say(tone, words);
   } catch (problem) {
-    const onclick = () => {
-      apart.remove();
-      carryOut(job, fields);
-    };
-    report("bad", failure(job, problem), problem.isUnsure && el("p", {}, el("button", { onclick }, "Try again")));
+    const again = el("p", {}, el("button", { onclick: () => carryOut(job, fields) }, "Send again"));
+    const tell = () => report("bad", failure(job, problem), problem.isUnsure && again);
+    // An unknown outcome outlasts its dialog, because only this job can send the same request again.
+    if (problem.isUnsure && isShown(job)) job.moveOut = () => ((job.moveOut = null), tell());
+    tell();
   }
+  clearTimeout(slow);
   if (job === current) byId("go").disabled = false;
   dispatchEvent(new Event("steered"));
 }
 
+dialog.addEventListener("close", () => dialog.open || current.moveOut?.());
 form.addEventListener("input", () => {
   showFields();
   clearTimeout(typing);

@@ -1,21 +1,23 @@
 // Loading what the view asks for, again and again.
 
-import { download, followTheme, isFramed, link, root, stayWithHeading, zone } from "./airflow.js";
-import { address, get } from "./api.js";
-import { refreshDetail, showDetail } from "./detail.js";
+import { download, followTheme, isFramed, link, logIn, root, stayWithHeading, zone } from "./airflow.js";
+import { address, get, SLOW, SLOW_MS } from "./api.js";
+import { openDetail, refreshDetail, showDetail } from "./detail.js";
 import { byId, el, show } from "./dom.js";
-import { fillFilters } from "./filters.js";
+import { fillFilters, mistakeInDates } from "./filters.js";
 import { refreshHealth } from "./health.js";
 import { showHolds } from "./holds.js";
+import "./keys.js";
 import { notice } from "./parts.js";
-import { showChart, showCounts } from "./summary.js";
+import { showChart, showCounts, showThrottles } from "./summary.js";
 import { showTable } from "./table.js";
 import { setClock, tick } from "./time.js";
-import { change, FILTERS, filtersInUse, PAGE_SIZE, scope, view, where } from "./view.js";
+import { change, FILTERS, filtersInUse, keep, PAGE_SIZE, scope, view, where } from "./view.js";
 
 const REFRESH_MS = 3000;
 const HEALTH_MS = 30_000;
 const main = document.querySelector("main");
+const { scroll, open } = view;
 let latest, timer, counted;
 let hasLoaded = false;
 let wasDown = false;
@@ -37,7 +39,10 @@ async function load(isCurrent) {
   setClock(page.now);
   if (!isFramed) showTrail(rows.some((delay) => delay.run_exists));
   const isOnlyOne = scope.task_id && rows.length === 1 && !offset && status === "all" && !filtersInUse().length;
-  if (isOnlyOne) return Promise.all([showDetail(byId("only"), rows[0].id), refreshDetail()]).then(() => null);
+  const loadHolds = () => get("holds", scope).then(showHolds);
+  if (isOnlyOne) return Promise.all([showDetail(byId("only"), rows[0].id), loadHolds(), refreshDetail()]).then(() => null);
+  byId("schedule").hidden = !page.may_schedule;
+  byId("export").disabled = !rows.length || Boolean(mistakeInDates());
   show(byId("only"), null, () => []);
   // The rows do not wait for the counts, which take longer in a large ledger.
   if (rows.length) {
@@ -45,36 +50,55 @@ async function load(isCurrent) {
     showTable(page, filter, earlier);
     showCounts(earlier);
   }
-  const [counts, holds, chart, causes] = await Promise.all([
-    get("counts", filter),
-    get("holds"),
+  const [counts, throttles, chart, causes] = await Promise.all([
+    get("counts", filter).then((numbers) => ({ ...numbers, at: page.now })),
+    get("throttles", filter),
     // The chart keeps its span when one of its bars is chosen.
-    !scope.run_id && get("chart", { ...filter, span, due_from: null, due_before: null }),
+    !scope.run_id && get("chart", { ...filter, span, fires_from: null, fires_before: null }),
     !rows.length && findCauses(),
+    loadHolds(),
     refreshDetail(),
   ]);
   if (!isCurrent()) return;
   counted = { filter: JSON.stringify(filter), counts };
   showCounts(counts);
-  showHolds(holds);
+  showThrottles(throttles);
   showTable(page, filter, counts, causes);
   if (chart) showChart(chart);
+}
+
+function showProblem(problem) {
+  byId("problem").hidden = !problem;
+  show(byId("problem"), problem?.message ?? null, () => problem && notice(problem));
+}
+
+/** Go back to where the reader was, once the page is as long as it was. */
+function restore() {
+  scrollTo(0, scroll);
+  if (open) openDetail(open);
+  // A link can be followed before the scrolling has ended.
+  for (const name of ["scrollend", "click"]) addEventListener(name, () => view.scroll === scrollY || keep({ scroll: scrollY }), true);
 }
 
 async function refresh() {
   clearTimeout(timer);
   const mine = (latest = { began: performance.now() });
+  const slow = setTimeout(() => latest === mine && !wasDown && showProblem({ title: "Still loading", message: SLOW }), SLOW_MS);
   const problem = await load(() => latest === mine).catch((error) => error);
+  clearTimeout(slow);
   if (latest !== mine) return;
+  if (problem?.status === 401) logIn();
+  if (problem) byId("export").disabled = true;
+  const isFirst = !hasLoaded && !problem;
   hasLoaded ||= !problem;
   const isDown = Boolean(problem?.isUnsure);
   if (isDown !== wasDown) refreshHealth();
   wasDown = isDown;
   byId("zone").textContent = `Times are in ${zone()}`;
-  byId("problem").hidden = !problem;
-  show(byId("problem"), problem?.message ?? null, () => problem && notice(problem));
+  showProblem(problem);
   main.classList.toggle("stale", Boolean(problem));
   main.classList.toggle("blank", !hasLoaded && problem.status !== 422);
+  if (isFirst) restore();
   // A slow ledger is asked less often, and a hidden page asks nothing.
   const pause = isDown ? REFRESH_MS : Math.min(Math.max(REFRESH_MS, 10 * (performance.now() - mine.began)), 60_000);
   timer = setTimeout(() => document.hidden || refresh(), pause);
@@ -104,6 +128,7 @@ addEventListener("storage", (event) => event.key === "timezone" && dispatchEvent
 document.addEventListener("visibilitychange", () => document.hidden || refresh());
 
 if (stayWithHeading()) {
+  if (!isFramed) history.scrollRestoration = "manual";
   followTheme();
   if (!isFramed) showTrail(false);
   fillFilters();

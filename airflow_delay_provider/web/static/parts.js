@@ -2,17 +2,27 @@
 
 import { link } from "./airflow.js";
 import { el } from "./dom.js";
+import { INSTANT, stamp } from "./time.js";
 
 export function badge(delay) {
-  const state = ["starting", "held", "overdue"].find((name) => delay[name]) ?? delay.status;
+  const state = ["stalled", "overdue", "throttled", "held"].find((name) => delay[name]) ?? delay.status;
   return el("span", { class: `badge ${state}` }, state);
 }
 
 const taskName = (delay) => delay.task_id + (delay.map_index < 0 ? "" : `[${delay.map_index}]`);
 export const clientOf = (delay) => JSON.stringify(delay.client_id);
-export const NO_TASK = "Scheduled over REST or the CLI";
+export const NO_TASK = "Scheduled by a user";
 export const origin = (delay) =>
   delay.run_id ? `${delay.dag_id} / ${taskName(delay)}, run ${delay.run_id}` : `Starts ${delay.target_dag_id}`;
+
+/** A sentence of the server's, with its `names` marked and its times in the reader's zone. */
+export const sentence = (text) =>
+  text.split("`").map((part, index) => (index % 2 ? el("code", {}, part) : part.replace(INSTANT, (moment) => stamp(moment))));
+
+export const signalsOf = (delay) => delay.signals_needed > 1 && `${delay.signals_received} of ${delay.signals_needed} signals`;
+
+/** A delay as a dialog names it. */
+export const line = (delay, ...more) => [el("b", {}, `#${delay.id}`), " ", delay.key, el("small", {}, origin(delay)), more];
 
 // A run that Airflow no longer has is named, but not linked.
 export const taskLink = (delay, id) => (delay.run_exists ? link(taskName(delay), delay, id) : taskName(delay));

@@ -23,7 +23,9 @@ function takeAll() {
 }
 
 function render() {
-  const chosen = rows.filter((delay) => takesAll || ticked.has(delay.id));
+  // A list of every status also has delays that "all" does not take.
+  const isMatch = (delay) => matching?.noun !== "waiting" || delay.status === "waiting";
+  const chosen = rows.filter((delay) => (takesAll ? isMatch(delay) : ticked.has(delay.id)));
   // What has left the page is no longer selected, so that nothing unseen is acted on.
   ticked.clear();
   for (const delay of chosen) ticked.add(delay.id);
@@ -31,18 +33,18 @@ function render() {
   const isWholePage = chosen.length === rows.length;
   Object.assign(byId("select-all") ?? {}, { checked: isWholePage, indeterminate: chosen.length > 0 && !isWholePage });
   const all = takesAll ? matching : null;
-  const hasMore = !all && isWholePage && matching?.count > chosen.length;
-  show(byId("selection"), [chosen, matching, takesAll], () =>
+  const hasMore = !all && isWholePage && matching?.count > chosen.filter(isMatch).length;
+  show(byId("selection"), [chosen, matching?.count, matching?.where, takesAll], () =>
     chosen.length > 0 && [
-      el("span", { class: "muted" }, all ? `All ${number(all.count)} matching selected` : `${chosen.length} selected`),
-      hasMore && matching.where && el("button", { id: "take-all", class: "link", onclick: takeAll }, `Select all ${number(matching.count)} matching`),
+      el("span", { class: "muted" }, all ? `All ${number(all.count)} ${all.noun} selected` : `${chosen.length} selected`),
+      hasMore && matching.where && el("button", { id: "take-all", class: "link", onclick: takeAll }, `Select all ${number(matching.count)} ${matching.noun}`),
       hasMore && !matching.where && el("span", { class: "muted" }, "(set a filter to select more than a page)"),
-      buttons(chosen, "selection", null, all),
+      buttons(chosen, "selection", null, all && (() => matching)),
     ],
   );
 }
 
-/** `all` has the number of matches, and their filter if it is narrow enough to act on. */
+/** `all` has the number of matches, when they were counted, and their filter if it is narrow enough to act on. */
 export function showSelection(steerable, all) {
   // A selection of all is of one filter, and never passes to another.
   if (takesAll && JSON.stringify(all?.where) !== JSON.stringify(matching.where)) clear();

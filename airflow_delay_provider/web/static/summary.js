@@ -1,11 +1,11 @@
-// The counts, which are also the status filter, and the chart.
+// The counts, which are also the status filter, the throttles and the chart.
 
 import { zone } from "./airflow.js";
 import { byId, el, number, plural, show } from "./dom.js";
-import { format, range } from "./time.js";
+import { countdown, format, inWords, range } from "./time.js";
 import { change, FILTERS, orderFor, view } from "./view.js";
 
-const STATUSES = ["waiting", "overdue", "held", "executed", "cancelled", "error", "all"];
+const STATUSES = ["waiting", "overdue", "held", "throttled", "stalled", "executed", "cancelled", "error", "all"];
 const CLOCK = { hour: "2-digit", minute: "2-digit" };
 // How many buckets lie between two labels, and how a label is written.
 const AXES = {
@@ -31,10 +31,25 @@ export function showCounts(counts) {
       el("span", {}, status),
       el("strong", {}, counts ? number(countOf(counts, status)) : "–"),
     );
-  show(byId("counts"), [counts, view.status], () => STATUSES.map(card));
+  show(byId("counts"), [{ ...counts, at: null }, view.status], () => STATUSES.map(card));
 }
 
-function bar({ waiting, ...bucket }, index, tallest) {
+export const showQueue = (throttle) => change({ throttle, status: "throttled", order_by: "scheduled_at" });
+
+export function showThrottles({ throttles }) {
+  const queue = ({ name, limit, per_seconds, queued, next_turn_at }, index) =>
+    el(
+      "button",
+      { id: `throttle-${index}`, title: "List this queue", onclick: () => showQueue(name) },
+      el("strong", {}, name),
+      `: ${number(queued)} queued `,
+      el("span", { class: "muted" }, `· ${number(limit)} per ${inWords(per_seconds, "seconds")}`, next_turn_at && [" · next turn ", countdown(next_turn_at)]),
+    );
+  show(byId("throttles"), throttles, () => throttles.length > 0 && [el("h2", {}, "Throttles"), throttles.map(queue)]);
+}
+
+function bar({ waiting, due_from, due_before }, index, tallest) {
+  const bucket = { fires_from: due_from, fires_before: due_before };
   const title = `${plural(waiting, "delay")} due ${range(bucket)}`;
   // The list gets the bucket's own instants, because a local time can be two of them.
   const onclick = () =>

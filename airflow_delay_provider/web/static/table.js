@@ -4,7 +4,7 @@ import { buttons } from "./actions.js";
 import { link, zone } from "./airflow.js";
 import { openDetail } from "./detail.js";
 import { byId, el, number, plural, show } from "./dom.js";
-import { badge, clientOf, NO_TASK, origin, runLink, targetLink, taskLink } from "./parts.js";
+import { badge, clientOf, NO_TASK, origin, runLink, sentence, signalsOf, targetLink, taskLink } from "./parts.js";
 import { checkbox, showSelection } from "./selection.js";
 import { countOf } from "./summary.js";
 import { countdown, lateness, stamp } from "./time.js";
@@ -20,9 +20,22 @@ function heading(text, column) {
 }
 
 function timing(delay) {
-  if (delay.status === "waiting") return countdown(delay.scheduled_at);
+  if (delay.status === "waiting") return countdown(delay.fires_at);
+  if (delay.stalled) return ["fired ", countdown(delay.executed_at)];
   if (delay.signalled_at && delay.executed_at) return el("span", { class: "muted" }, "by a signal");
   return delay.executed_at && el("span", { class: "muted" }, `${lateness(delay.lateness_seconds)} late`);
+}
+
+/** The options of flow control that a delay has. */
+function traits(delay) {
+  const { id, throttle } = delay;
+  const found = [
+    signalsOf(delay),
+    delay.collects && "digest",
+    throttle && ["throttle ", el("button", { id: `of-throttle-${id}`, class: "link", onclick: () => change({ throttle }) }, throttle)],
+    delay.expires_at && (delay.status === "waiting" || delay.stalled) && ["expires ", countdown(delay.expires_at)],
+  ].filter(Boolean);
+  return found.length > 0 && el("small", { class: "traits" }, found.map((each) => el("span", {}, each)));
 }
 
 function row(delay) {
@@ -30,7 +43,8 @@ function row(delay) {
   const cell = (kind, ...children) => el("td", { class: kind }, children);
   const clipped = (tag, title, ...children) => el(tag, { class: "clip", title }, children);
   const open = el("button", { id: `open-${id}`, class: "link", title: "Show details", onclick: () => openDetail(id) }, `#${id}`);
-  const why = delay.nothing_followed ? "It fired, but nothing followed." : delay.waiting_because;
+  const hasFailed = delay.status === "error";
+  const remark = (text) => el("small", { class: "wrap why" }, text);
   const ofDag = dag_id !== scope.dag_id && [link(dag_id, { dag_id }, `dag-${id}`), " / "];
   return el(
     "tr",
@@ -38,14 +52,15 @@ function row(delay) {
     cell("tick", checkbox(`select-${id}`, `Select delay ${id}`, steerable([delay]))),
     cell("id", open),
     cell("state", badge(delay)),
-    cell("due", timing(delay), el(timing(delay) ? "small" : "span", {}, stamp(delay.scheduled_at))),
-    cell("key", el("div", { class: "wrap", title: delay.key }, delay.key)),
+    cell("due", timing(delay), el(timing(delay) ? "small" : "span", {}, delay.held && "due ", stamp(delay.scheduled_at))),
+    cell("key", el("div", { class: "wrap", title: delay.key }, delay.key), traits(delay)),
     cell(
       "origin",
       run_id && clipped("div", origin(delay), ofDag, taskLink(delay, `task-${id}`)),
       delay.target_dag_id && clipped("div", delay.target_dag_id, "starts ", targetLink(delay, `target-${id}`)),
       !scope.run_id && clipped("small", run_id, run_id ? runLink(delay, `run-${id}`) : NO_TASK),
-      why && el("small", { class: "wrap why", title: why }, why),
+      hasFailed && delay.error_message && remark(delay.error_message),
+      (hasFailed || delay.waiting_because || delay.paused_dag_id || delay.starting) && remark(sentence(delay.what_next)),
     ),
     cell("client", clientOf(delay)),
     cell("actions", buttons([delay], `row-${id}`, "plain")),
@@ -106,16 +121,18 @@ function pager({ delays, has_more }) {
 
 /** Describe all that an action can take. The API refuses "every waiting delay" as too wide. */
 function matches(filter, counts) {
+  if (!counts || view.status === "executed") return null;
   const status = view.status === "all" ? "waiting" : view.status;
   const isNarrow = status !== "waiting" || Object.keys(filter).some((name) => name !== "timezone");
-  return counts && { count: counts[status], where: isNarrow ? { ...filter, status } : null };
+  const noun = view.status === "all" ? "waiting" : "matching";
+  const held = ["waiting", "held"].includes(status) ? counts.held : 0;
+  return { count: counts[status], held, noun, counted_at: counts.at, where: isNarrow ? { ...filter, status } : null };
 }
 
 export function showTable(page, filter, counts, causes) {
   const rows = page.delays;
   byId("total").textContent = counts ? plural(countOf(counts, view.status), noun()) : "Delays";
-  byId("export").disabled = !rows.length;
-  const model = rows.length ? [rows, view.order_by, zone()] : [counts, view, causes];
+  const model = rows.length ? [rows, view.order_by, zone()] : [countOf(counts, "all"), view.status, filtersInUse(), causes];
   show(byId("list"), model, () => (rows.length ? table(rows) : empty(counts, causes)));
   show(byId("pager"), [view.offset, rows.length, page.has_more], () => (view.offset > 0 || page.has_more) && pager(page));
   showSelection(steerable(rows), matches(filter, counts));

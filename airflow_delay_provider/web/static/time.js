@@ -10,16 +10,25 @@ export function setClock(serverNow) {
   skew = Date.parse(serverNow) - Date.now();
 }
 
+export const INSTANT = /\d{4}-\d\d-\d\dT[\d:.]+(?:Z|\+00:00)/g;
+export const isPast = (moment) => Date.parse(moment) < Date.now() + skew;
+
 // Swedish writes 2031-03-04 09:00:00, as Airflow does.
-export const stamp = (moment) => new Date(moment).toLocaleString("sv-SE", { timeZone: zone() });
-export const forInput = (moment) => stamp(moment).slice(0, 16).replace(" ", "T");
+const wall = (moment) => new Date(moment).toLocaleString("sv-SE", { timeZone: zone() });
+export const forInput = (moment) => wall(moment).slice(0, 16).replace(" ", "T");
 export const format = (moment, parts) => new Date(moment).toLocaleString("en-GB", { timeZone: zone(), ...parts });
 
-/** A bucket of the chart. Its offsets are named when the clocks change, since an hour can then come twice. */
-export function range({ due_from, due_before }) {
-  const offset = (moment) => format(moment, { timeZoneName: "shortOffset" }).split(" ").pop();
-  const differ = offset(Date.parse(due_from) - 3600_000) !== offset(Date.parse(due_before) + 3600_000);
-  const [from, to] = [due_from, due_before].map((moment) => stamp(moment).slice(0, 16) + (differ ? ` ${offset(moment)}` : ""));
+/** Within an hour of a change of the clocks, a time names its offset, since it may come twice. */
+function offsetIfNeeded(moment) {
+  const offset = (hours) => format(Date.parse(moment) + hours * 3600_000, { timeZoneName: "shortOffset" }).split(" ").pop();
+  return offset(-1) === offset(1) ? "" : ` ${offset(0)}`;
+}
+
+export const stamp = (moment) => wall(moment) + offsetIfNeeded(moment);
+
+/** A bucket of the chart. */
+export function range({ fires_from, fires_before }) {
+  const [from, to] = [fires_from, fires_before].map((moment) => wall(moment).slice(0, 16) + offsetIfNeeded(moment));
   return `from ${from} to ${to}`;
 }
 

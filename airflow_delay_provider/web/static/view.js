@@ -1,6 +1,6 @@
-// What the reader has chosen to look at. It outlasts a visit to another page.
+// What the reader has chosen to look at. It lives in the browser's history entry, so Back and a reload bring it back.
 
-import { zone } from "./airflow.js";
+import { isFramed, zone } from "./airflow.js";
 
 const given = new URLSearchParams(location.search);
 // Airflow leaves a placeholder, or "undefined", in the address for what a page does not have.
@@ -17,6 +17,7 @@ export const FILTERS = {
   "Key prefix": { key_prefix: "" },
   DAG: { dag_id: "" },
   "Starts DAG": { target_dag_id: "" },
+  Throttle: { throttle: "" },
   Client: { client_id: "" },
   "Due from": { from_date: "", from_time: "" },
   "Due until": { until_date: "", until_time: "" },
@@ -25,20 +26,26 @@ export const FILTERS = {
 export const NO_FILTERS = Object.assign({}, ...Object.values(FILTERS));
 
 /** What waits is best seen soonest first, and what has ended latest first. */
-export const orderFor = (status) => (["waiting", "overdue", "held"].includes(status) ? "scheduled_at" : "-scheduled_at");
+export const orderFor = (status) => (["executed", "cancelled", "error", "all"].includes(status) ? "-scheduled_at" : "scheduled_at");
 
-const place = `delays${location.search}`;
-const linked = pick("status", "key", "key_prefix", "target_dag_id", "client_id");
+const LINKED = ["status", "key", "key_prefix", "target_dag_id", "client_id", "throttle"];
+const linked = pick(...LINKED);
 const status = linked.status?.trim().toLowerCase().replace("canceled", "cancelled") ?? (scope.run_id ? "all" : "waiting");
-// A link that names what to show wins over what was looked at last.
-const remembered = Object.keys(linked).length ? null : JSON.parse(sessionStorage.getItem(place));
+const place = `delays ${JSON.stringify(scope)}`;
+const first = { ...NO_FILTERS, ...linked, status, order_by: orderFor(status), offset: 0, span: "day", scroll: 0, open: null };
 
-export const view = { ...NO_FILTERS, ...linked, status, order_by: orderFor(status), offset: 0, span: "day", ...remembered };
+export const view = { ...first, ...parent.history.state?.[place] };
 view.status ||= "all";
 
+/** Note a change that needs no new rows. On a page of its own, the address follows, so that it can be passed on. */
+export function keep(changes) {
+  Object.assign(view, changes);
+  const query = new URLSearchParams([...Object.entries(scope), ...LINKED.map((name) => [name, view[name]]).filter(([, value]) => value)]);
+  parent.history.replaceState({ ...parent.history.state, [place]: view }, "", isFramed ? undefined : `?${query}`);
+}
+
 export function change(changes) {
-  Object.assign(view, { offset: 0 }, changes);
-  sessionStorage.setItem(place, JSON.stringify(view));
+  keep({ offset: 0, ...changes });
   dispatchEvent(new Event("viewchange"));
 }
 
@@ -47,9 +54,9 @@ export const filtersInUse = () =>
 
 /** The API's filter for a view, without its status. A date with no time is that whole day. */
 export function where(chosen = view) {
-  const { key, key_prefix, dag_id, target_dag_id, client_id } = chosen;
-  const due_from = chosen.from_date && `${chosen.from_date} ${chosen.from_time || "00:00"}`;
-  const due_before = chosen.until_date && `${chosen.until_date} ${chosen.until_time || "24:00"}`;
-  const all = { key, key_prefix, dag_id, target_dag_id, client_id, due_from, due_before, ...chosen.bar, ...scope };
+  const { key, key_prefix, dag_id, target_dag_id, throttle, client_id } = chosen;
+  const fires_from = chosen.from_date && `${chosen.from_date} ${chosen.from_time || "00:00"}`;
+  const fires_before = chosen.until_date && `${chosen.until_date} ${chosen.until_time || "24:00"}`;
+  const all = { key, key_prefix, dag_id, target_dag_id, throttle, client_id, fires_from, fires_before, ...chosen.bar, ...scope };
   return { ...Object.fromEntries(Object.entries(all).filter(([, value]) => value.trim())), timezone: zone() };
 }
