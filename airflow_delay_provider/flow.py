@@ -1,12 +1,13 @@
 """The arguments of flow control, and their checks. DAG files load this, so it imports little."""
 
+import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from airflow_delay_provider.errors import InvalidArgument, InvalidDelayAmount
+from airflow_delay_provider.errors import InvalidArgument, InvalidData, InvalidDelayAmount
 from airflow_delay_provider.timing.durations import parse_duration
 from airflow_delay_provider.timing.text import printed, quote, tidy
 from airflow_delay_provider.values import parse_name
@@ -151,3 +152,10 @@ def read(given: Mapping[str, Any], default: str, is_known: Callable[[object], bo
         )
         take("per", "the throttle's per", parts["per"], read_length)
     return Flow(default)._replace(**found)
+
+
+def check_data(data: str, flow: Flow, has_on_signal: bool) -> None:
+    """Raise if the delay's output would overwrite a field of its data, which is given as JSON."""
+    added = {"signal": has_on_signal, "signals": flow.signals > 1, "collected": flow.collect}
+    for name in (name for name, is_added in added.items() if is_added and name in json.loads(data)):
+        raise InvalidData(f"data has a field {name!r}, which the delay's output would overwrite. Rename it.")

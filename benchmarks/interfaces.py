@@ -27,18 +27,19 @@ Cases = dict[str, Callable[[], object]]
 
 def _armings() -> Cases:
     from airflow_delay_provider import Window
+    from airflow_delay_provider.flow import Flow
     from airflow_delay_provider.runtime.connection import open_ledger
     from airflow_delay_provider.service import arming
     from airflow_delay_provider.timing.deadline import TimeRules
 
-    def arm(rules: TimeRules, debounce: bool = False, **terms: Any) -> None:
+    def arm(rules: TimeRules, **terms: Any) -> None:
         asked = arming.Terms(rules, UTC, None, 0, None)._replace(**terms)
-        arming.arm(open_ledger(), new_run("wait"), lambda: asked, is_retry=False, debounce=debounce)
+        arming.arm(open_ledger(), new_run("wait"), lambda: asked, is_retry=False)
 
     hour, office = TimeRules(duration="1h"), Window(hours="9-17", days="mon-fri", holidays="DE")
     return {
         "Operator, arm": partial(arm, hour),
-        "Operator, arm with debounce": partial(arm, hour, debounce=True, key="busy"),
+        "Operator, arm with debounce": partial(arm, hour, flow=Flow("replace"), key="busy"),
         "Operator, arm with 900 kB of data": partial(arm, hour, data={"ids": list(range(140_000))}),
         "Operator, arm 400 business days": partial(
             arm, TimeRules(delay_amount=400, delay_unit="days", window=office, business_time=True)

@@ -5,7 +5,7 @@ Nothing imports this at run time. A test holds it to the constructors' signature
 
 from collections.abc import Mapping, Sequence
 from datetime import datetime, time, timedelta
-from typing import Any, Literal, Required, TypedDict
+from typing import Any, Required, TypedDict
 
 from airflow.sdk import DAG, TaskGroup, XComArg
 
@@ -91,7 +91,7 @@ class DelayArguments(TaskArguments, total=False):
     client_id: int | str | XComArg | None
     key: str | int | XComArg | None
     debounce: Debounce | bool | XComArg | None
-    if_waiting: Literal["add", "replace", "keep"] | XComArg | None
+    if_waiting: str | XComArg | None
     throttle: Throttle | XComArg | None
     expires_after: timedelta | str | XComArg | None
     lookback: timedelta | str | XComArg | None

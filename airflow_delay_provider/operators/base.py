@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from datetime import time, timedelta
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from airflow.sdk import Context, XComArg
 
@@ -65,7 +65,7 @@ def check_literals(arguments: Mapping[str, Any]) -> None:
     wanted = read_flow(arguments, is_literal)
     check(time_rules(arguments), is_literal)
     if is_literal(data := arguments.get("data")):
-        encode_data(data)
+        flow.check_data(encode_data(data), wanted, arguments.get("on_signal") is not None)
     if is_literal(arguments.get("key")):
         read_key(arguments, wanted)
     if (client_id := arguments.get("client_id")) is not None and is_literal(client_id):
@@ -74,7 +74,7 @@ def check_literals(arguments: Mapping[str, Any]) -> None:
 
 def _with_stand_ins(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Add a template for each needed argument that ``expand()`` may still bring."""
-    needed = ["key", *(["on_signal"] if arguments.get("signals") else [])]
+    needed = ["key"]
     if all(arguments.get(name) is None for name in ("duration", "until")):
         needed += ["delay_amount", "delay_unit"]
     if arguments.get("business_time"):
@@ -147,7 +147,7 @@ class BaseDelayOperator(LenientRendering):
         client_id: int | str | XComArg | None = None,
         key: str | int | XComArg | None = None,
         debounce: Debounce | bool | XComArg | None = None,
-        if_waiting: Literal["add", "replace", "keep"] | XComArg | None = None,
+        if_waiting: str | XComArg | None = None,
         throttle: Throttle | XComArg | None = None,
         expires_after: timedelta | str | XComArg | None = None,
         lookback: timedelta | str | XComArg | None = None,

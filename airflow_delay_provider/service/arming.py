@@ -1,6 +1,5 @@
 """From an operator's rendered arguments to its row."""
 
-import json
 import logging
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,8 +7,7 @@ from datetime import datetime, tzinfo
 from typing import Any, NamedTuple
 
 from airflow_delay_provider import settings
-from airflow_delay_provider.errors import InvalidData
-from airflow_delay_provider.flow import Flow
+from airflow_delay_provider.flow import Flow, check_data
 from airflow_delay_provider.ledger import arming, notices, queries
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request
@@ -46,9 +44,7 @@ class Armed(NamedTuple):
 
 def options_of(flow: Flow, data: str, **more: Any) -> Options:
     """Return a row's options, unless they would overwrite a field of its data."""
-    added = {"signal": more.get("on_signal"), "signals": flow.signals > 1, "collected": flow.collect}
-    for name in (name for name, is_added in added.items() if is_added and name in json.loads(data)):
-        raise InvalidData(f"data has a field {name!r}, which the delay's output would overwrite. Rename it.")
+    check_data(data, flow, more.get("on_signal") is not None)
     rate = Rate(limit=flow.limit, per=flow.per) if flow.throttle else None
     return Options(
         signals=flow.signals, expires_after=flow.expires_after, lookback=flow.lookback, rate=rate, **more

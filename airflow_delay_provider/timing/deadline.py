@@ -52,6 +52,8 @@ class TimeRules:
     time_of_day: object = None
     throttle: object = None
     """Only whether there is one matters here: the wait may then be left out."""
+    expires_after: object = None
+    """Likewise: an ``until`` that has passed then stays the deadline, so that its lateness counts."""
 
 
 @dataclass(frozen=True)
@@ -130,8 +132,8 @@ def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadlin
                     f"until is {at.isoformat()}, which has passed. Give a later time, or if_past='continue'."
                 )
             notes.append(f"{at.isoformat()} has already passed")
-            at = now
-        amount, unit = as_amount(timedelta(seconds=math.ceil((at - now).total_seconds())))
+            at = now if rules.expires_after is None else at
+        amount, unit = as_amount(timedelta(seconds=max(0, math.ceil((at - now).total_seconds()))))
 
     if schedule:
         due, at = at, _first_open(at, schedule, daily)

@@ -10,6 +10,7 @@ from airflow_delay_provider.ledger import delayed_runs, following, purging, quer
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.runtime import supervisor
+from airflow_delay_provider.timing.deadline import TimeRules
 from tests.support import (
     DAY,
     HOUR,
@@ -141,6 +142,13 @@ def test_a_delay_expires_in_a_hold_or_an_outage_and_an_extension_moves_its_expir
         == "It expired: its work had not started 10 minutes after the deadline."
     )
     assert fire(ledger, extended, extended.scheduled_at + 9 * MINUTE).status == "executed"
+
+
+@pytest.mark.parametrize(("minutes_ago", "status"), [(9, "executed"), (11, "cancelled")])
+def test_a_time_that_had_passed_at_arming_counts_toward_the_expiry(ledger, minutes_ago, status):
+    rules = TimeRules(until=utcnow() - minutes_ago * MINUTE, if_past="continue", expires_after="10m")
+    row = arm_as_task(ledger, attempt(), rules=rules, flow=flow.read(vars(rules), "add"))
+    assert fire(ledger, row).status == status
 
 
 def test_a_late_delay_expires_rather_than_wait_for_a_window_that_opens_too_late(ledger):

@@ -71,6 +71,24 @@ def test_a_named_delay_gets_a_signal(dags, signal, taken):
     assert delays[0].output["signal"] == signal.get("wait")
 
 
+def test_flow_control_passes_without_a_wait(dags):
+    with skip_delays(signal={"wait": [{"by": "ana"}, {"by": "bo"}]}):
+        assert states(dags["example_vote"].test())["approve"] == "success"
+    with skip_delays() as delays:
+        for dag_id in ("example_newsletter", "example_invoice_mail"):
+            assert dags[dag_id].test(run_conf={"limit": 1, "per": "1d"}).state == "success"
+        for dag_id in (
+            "example_digest",
+            "example_drip",
+            "example_drip",
+            "example_dunning",
+            "example_meeting",
+        ):
+            assert set(states(dags[dag_id].test()).values()) == {"success"}
+    assert delays[2].output["collected"] == [{"comment": "Looks good"}]
+    assert {delay.status for delay in delays} == {"executed"}
+
+
 def test_the_hook_in_a_task_acts_as_in_production(dags):
     with skip_delays() as delays:
         run = dags["self_steering"].test()

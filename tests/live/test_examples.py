@@ -9,6 +9,7 @@ from datetime import UTC, datetime, timedelta
 from email import message_from_bytes, policy
 from email.utils import format_datetime
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from zoneinfo import ZoneInfo
 
 import pytest
 from aiosmtpd.controller import Controller
@@ -18,8 +19,8 @@ from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from devtools.airflow import Run
 from devtools.processes import free_port, wait_until
-from tests.live.conftest import code_blocks
-from tests.support import ROOT
+from tests.live.conftest import GRACE_SECONDS, code_blocks
+from tests.support import DAY, ROOT
 
 EXAMPLES = sorted((ROOT / "dags").glob("*.py"))
 SHORT = {"delay_amount": 2, "delay_unit": "seconds"}
@@ -97,6 +98,90 @@ def test_the_second_batch_gets_the_first_ones_progress_after_the_delay(airflow):
     assert run.await_end() == "success"
     assert run.xcom("second_batch") == {"processed": [1, 2, 3, 4, 5, 6]}
     assert datetime.fromisoformat(run.tasks()["second_batch"]["start_date"]) >= airflow.row(run).scheduled_at
+
+
+def test_a_throttle_spans_two_dags_and_a_pause_takes_one_launch_however_long_it_queues(airflow):
+    rate = {"limit": 2, "per": "9s"}
+    runs = [
+        airflow.trigger(dag_id, rate)
+        for dag_id in ("example_invoice_mail", "example_newsletter") * 2 + ("example_newsletter",)
+    ]
+    assert airflow.trigger("example_newsletter", {**rate, "tenant": 6}).await_end() == "success"
+    assert [run.await_end() for run in runs] == ["success"] * 5
+    rows = sorted(map(airflow.row, runs), key=lambda row: row.scheduled_at)
+    ends = [row.executed_at for row in rows]
+    assert ends == sorted(ends)
+    assert all(
+        later - earlier >= timedelta(seconds=9) for earlier, later in zip(ends, ends[2:], strict=False)
+    )
+    assert rows[-1].lateness > timedelta(seconds=GRACE_SECONDS + 3)
+    launches = "SELECT count(*) FROM log WHERE event = 'running' AND task_id = 'turn' AND run_id = :run"
+    assert [airflow.sql(launches, run=run.run_id)[0][0] for run in runs] == [1] * 5
+
+
+def test_a_burst_is_capped_and_its_comments_arrive_in_one_mail(airflow):
+    capped = {"quiet": "1h", "at_most": "15s"}
+    edits = [airflow.trigger("example_reindex", capped) for _ in range(2)]
+    comments = [airflow.trigger("example_digest", {**capped, "comment": text}) for text in ("a", "b", "c")]
+    assert [run.await_end() for run in edits + comments] == ["success"] * 5
+    assert [run.states()["reindex"] for run in edits] == ["skipped", "success"]
+    began = min(airflow.row(run).created_at for run in edits)
+    assert airflow.row(edits[1]).scheduled_at == began + timedelta(seconds=15)
+    assert [run.xcom("mail") for run in comments] == [None, None, ["a", "b", "c"]]
+
+
+def test_a_reminder_expires_in_a_hold_and_a_paid_invoice_is_never_charged(airflow):
+    hold = airflow.steer("/holds", key_prefix="meeting/", duration="1h")
+    airflow.steer("/delays/cancel", key="invoice/9", reason="Paid")
+    soon = (utcnow() + timedelta(seconds=5)).isoformat()
+    meeting = airflow.trigger("example_meeting", {"remind_at": soon, "useless_after": "1s"})
+    paid, unpaid = (airflow.trigger("example_dunning", {"invoice": n, "pause": "0.1s"}) for n in (9, 10))
+    assert [run.await_end() for run in (meeting, paid, unpaid)] == ["success"] * 3
+    airflow.steer(f"/holds/{hold['id']}/release")
+    assert (meeting.states()["remind"], airflow.row(meeting).error_message[:10]) == ("skipped", "It expired")
+    assert [set(run.states().values()) for run in (paid, unpaid)] == [{"skipped"}, {"success"}]
+
+
+def test_two_approvers_count_once_each_and_an_asset_ends_a_wait(airflow):
+    agreed, undecided = airflow.trigger("example_vote"), airflow.trigger("example_vote", {"request": 18})
+    waiting = airflow.trigger("example_await_asset")
+    for run in (agreed, undecided, waiting):
+        run.await_task("wait", "deferred")
+    for number, name in [(17, "ana"), (17, "ana"), (18, "ana"), (18, "ana"), (17, "bo")]:
+        airflow.steer(
+            "/delays/signal", key=f"vote/{number}", data={"by": name}, request_id=f"vote/{number}/{name}"
+        )
+    airflow.act("resume", undecided)
+    (asset,) = airflow.call("GET", "/assets", name_pattern="example_export")["assets"]
+    airflow.call("POST", "/assets/events", {"asset_id": asset["id"], "extra": {"rows": 3}})
+    assert [run.await_end() for run in (agreed, undecided, waiting)] == ["success"] * 3
+    assert (agreed.xcom("approve"), undecided.xcom("escalate")) == (
+        [{"by": "ana"}, {"by": "bo"}],
+        [{"by": "ana"}],
+    )
+    assert (waiting.xcom("load")["rows"], waiting.states()["alert"]) == (3, "skipped")
+
+
+def test_a_drip_goes_at_nine_and_once_and_another_wait_ends_at_two(airflow):
+    first, night = (
+        airflow.trigger("example_drip", {"zone": "Asia/Tokyo"}, "event_1"),
+        airflow.trigger("example_at_night"),
+    )
+    first.await_task("wait1", "deferred")
+    row, tokyo = airflow.row(first), ZoneInfo("Asia/Tokyo")
+    day = row.created_at.astimezone(tokyo).date() + timedelta(days=2)
+    assert row.scheduled_at == datetime(day.year, day.month, day.day, 9, tzinfo=tokyo)
+    with pytest.raises(RuntimeError, match="409"):
+        airflow.trigger("example_drip", run_id="event_1")
+    airflow.act("resume", first)
+    second = airflow.trigger("example_drip", run_id="event_2")
+    first.await_task("wait2", "deferred")
+    assert (second.await_end(), set(second.states().values())) == ("success", {"skipped"})
+    first.mark("wait2", "failed")
+    first.await_end()
+    airflow.trigger("example_drip").await_task("wait1", "deferred")
+    row = airflow.row(night)
+    assert (f"{row.scheduled_at:%H:%M:%S}", row.scheduled_at - row.created_at <= DAY) == ("02:00:00", True)
 
 
 def test_only_a_failed_call_is_tried_again(airflow, web):

@@ -13,7 +13,7 @@ import pytest
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG, Asset, CronTriggerTimetable, MultipleCronTriggerTimetable, TaskGroup, task
 
-from airflow_delay_provider import DelayedRunOperator, DelayError, DelayOperator, Window
+from airflow_delay_provider import Debounce, DelayedRunOperator, DelayError, DelayOperator, Throttle, Window
 from airflow_delay_provider.operators.skipping import choice
 from airflow_delay_provider.runtime.context import zone_of
 
@@ -43,6 +43,31 @@ def test_a_literal_mistake_is_raised_by_both_constructors(arguments, code):
 def test_a_literal_mistake_is_raised_by_partial(arguments, code):
     with DAG("dag"), pytest.raises(DelayError, match=f"^{code}: "):
         DelayOperator.partial(task_id="wait", **arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fix"),
+    [
+        ({"throttle": "mail"}, r"Pass Throttle\("),
+        ({"throttle": Throttle("mail/{{ params.tenant }}", limit=0, per="1m")}, "from 1 to 100,000"),
+        ({"throttle": Throttle("mail", limit=5, per="often")}, "per"),
+        ({"key": "k", "debounce": Debounce(max_wait="-1m")}, "max_wait"),
+        ({"key": "k", "debounce": Debounce(collect="all")}, "True or False"),
+        ({"key": "k", "debounce": True, "if_waiting": "keep"}, "Give one"),
+        ({"key": "k", "debounce": Debounce(collect=True), "data": {"collected": 1}}, "Rename it"),
+        ({"if_waiting": "keep"}, "Give a key"),
+        ({"key": "k", "if_waiting": "skip"}, "Use 'replace', 'keep' or 'add'"),
+        ({"key": "k", "signals": 2}, "needs on_signal"),
+        ({"key": "k", "on_signal": "next", "signals": 101}, "from 1 to 100"),
+        ({"expires_after": "0s"}, "greater than zero"),
+        ({"lookback": "a while"}, "lookback"),
+        ({"time_of_day": "25:00"}, "25:00"),
+    ],
+)
+def test_a_mistake_in_flow_control_is_an_import_error(arguments, fix):
+    for make in (DelayOperator, DelayOperator.partial):
+        with DAG("dag"), pytest.raises(DelayError, match=fix):
+            make(task_id="wait", duration="1h", **{"key": None} | arguments)
 
 
 def test_debounce_needs_a_key():
