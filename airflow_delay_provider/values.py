@@ -24,12 +24,14 @@ MAX_DATA_BYTES = 1024 * 1024
 MAX_DATA_DEPTH = 64
 MAX_KEY_LENGTH = 255
 MAX_REASON_LENGTH = 1000
-_JSON_TYPES = frozenset({dict, list, str, int, float, bool, type(None)})
+_SCALARS = {str, int, float, bool, type(None)}
+_JSON_TYPES = {*_SCALARS, list, dict}
 _CLIENT_IDS = range(-(2**63), 2**63)
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _ESCAPED_NUL = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
 # Airflow reads a mapping with one of these keys as an object to rebuild, so it would not come back equal.
 _RESERVED_KEY = re.compile(r'[{,]"(__classname__|__id__|__type|__var)":')
+_DAG_ID = re.compile(r"[\w.-]{1,250}")
 _NONE_PART = re.compile(r"(?<![^\W_])None(?![^\W_])")
 _TOO_DEEP = f"data is nested over the limit of {MAX_DATA_DEPTH} levels, or holds itself. Flatten it."
 
@@ -137,7 +139,8 @@ def encode_data(data: Any) -> str:
             data = _convert(data)
         if not isinstance(data, dict):
             data = {} if data is None else {"value": data}
-        text = _encode(data if _is_plain(data) else _plain(data))
+        is_small = len(data) < 20 and _SCALARS.issuperset(map(type, data.values()))
+        text = _encode(_plain(data) if is_small or not _is_plain(data) else data)
         size = len(text.encode())
     except UnicodeEncodeError:
         raise InvalidData("data holds half of a surrogate pair. Pass valid Unicode text.") from None
@@ -235,8 +238,10 @@ def parse_reason(value: object) -> str | None:
 
 
 def parse_dag_id(value: object) -> str:
+    if type(value) is str and _DAG_ID.fullmatch(value):
+        return value
     dag_id = _text("The DAG id", value, 250)
-    if not dag_id or not re.fullmatch(r"[\w.-]+", dag_id):
+    if not dag_id or not _DAG_ID.fullmatch(dag_id):
         raise InvalidArgument(
             f"{quote(value)} is no DAG id. Use letters, digits, dashes, dots and underscores."
         )

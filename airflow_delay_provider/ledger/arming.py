@@ -18,10 +18,9 @@ from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request, Status
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays, history
-from airflow_delay_provider.ledger.series import Admission, Outcome, Rule
+from airflow_delay_provider.ledger.series import ALONE, Admission, Outcome, Rule
 from airflow_delay_provider.ledger.tries import Try, classify
 
-_ALONE = Admission(Outcome.ARMED)
 _SIGNALS = ("signals_received", "signalled_at")
 # Runs whose delays fired before these many others are taken to have ended.
 _RECENT_FIRINGS = 20
@@ -88,7 +87,7 @@ def _admit(
     draft = Delay(id=0, **without_data(attempt.columns() | request.columns()))
     # A delay that a remembered cancel is about to end takes nothing from the others.
     if any(notice.action == "cancel" for notice in notices.pending(tx, [draft]).get(draft, ())):
-        return _ALONE
+        return ALONE
     of_task = Filter(key=request.key, task_id=attempt.task_id, client_id=request.client_id)
     query = SELECT_DELAYS.where(*of_task.conditions(), delays.c.status == "waiting").order_by(delays.c.id + 0)
     rivals = tx.lock_found(query.where(of_task.column("dag_id") == attempt.dag_id))
@@ -120,7 +119,7 @@ def arm(
     own = lock_own(tx, attempt) if attempt.try_number > 1 or tx.is_repeat else None
     if own and _is_kept(*own):
         return _take_over(tx, attempt, *own)
-    now, admission = request.created_at, _ALONE
+    now, admission = request.created_at, ALONE
     if own and own[0].digest and (burst := own[0].options.burst):
         # A cleared task waits again with its digest. If that had ended, later delays have begun another.
         burst = burst.model_copy(update={"is_closed": burst.is_closed or not own[0].is_waiting})

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
 from hashlib import sha256
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
@@ -83,10 +84,10 @@ def lock_series(
         _IS_IN_A_SERIES,
     )
     rows, data = defaultdict(list), {}
-    for *fields, text in sorted(map(tuple, tx.read(query.with_for_update()))):
-        row = Delay._make(fields)
+    for found in sorted(tx.read(query.with_for_update()), key=itemgetter(0)):
+        row = Delay._make(found[:-1])
         rows[identity(row)].append(row)
-        data[row.id] = text
+        data[row.id] = found[-1]
     return rows, data
 
 
@@ -114,11 +115,11 @@ def leave_receipts(tx: Transaction, rows: Sequence[Delay]) -> None:
 
 def _purged(tx: Transaction, by: Booker, entries: Sequence[Entry]) -> set[Request]:
     """Return the requests for a time that a purged row has answered for."""
-    names = {request: series.name(by.dag_id, by.task_id, request) for request, _ in entries}
-    spans = {each: _purged_spans(by, each) for each in names if each.scheduled_at <= each.created_at}
-    known, found = receipts.read(tx, {*names.values(), *(n for both in spans.values() for n in both)}), set()
-    for request, rule in entries if known else ():
-        part, times = receipts.part_for(request.scheduled_at), known.get(names[request], {})
+    names = [series.name(by.dag_id, by.task_id, request) for request, _ in entries]
+    spans = {each: _purged_spans(by, each) for each, _ in entries if each.scheduled_at <= each.created_at}
+    known, found = receipts.read(tx, {*names, *(n for both in spans.values() for n in both)}), set()
+    for own, (request, rule) in zip(names, entries, strict=True) if known else ():
+        part, times = receipts.part_for(request.scheduled_at), known.get(own, {})
         is_in_a_span = any(part <= max(known[name]) for name in spans.get(request, ()) if name in known)
         if part in times or (rule.syncs and ~part in times) or is_in_a_span:
             found.add(request)
@@ -164,9 +165,7 @@ def _replacing(by: Booker, row: Delay, request: Request) -> dict[str, Any]:
     }
 
 
-def _refresh(
-    tx: Transaction, by: Booker, same: Sequence[tuple[Delay, Request]], data: dict[int, str]
-) -> list[Delay]:
+def _refresh(tx: Transaction, same: Sequence[tuple[Delay, Request]], data: dict[int, str]) -> list[Delay]:
     """A row that still waits takes the data, the throttle and the expiry of a request for the same time."""
     changes = []
     for row, request in same:
@@ -194,29 +193,34 @@ def _refresh(
     return tx.update_each(changes)
 
 
+def _admit(
+    tx: Transaction, by: Booker, entries: Sequence[Entry], rows: dict[Any, list[Delay]]
+) -> list[Admission]:
+    decided = [(entry, series.admit(entry[0], rows[identity(entry[0])], entry[1])) for entry in entries]
+    new = [entry for entry, each in decided if each.outcome is not Outcome.SAME and not entry[1].collect]
+    purged = _purged(tx, by, new)
+    return [Admission(Outcome.SAME) if purged and entry[0] in purged else each for entry, each in decided]
+
+
+def _decline(tx: Transaction, kept: Sequence[tuple[Delay, Request]]) -> None:
+    times = {row: (*row.options.declined, request.stated_at)[-_MOST_DECLINED:] for row, request in kept}
+    tx.update_each([(row, {"options": row.options.but(declined=each)}) for row, each in times.items()])
+
+
 @transactional
 def book(tx: Transaction, by: Booker, entries: Sequence[Entry]) -> list[Result]:
     """Carry out a batch of requests, of which no two are of one series. Return their results in order."""
     take_turn(tx, by)
-    (rows, data), now = lock_series(tx, by, [request for request, _ in entries]), entries[0][0].created_at
-    admissions = [series.admit(request, rows[identity(request)], rule) for request, rule in entries]
-    is_new = [
-        each.outcome is not Outcome.SAME and not rule.collect
-        for each, (_, rule) in zip(admissions, entries, strict=True)
-    ]
-    if purged := _purged(tx, by, [entry for entry, new in zip(entries, is_new, strict=True) if new]):
-        for position, (request, _) in enumerate(entries):
-            if request in purged:
-                admissions[position] = Admission(Outcome.SAME)
-    requests = bursts.apply(
-        tx, [(entry[0], each) for entry, each in zip(entries, admissions, strict=True)], now
-    )
+    requests, now = [request for request, _ in entries], entries[0][0].created_at
+    rows, data = lock_series(tx, by, requests)
+    admissions = _admit(tx, by, entries, rows)
+    requests = bursts.apply(tx, zip(requests, admissions, strict=True), now)
     surplus = [row for admission in admissions for row in admission.surplus]
     steering.supersede(tx, surplus, now, by.actor, "A newer request has the same key.")
 
     groups: dict[Outcome, list[tuple[Any, Request]]] = defaultdict(list)
     for request, admission in zip(requests, admissions, strict=True):
-        if not purged or request not in purged:
+        if admission.row or admission.outcome is Outcome.ARMED:
             groups[admission.outcome].append((admission.row, request))
     armed = _insert(tx, by, [request for _, request in groups[Outcome.ARMED]])
     replaced = tx.update_each(
@@ -225,35 +229,26 @@ def book(tx: Transaction, by: Booker, entries: Sequence[Entry]) -> list[Result]:
     tx.record("armed", armed, by.actor, now)
     tx.record("replaced", replaced, by.actor, now, before=[row for row, _ in groups[Outcome.REPLACED]])
     tx.outcomes.append(("armed", armed + replaced))
-    refreshed = _refresh(tx, by, groups[Outcome.SAME], data)
-    throttles.declare(tx, armed + replaced + refreshed)
-    tx.update_each(
-        [
-            (
-                row,
-                {
-                    "options": row.options.but(
-                        declined=(*row.options.declined, new.stated_at)[-_MOST_DECLINED:]
-                    )
-                },
-            )
-            for row, new in groups[Outcome.KEPT]
-        ]
-    )
+    changed = replaced + _refresh(tx, groups[Outcome.SAME], data)
+    throttles.declare(tx, armed + changed)
+    _decline(tx, groups[Outcome.KEPT])
     # Each instance of a mapped task answers for the keys that it named last.
     index, left = by.columns["map_index"], groups[Outcome.SAME] + groups[Outcome.KEPT]
     tx.update([row for row, _ in left if row.map_index != index], map_index=index)
-    written = {identity(row): row for row in armed + replaced + refreshed}
+
+    new, current = iter(armed), {row.id: row for row in changed}
     return [
-        Result(each.outcome, written.get(identity(request), each.row))
-        for request, each in zip(requests, admissions, strict=True)
+        Result(outcome, next(new) if outcome is Outcome.ARMED else row and current.get(row.id, row))
+        for outcome, row, *_ in admissions
     ]
 
 
 def cancel_missing(ledger: Ledger, attempt: Attempt, is_named: Callable[[int], bool], now: datetime) -> int:
     """Cancel the calling task's waiting rows whose ids its call has not named. Return how many."""
     own = delays.c.dag_id == attempt.dag_id, delays.c.task_id == attempt.task_id
-    waiting = Selection.where(ledger, *own, IS_WAITING, _IS_IN_A_SERIES)
+    waiting = Selection.in_order_of_ids(
+        ledger, sa.select(delays.c.id).where(*own, IS_WAITING, _IS_IN_A_SERIES)
+    )
     missing = Selection(ledger, (each for each in waiting.ids if not is_named(each)))
     return sum(_cancel_missing(ledger, attempt, ids, now) for ids in missing.id_batches())
 

@@ -6,6 +6,7 @@ SQLAlchemy's own forms cost more for each value than the database spends on it.
 import json
 from collections.abc import Collection, Mapping, Sequence
 from itertools import repeat
+from operator import is_not, itemgetter
 from typing import Any
 
 import sqlalchemy as sa
@@ -44,7 +45,10 @@ def among(
 
 
 def _differing(rows: Rows) -> list[str]:
-    return [name for name, first in rows[0].items() if any(row[name] is not first for row in rows)]
+    def differs(name: str) -> bool:
+        return any(map(is_not, map(itemgetter(name), rows), repeat(rows[0][name])))
+
+    return list(filter(differs, rows[0]))
 
 
 def _as_text(value: Any) -> str:
@@ -53,7 +57,8 @@ def _as_text(value: Any) -> str:
 
 def _as_table(table: sa.Table, rows: Rows, names: Sequence[str]) -> Any:
     """Send rows to Postgres as one JSON text."""
-    records = [{table.c[name].name: row[name] for name in names} for row in rows]
+    stored = [table.c[name].name for name in names]
+    records = [dict(zip(stored, map(row.__getitem__, names), strict=True)) for row in rows]
     text = sa.cast(json.dumps(records, default=_as_text), sa.Text)
     columns = (sa.column(table.c[name].name, table.c[name].type) for name in names)
     found = sa.func.json_to_recordset(sa.cast(text, sa.JSON)).table_valued(*columns)

@@ -1,6 +1,6 @@
 """Writing what ``series.admit`` has decided about caps and digests."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from datetime import datetime
 
 from airflow_delay_provider.ledger import items, steering
@@ -10,7 +10,7 @@ from airflow_delay_provider.ledger.options import Burst
 from airflow_delay_provider.ledger.series import Admission, Outcome
 
 
-def apply(tx: Transaction, decided: Sequence[tuple[Request, Admission]], sent_at: datetime) -> list[Request]:
+def apply(tx: Transaction, decided: Iterable[tuple[Request, Admission]], sent_at: datetime) -> list[Request]:
     """Hand each burst to the delay that goes on. Return the requests as they are then to be written."""
     requests, new_items = [], []
     bursts: dict[Delay, Burst | None] = {}

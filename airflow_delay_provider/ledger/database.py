@@ -262,8 +262,7 @@ class Transaction:
             self.connection.execute(
                 delays.update().where(among(delays.c.id, [row.id for row in batch])).values(values)
             )
-        fields = without_data(values)
-        return [row._replace(**fields) for row in rows]
+        return [_changed(row, values) for row in rows]
 
     def execute(self, statement: sa.Executable) -> int:
         """Return how many rows the statement has matched."""
@@ -272,7 +271,7 @@ class Transaction:
     def update_each(self, changes: Sequence[tuple[Delay, Mapping[str, Any]]]) -> list[Delay]:
         """Give locked rows values of their own, for the same columns, and return them as changed."""
         bulk.update(self.connection, delays, [{**values, "id": row.id} for row, values in changes])
-        return [row._replace(**without_data(values)) for row, values in changes]
+        return [_changed(row, values) for row, values in changes]
 
     def close(self, rows: Sequence[Delay], status: Status, now: datetime, **values: Any) -> list[Delay]:
         """End locked rows."""
@@ -308,6 +307,10 @@ class Transaction:
 
 
 Source = Ledger | Transaction
+
+
+def _changed(row: Delay, values: Mapping[str, Any]) -> Delay:
+    return Delay._make(map(values.get, Delay._fields, row))
 
 
 def without_data(columns: Mapping[str, Any]) -> dict[str, Any]:

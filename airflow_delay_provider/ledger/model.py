@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
 from hashlib import sha256
+from secrets import token_hex
 from typing import Any, NamedTuple
-from uuid import uuid4
 
 from airflow_delay_provider.ledger.options import LateCancel, Options, Owner
 
@@ -103,7 +103,7 @@ class Request(NamedTuple):
         return self._asdict() | {
             "kind": "run" if self.target_dag_id else "pause",
             "status": "waiting",
-            "token": uuid4().hex if self.target_dag_id else None,
+            "token": token_hex(16) if self.target_dag_id else None,
             "review_at": expires_after and self.scheduled_at + expires_after,
         }
 
@@ -147,7 +147,7 @@ class Delay(NamedTuple):
 
     @property
     def is_waiting(self) -> bool:
-        return self.status == Status.WAITING
+        return self.status == "waiting"
 
     @property
     def is_pause(self) -> bool:
@@ -161,6 +161,12 @@ class Delay(NamedTuple):
     @property
     def ti_id(self) -> str:
         return self.owner.ti_id if self.owner else ""
+
+    @property
+    def delay_amount(self) -> float:
+        if self.options.delay_amount is not None:
+            return self.options.delay_amount
+        return max(0, round(((self.stated_at or self.scheduled_at) - self.created_at).total_seconds(), 3))
 
     @property
     def on_signal(self) -> str | None:
@@ -210,7 +216,7 @@ class Delay(NamedTuple):
         )
 
     def _info(self) -> dict[str, Any]:
-        amount = self.options.delay_amount
+        amount = self.delay_amount
         return {
             "scheduledAt": iso(self.scheduled_at),
             "delayAmount": int(amount) if amount == int(amount) else amount,

@@ -65,16 +65,17 @@ def uses_of(notice_id: int) -> str:
 
 def pending(source: Source, rows: Sequence[Delay]) -> dict[Delay, list[Notice]]:
     """Return, oldest first, the notices that each row may have missed because it was armed after them."""
-    since = {row: row.triggered_at - row.options.lookback for row in rows if row.is_waiting}
-    if not since:
+    if not (waiting := [row for row in rows if row.is_waiting]):
         return {}
+    since = [row.triggered_at - row.options.lookback for row in waiting]
     query = _SELECT.where(
-        among(notices.c.key, {"", *(row.key for row in rows if row.key)}),
-        notices.c.created_at >= min(since.values()),
-        notices.c.client_id.is_(None) | among(notices.c.client_id, {row.client_id for row in rows}),
+        among(notices.c.key, {"", *(row.key for row in waiting if row.key)}),
+        notices.c.created_at >= min(since),
+        notices.c.client_id.is_(None) | among(notices.c.client_id, {row.client_id for row in waiting}),
     )
-    sent, found = Index(map(Notice._make, source.read(query))), defaultdict(list)
-    for row, earliest in since.items():
+    stored, found = source.read(query), defaultdict(list)
+    sent = Index(map(Notice._make, stored))
+    for row, earliest in zip(waiting, since, strict=True) if stored else ():
         for notice in sorted(sent.reaching(row), key=lambda notice: notice.id):
             # A run may drop older delays before it arms its own. It may well answer itself.
             is_own_cancel = notice.action == "cancel" and notice.workflow_id == row.workflow_id

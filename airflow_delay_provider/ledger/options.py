@@ -49,12 +49,13 @@ class Burst(Stored):
 class Options(Stored):
     """What no query needs.
 
+    :param delay_amount: Empty if the wait is the seconds from the arming to the stated time.
     :param time_window: What ``timing.deadline.reopening`` reads.
     :param declined: The latest times that ``if_waiting="keep"`` passed over for this delay.
     :param asked_by: With ``asked_at``, who scheduled a delay that has no owner, and when by Airflow's clock.
     """
 
-    delay_amount: float = 0
+    delay_amount: float | None = None
     delay_unit: str = "seconds"
     time_window: str | None = None
     on_signal: str | None = None

@@ -31,6 +31,12 @@ class Instant(sa.TypeDecorator[datetime]):
         # A plain datetime: MySQL's driver would write a subclass, such as pendulum's, as its str().
         return datetime.combine(value.date(), value.time(), UTC if dialect.name == "postgresql" else None)
 
+    def bind_processor(self, dialect: sa.Dialect) -> Callable[[Any], Any] | None:
+        # The same text as SQLAlchemy's own, several times as fast.
+        if dialect.name == "sqlite":
+            return lambda value: value and datetime.isoformat(value.astimezone(UTC), " ", "microseconds")[:26]
+        return super().bind_processor(dialect)
+
     def result_processor(self, dialect: sa.Dialect, coltype: object) -> Callable[[Any], datetime | None]:
         # Not process_result_value, which takes several calls for each of a row's many times.
         if dialect.name == "sqlite":

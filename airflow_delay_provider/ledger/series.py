@@ -37,6 +37,9 @@ class Outcome(StrEnum):
     KEPT = "kept"
 
 
+CHANGING = (Outcome.ARMED, Outcome.REPLACED)
+
+
 class Admission(NamedTuple):
     """What a new delay does.
 
@@ -55,6 +58,9 @@ class Admission(NamedTuple):
     deadline: datetime | None = None
 
 
+ALONE = Admission(Outcome.ARMED)
+
+
 def name(dag_id: str, task_id: str, entry: Request | Delay) -> str:
     """Return the digest of a series. Its caller is a task, or else the target DAG with no task."""
     return receipts.digest("series", dag_id, task_id, entry.target_dag_id, entry.client_id, entry.key)
@@ -68,7 +74,9 @@ def stated_times(row: Delay) -> tuple[datetime | None, ...]:
 
 def _repeated(at: datetime, earlier: Sequence[Delay], rule: Rule) -> Delay | None:
     """Return the row that already answers for a stated time."""
-    same = [row for row in earlier if at in stated_times(row)]
+    same = [row for row in earlier if at == row.stated_at or at in stated_times(row)]
+    if not same or (len(same) == 1 and same[0].stated_at == at and same[0].is_waiting):
+        return same[0] if same else None
     if fired := [row for row in same if row.status == Status.EXECUTED or row.lease_until]:
         return fired[-1]
     if waiting := [
@@ -97,6 +105,8 @@ def _grown(burst: Burst | None, new: Request, rule: Rule) -> Burst | None:
 
 def admit(new: Request, earlier: Sequence[Delay], rule: Rule, by: Attempt | None = None) -> Admission:
     """Say what a request does to its rivals, which are given oldest first. ``by`` is an operator's try."""
+    if not earlier and not (rule.collect or rule.max_wait):
+        return ALONE
     waiting = [row for row in earlier if row.is_waiting and not row.late_cancel]
     # With a digest, each request brings an item of its own, whatever its time.
     if new.stated_at and not rule.collect and (same := _repeated(new.stated_at, earlier, rule)):
@@ -104,10 +114,10 @@ def admit(new: Request, earlier: Sequence[Delay], rule: Rule, by: Attempt | None
         others = [row for row in waiting if row is not same and (replaces or row.stated_at == new.stated_at)]
         return Admission(Outcome.SAME, same, others)
     if rule.if_waiting == "add":
-        return Admission(Outcome.ARMED)
+        return ALONE
     if rule.if_waiting == "keep":
         rivals = earlier if by else waiting
-        return Admission(Outcome.KEPT, rivals[-1]) if rivals else Admission(Outcome.ARMED)
+        return Admission(Outcome.KEPT, rivals[-1]) if rivals else ALONE
 
     # A digest that is full, or whose run is being started, is on its way with its items.
     waiting = [r for r in waiting if not (r.options.burst and (r.options.burst.is_closed or r.lease_until))]

@@ -42,9 +42,7 @@ class Armed(NamedTuple):
     now: datetime
 
 
-def options_of(flow: Flow, data: str, **more: Any) -> Options:
-    """Return a row's options, unless they would overwrite a field of its data."""
-    check_data(data, flow, more.get("on_signal") is not None)
+def options_of(flow: Flow, **more: Any) -> Options:
     rate = Rate(limit=flow.limit, per=flow.per) if flow.throttle else None
     return Options(
         signals=flow.signals, expires_after=flow.expires_after, lookback=flow.lookback, rate=rate, **more
@@ -75,13 +73,14 @@ def _write(
     ledger: Ledger, attempt: Attempt, terms: Terms, now: datetime, follows_a_try: bool
 ) -> tuple[Delay, str | None]:
     deadline, data, flow = _plan(terms, attempt, now, follows_a_try), encode_data(terms.data), terms.flow
+    check_data(data, flow, terms.on_signal is not None)
     timing = {"delay_amount": deadline.amount, "delay_unit": deadline.unit, "time_window": deadline.window}
     request = Request(
         created_at=now,
         scheduled_at=deadline.at,
         continuation_data=data,
         client_id=parse_client_id(settings.client_id() if terms.client_id is None else terms.client_id),
-        options=options_of(flow, data, on_signal=terms.on_signal, **timing),
+        options=options_of(flow, on_signal=terms.on_signal, **timing),
         key=terms.key,
         next_module=terms.next_module,
         target_dag_id=terms.target_dag_id,

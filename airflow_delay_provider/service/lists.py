@@ -19,7 +19,7 @@ from airflow_delay_provider.ledger import booking, receipts
 from airflow_delay_provider.ledger.booking import Booker, Entry, Result
 from airflow_delay_provider.ledger.database import Ledger, Source, Transaction, transactional
 from airflow_delay_provider.ledger.model import Attempt, Request
-from airflow_delay_provider.ledger.series import Outcome, Rule
+from airflow_delay_provider.ledger.series import CHANGING, Outcome, Rule
 from airflow_delay_provider.service.callers import Caller, known_id
 from airflow_delay_provider.service.filtering import read
 
@@ -29,8 +29,13 @@ _SERIES, _ASKED, _WHOLE = 8, 14, 15
 
 def record_of(request: Request, rule: Rule, is_stated: bool) -> bytes:
     options, series = request.options, f"{request.target_dag_id}/{request.client_id}/{request.key}"
-    rest = (*rule, request.throttle, options.rate, options.expires_after, request.continuation_data)
-    asked = f"{is_stated and request.scheduled_at.timestamp()} {rest}"
+    flow = (
+        (rule, request.throttle, options.dump())
+        if options.rate or options.expires_after or rule.max_wait
+        else ""
+    )
+    at = is_stated and receipts.part_for(request.scheduled_at)
+    asked = f"{at} {rule.if_waiting} {flow} {request.continuation_data}"
     return (
         blake2b(series.encode(), digest_size=_SERIES).digest()
         + blake2b(asked.encode(), digest_size=_ASKED - _SERIES).digest()
@@ -171,4 +176,4 @@ class ListCall:
 
 
 def _has_changed(result: Result) -> bool:
-    return result.outcome in (Outcome.ARMED, Outcome.REPLACED)
+    return result.outcome in CHANGING

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import datetime, timedelta, tzinfo
+from functools import lru_cache
 from typing import Any, Literal, NamedTuple, cast
 
 from airflow_delay_provider import commands, flow, settings
@@ -15,7 +16,8 @@ from airflow_delay_provider.ledger import booking, notices, queries, receipts
 from airflow_delay_provider.ledger.booking import Booker, Entry
 from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, Transaction, without_data
 from airflow_delay_provider.ledger.model import Delay, Request, utcnow
-from airflow_delay_provider.ledger.series import Outcome
+from airflow_delay_provider.ledger.options import Options
+from airflow_delay_provider.ledger.series import CHANGING, Outcome, Rule
 from airflow_delay_provider.service import callers, targets
 from airflow_delay_provider.service.arming import options_of, rule_of
 from airflow_delay_provider.service.callers import Caller
@@ -64,7 +66,7 @@ def _deadline(
     """Return the time of a run that is scheduled ``at`` a moment, or by a length or a time of day."""
     if at:
         check_horizon(at, now)
-        if rules.keys() - {"time_of_day"}:
+        if rules and rules.keys() != {"time_of_day"}:
             raise InvalidDelayAmount("give one of at, a duration, or delay_amount with delay_unit.")
     if "time_of_day" in rules:
         # Counted from the stated time even once that has passed, so that it is the same every night.
@@ -77,33 +79,30 @@ def _deadline(
     return at or now
 
 
-def _entry(
-    names: tuple[str, int, str], at: datetime, data: str, flow: Flow, now: datetime, **asked: Any
-) -> Entry:
-    (target, client_id, key), seconds = names, max(0, round((at - now).total_seconds(), 3))
-    options = options_of(flow, data, delay_amount=seconds, **asked)
-    return Request(now, at, data, client_id, options, key, "", target, flow.throttle, at), rule_of(
-        flow, not asked
-    )
+@lru_cache(maxsize=256)
+def _shared(wanted: Flow) -> tuple[Options, Rule]:
+    """The runs of a list mostly have the same options, which are then built and stored once."""
+    return options_of(wanted), rule_of(wanted, syncs=True)
 
 
-def _read(run: DelayedRun, if_waiting: str, client_id: int, now: datetime, zone: tzinfo) -> Entry:
-    if (key := parse_key(run.key)) is None:
+def _read(run: DelayedRun, usual: Flow, client_id: int, now: datetime, zone: tzinfo) -> Entry:
+    target, key, data = parse_dag_id(run.dag_id), parse_key(run.key), encode_data(run.data)
+    if key is None:
         raise InvalidArgument("key is empty. Give each run a key, which keeps a repeat from doubling it.")
-    names = (
-        parse_dag_id(run.dag_id),
-        client_id if run.client_id is None else parse_client_id(run.client_id),
-        key,
-    )
-    is_plain = (run.if_waiting, run.debounce, run.throttle, run.expires_after, run.lookback) == (None,) * 5
-    wanted = Flow(if_waiting) if is_plain else flow.read(vars(run), if_waiting)
+    wanted = usual
+    if (run.if_waiting, run.debounce, run.throttle, run.expires_after, run.lookback) != (None,) * 5:
+        flow.check_data(data, wanted := flow.read(vars(run), usual.if_waiting), False)
     rules = {} if run.time_of_day is None else {"time_of_day": run.time_of_day}
     at = _deadline(None if run.at is None else parse_moment(run.at, zone), rules, wanted, now, zone)
-    return _entry(names, at, encode_data(run.data), wanted, now)
+    client_id, (options, rule) = (
+        client_id if run.client_id is None else parse_client_id(run.client_id),
+        _shared(wanted),
+    )
+    return Request(now, at, data, client_id, options, key, "", target, wanted.throttle, at), rule
 
 
 def _batches(
-    ledger: Ledger, runs: Iterable[DelayedRun], zone: tzinfo, if_waiting: str
+    ledger: Ledger, runs: Iterable[DelayedRun], zone: tzinfo, usual: Flow
 ) -> Iterator[dict[int, list[tuple[Entry, bytes]]]]:
     """Yield the runs with their records. Within a batch, a key that repeats goes into a later round."""
     client_id, checked, named = parse_client_id(settings.client_id()), set(), Records()
@@ -112,7 +111,7 @@ def _batches(
     characters, done, now = 0, 0, ledger.now()
     for number, run in enumerate(runs, 1):
         try:
-            request, rule = entry = _read(run, if_waiting, client_id, now, zone)
+            request, rule = entry = _read(run, usual, client_id, now, zone)
             record = record_of(request, rule, is_stated=run.at is not None)
             turn = 0
             if rule.if_waiting == "add" or rule.collect:
@@ -155,11 +154,11 @@ def schedule_runs(
     """Schedule the runs that a task names. Return how many were armed or replaced."""
     assert caller.attempt
     call, counts = ListCall(ledger, caller, request_id), Counter[Outcome]()
-    for rounds in _batches(ledger, runs, zone, flow.read_if_waiting("if_waiting", if_waiting)):
+    for rounds in _batches(ledger, runs, zone, flow.read({"if_waiting": if_waiting}, "replace")):
         for _, entries in sorted(rounds.items()):
             results = call.write(entries)
             counts.update(outcome for outcome, _ in results)
-            new = [row for outcome, row in results if row and outcome in (Outcome.ARMED, Outcome.REPLACED)]
+            new = [row for outcome, row in results if row and outcome in CHANGING]
             notices.collect(ledger, new, entries[0][0][0].created_at)
     cancelled = 0
     if not call.is_repeat(cancel_missing) and cancel_missing:
@@ -195,8 +194,10 @@ def schedule_one(ledger: Ledger, given: Given, caller: Caller, team: str | None 
         if name in given
     }
     at = _deadline(given.get("at"), rules, wanted, now, given.get("timezone") or default_zone())
-    names = target, given.get("client_id", parse_client_id(settings.client_id())), given["key"]
-    entry = _entry(names, at, given.get("data", "{}"), wanted, now, asked_by=caller.actor, asked_at=utcnow())
+    client_id, data = given.get("client_id", parse_client_id(settings.client_id())), given.get("data", "{}")
+    flow.check_data(data, wanted, False)
+    options = options_of(wanted, asked_by=caller.actor, asked_at=utcnow())
+    request = Request(now, at, data, client_id, options, given["key"], "", target, wanted.throttle, at)
     content = {name: value for name, value in given.items() if name not in flow.ARGUMENTS} | wanted._asdict()
     by, ticket = (
         Booker.outsider(caller.actor, target, team),
@@ -204,11 +205,11 @@ def schedule_one(ledger: Ledger, given: Given, caller: Caller, team: str | None 
     )
     # A repeat gets its answer, whatever has become of the target.
     if not (ticket and receipts.find(ledger, ticket.name, 0)):
-        draft = Delay(id=0, **without_data(by.columns | entry[0].columns()))
-        targets.require_startable(ledger, target, draft.output(entry[0].continuation_data))
+        draft = Delay(id=0, **without_data(by.columns | request.columns()))
+        targets.require_startable(ledger, target, draft.output(data))
 
     def book(tx: Transaction) -> dict[str, Any]:
-        ((outcome, row),) = booking.book(tx, by, [entry])
+        ((outcome, row),) = booking.book(tx, by, [(request, rule_of(wanted))])
         return {"outcome": outcome, "id": row and row.id}
 
     answer, repeat = receipts.once(ledger, ticket, 0, book)

@@ -33,7 +33,7 @@ def _view(delay: Delay, scene: Scene) -> View:
     hold, cover = standing.hold, standing.cover
     return {
         **{name: getattr(delay, name) for name in _AS_STORED},
-        "delay_amount": delay.options.delay_amount,
+        "delay_amount": delay.delay_amount,
         "delay_unit": delay.options.delay_unit,
         "signals_needed": delay.options.signals if delay.on_signal else None,
         "collects": delay.digest is not None,

@@ -163,7 +163,7 @@ def test_a_repeat_gives_its_first_answer_when_the_request_would_now_be_refused(l
 
 def test_a_duration_that_has_fired_is_not_scheduled_again_even_after_a_purge(ledger):
     first = book(ledger, duration="2s", request_id="1")
-    assert first.delay.options.delay_amount == 2
+    assert first.delay.delay_amount == 2
     start(ledger, *hook.resume(first.id))
     assert book(ledger, duration="2 seconds", request_id="1")[:2] == ("armed", first.id)
     assert purge(ledger, days_on=29).delays == 1
