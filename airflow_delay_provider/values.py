@@ -24,14 +24,14 @@ MAX_DATA_BYTES = 1024 * 1024
 MAX_DATA_DEPTH = 64
 MAX_KEY_LENGTH = 255
 MAX_REASON_LENGTH = 1000
-_SCALARS = {str, int, float, bool, type(None)}
-_JSON_TYPES = {*_SCALARS, list, dict}
+_JSON_TYPES = frozenset({dict, list, str, int, float, bool, type(None)})
 _CLIENT_IDS = range(-(2**63), 2**63)
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 _ESCAPED_NUL = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
 # Airflow reads a mapping with one of these keys as an object to rebuild, so it would not come back equal.
 _RESERVED_KEY = re.compile(r'[{,]"(__classname__|__id__|__type|__var)":')
 _DAG_ID = re.compile(r"[\w.-]{1,250}")
+_PLAIN_KEY = re.compile(r"[!-~]{1,255}")
 _NONE_PART = re.compile(r"(?<![^\W_])None(?![^\W_])")
 _TOO_DEEP = f"data is nested over the limit of {MAX_DATA_DEPTH} levels, or holds itself. Flatten it."
 
@@ -61,8 +61,14 @@ def _plain(value: object, depth: int = 1) -> object:
     return plain
 
 
-def _is_plain(data: object) -> bool:
+def _is_plain(data: dict[Any, Any]) -> bool:
     """Whether ``_plain`` would only copy ``data``, which takes a second for a mebibyte of small lists."""
+    # Most data is a few texts and small numbers, and a list of runs has millions of those.
+    for name, value in data.items():
+        if type(name) is not str or not (type(value) is str or (type(value) is int and 0 <= value < 2**63)):
+            break
+    else:
+        return True
     level: list[Any] = [data]
     for _ in range(MAX_DATA_DEPTH + 1):
         if not _JSON_TYPES.issuperset(map(type, level)):
@@ -139,8 +145,7 @@ def encode_data(data: Any) -> str:
             data = _convert(data)
         if not isinstance(data, dict):
             data = {} if data is None else {"value": data}
-        is_small = len(data) < 20 and _SCALARS.issuperset(map(type, data.values()))
-        text = _encode(_plain(data) if is_small or not _is_plain(data) else data)
+        text = _encode(data if _is_plain(data) else _plain(data))
         size = len(text.encode())
     except UnicodeEncodeError:
         raise InvalidData("data holds half of a surrogate pair. Pass valid Unicode text.") from None
@@ -155,7 +160,7 @@ def encode_data(data: Any) -> str:
         )
     if "\\u0000" in text and _ESCAPED_NUL.search(text):
         raise InvalidData("data holds a NUL character, which Airflow cannot store. Encode it, as base64 say.")
-    if reserved := _RESERVED_KEY.search(text):
+    if '"__' in text and (reserved := _RESERVED_KEY.search(text)):
         raise InvalidData(f"data has the key {reserved[1]!r}, which Airflow reserves. Rename it.")
     return text
 
@@ -196,6 +201,8 @@ def _composed(text: str) -> str:
 
 
 def parse_key(value: object) -> str | None:
+    if type(value) is str and _PLAIN_KEY.fullmatch(value):
+        return value
     return _text("key", value, MAX_KEY_LENGTH, lambda text: _composed(text.strip()))
 
 

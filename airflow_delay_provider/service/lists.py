@@ -121,7 +121,7 @@ class ListCall:
         for delay_id in named:
             self._named[delay_id >> 9] |= 1 << (delay_id & 511)
         self._count += len(entries)
-        self.changed += sum(record[-1] for record in repeats) + sum(map(_has_changed, results))
+        self.changed += sum(record[-1] for record in repeats) + sum(each in CHANGING for each, _ in results)
         return results
 
     def _write(
@@ -142,7 +142,7 @@ class ListCall:
         results = booking.book(tx, self._by, [entry for entry, _ in new]) if new else []
         # A time that was asked for before needs no record, which keeps the receipts of a quiet night small.
         packed = b"".join(
-            record + bytes([_has_changed(result)])
+            record + bytes([result.outcome in CHANGING])
             for (_, record), result in zip(new, results, strict=True)
             if self._has_id or result.outcome is not Outcome.SAME
         )
@@ -173,7 +173,3 @@ class ListCall:
 
         if self._has_id:
             write(self._ledger)
-
-
-def _has_changed(result: Result) -> bool:
-    return result.outcome in CHANGING
