@@ -6,7 +6,7 @@ import platform
 import tempfile
 from importlib.metadata import version
 
-from benchmarks import at_rest, handoff, interfaces, keeper, ledger, rest, waits
+from benchmarks import at_rest, flow, handoff, interfaces, keeper, ledger, rest, throttled, waits
 
 CASES = {
     case.__name__: case
@@ -25,6 +25,8 @@ CASES = {
         handoff.draining,
         ledger.nightly,
         ledger.purge,
+        flow.flow_control,
+        throttled.throttled,
         rest.rest,
         interfaces.interfaces,
     )

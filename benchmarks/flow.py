@@ -20,7 +20,7 @@ from benchmarks.seed import DATABASES, empty_ledger, refresh_statistics
 
 # How many delays are in the throttle's queue, the digest or the key's past. Signals stop at their limit.
 SIZES = (100, 1_000)
-SAMPLES = 41
+SAMPLES = 25
 FEATURES: dict[str, dict[str, Any]] = {
     "plain": {},
     "throttle": {"throttle": Throttle("mail", 5, "1m")},

@@ -15,6 +15,7 @@ from airflow_delay_provider.ledger import following, queries
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from benchmarks.rig import Rig
+from benchmarks.soak_flow import FlowSoak
 from devtools.airflow import COMPONENTS, Airflow, Run
 from devtools.processes import wait_until
 from devtools.servers import MariaDB, Postgres
@@ -64,7 +65,7 @@ class Soak:
         )
         shelved = {run_id for (run_id,) in self.rig.sql(query)}
         self.shelved |= shelved
-        waiting = queries.search(ledger, Filter(status="waiting"))
+        waiting = queries.search(ledger, Filter(status="waiting", client_id=0))
         for row in waiting[:8] + [row for row in waiting[8:] if row.run_id in shelved][:3]:
             action, key, now = self.dice.choice(["cancel", "resume", "reschedule"]), str(row.key), utcnow()
             to = [now + timedelta(seconds=self.dice.uniform(1, 20))] if action == "reschedule" else []
@@ -159,9 +160,11 @@ def main() -> int:
             Path(home), Path(__file__).parent / "soak_dags", {**SETTINGS, "RECORDS": records}
         ) as airflow:
             soak = Soak(Rig(airflow, postgres, mariadb), arguments.seed)
+            flow = FlowSoak(soak.rig)
             airflow.start()
             while len(soak.keys) < arguments.delays:
                 soak.launch_wave(min(WAVE, arguments.delays - len(soak.keys)))
+                flow.launch_wave()
                 time.sleep(soak.dice.uniform(5, 20))
                 soak.steer()
                 soak.cancel_late()
@@ -173,12 +176,13 @@ def main() -> int:
             # What is still unfinished after this counts as lost.
             with suppress(TimeoutError):
                 wait_until(lambda: not soak.unfinished(), "the last delays", 600, every=2)
-            counts = soak.verdict(records)
+            counts, of_flow = soak.verdict(records), flow.verdict(Path(f"{records}.flow"))
     print(f"{len(soak.keys)} delays, {len(soak.shelved)} of them seen shelved.")
+    print(f"Beside them, {len(flow.mails)} throttled delays and {len(flow.comments)} items of digests.")
     print(f"Actions: {dict(soak.actions)}. Kills: {dict(soak.kills)}")
-    print("\n".join(f"{name}: {count}" for name, count in counts.items()))
+    print("\n".join(f"{name}: {count}" for name, count in (counts | of_flow).items()))
     faults = ("lost", "doubled", "early", "ran after a cancel", "late cancels without a verdict")
-    return int(any(counts[name] for name in faults))
+    return int(any(of_flow.values()) or any(counts[name] for name in faults))
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from datetime import datetime, timedelta
 from itertools import chain
 
 from airflow_delay_provider.keeper import hints
+from airflow_delay_provider.keeper.watchdogs import Postponer
 from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.database import batched
 from airflow_delay_provider.ledger.model import utcnow
@@ -47,12 +48,14 @@ class Shelver:
         self._fingerprints: dict[int, object] = {}
         self._groups: dict[int, set[Wait]] = {}
         self._left: set[int] = set()
+        self._postponer = Postponer()
 
     def work(self) -> float:
         began, now = time.monotonic(), utcnow()
         self._read_changes()
         is_hurried = self._arrange(now)
         self._close_rows()
+        self._postponer.work(chain.from_iterable(self._groups.values()), now)
         return hints.pause_after(began, is_hurried)
 
     def undo(self) -> None:

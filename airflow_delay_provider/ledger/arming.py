@@ -4,6 +4,8 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
+import sqlalchemy as sa
+
 from airflow_delay_provider.errors import DelayConflict
 from airflow_delay_provider.ledger import bursts, locks, notices, series, steering, throttles
 from airflow_delay_provider.ledger.database import (
@@ -14,16 +16,17 @@ from airflow_delay_provider.ledger.database import (
     transactional,
     without_data,
 )
-from airflow_delay_provider.ledger.filters import Filter
+from airflow_delay_provider.ledger.filters import IS_WAITING, unindexed
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request, Status
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays, history
 from airflow_delay_provider.ledger.series import ALONE, Admission, Outcome, Rule
 from airflow_delay_provider.ledger.tries import Try, classify
 
+_BY_KEY = SELECT_DELAYS.with_hint(delays, "FORCE INDEX (ix_workflow_delays_by_key)", "mysql")
 _SIGNALS = ("signals_received", "signalled_at")
-# Runs whose delays fired before these many others are taken to have ended.
-_RECENT_FIRINGS = 20
+# A run that armed a key before this many others did is taken to have ended.
+_RECENT = 40
 
 
 def lock_own(tx: Transaction, attempt: Attempt) -> tuple[Delay, Try] | None:
@@ -63,13 +66,17 @@ def adopt(tx: Transaction, attempt: Attempt) -> tuple[Delay | None, Try | None]:
     return _take_over(tx, attempt, *own) if _is_kept(*own) else None, own[1]
 
 
+def _of_key(attempt: Attempt, request: Request) -> sa.Select[Any]:
+    query = _BY_KEY.where(delays.c.key == request.key, delays.c.client_id == request.client_id)
+    return query.where(unindexed(delays.c.dag_id) == attempt.dag_id)
+
+
 def armed_first(source: Source, attempt: Attempt, request: Request) -> list[Delay]:
     """Return the waiting and fired delays of the DAG's runs that armed the key before this run did."""
-    of_key = Filter(key=request.key, client_id=request.client_id)
-    query = SELECT_DELAYS.where(*of_key.conditions(), of_key.column("dag_id") == attempt.dag_id)
-    newest = query.order_by(delays.c.scheduled_at.desc()).limit(_RECENT_FIRINGS)
-    both = (newest.where(delays.c.status == each).subquery().select() for each in ("waiting", "executed"))
-    found = [row for row in map(Delay._make, source.read(next(both).union_all(*both))) if not row.stated_at]
+    query = _of_key(attempt, request)
+    # With "+ 0", no planner reads the whole table for its order.
+    query = query.where(delays.c.status.in_(["waiting", "executed"])).order_by((delays.c.id + 0).desc())
+    found = [row for row in map(Delay._make, source.read(query.limit(_RECENT))) if not row.stated_at]
     own = [row.created_at for row in found if row.run_id == attempt.run_id]
     return [row for row in found if not own or row.created_at < min(own)]
 
@@ -88,9 +95,9 @@ def _admit(
     # A delay that a remembered cancel is about to end takes nothing from the others.
     if any(notice.action == "cancel" for notice in notices.pending(tx, [draft]).get(draft, ())):
         return ALONE
-    of_task = Filter(key=request.key, task_id=attempt.task_id, client_id=request.client_id)
-    query = SELECT_DELAYS.where(*of_task.conditions(), delays.c.status == "waiting").order_by(delays.c.id + 0)
-    rivals = tx.lock_found(query.where(of_task.column("dag_id") == attempt.dag_id))
+    rivals = sorted(
+        tx.lock_found(_of_key(attempt, request).where(IS_WAITING, delays.c.task_id == attempt.task_id))
+    )
     # The items of one mapped task all go on, unless they are to share a digest.
     others = [
         r
@@ -149,8 +156,11 @@ def _give_way(tx: Transaction, armed: Delay, admission: Admission, rule: Rule, n
         else:
             actor, reason = "debounce", f"The newer run {rival.run_id} has the same key."
         return steering.cancel(tx, [armed], now, actor, reason)[0]
-    older = [*admission.surplus, *([rival] if rival else [])]
-    steering.supersede(tx, older, now, "debounce", f"The newer run {armed.run_id} has the same key.")
+    reason = f"The newer run {armed.run_id} has the same key."
+    steering.supersede(tx, admission.surplus, now, "debounce", reason)
+    if rival:
+        # Its burst has gone to the new delay.
+        steering.close_cancelled(tx, [rival], now, "debounce", reason, options=rival.options.but(burst=None))
     return armed
 
 

@@ -39,6 +39,8 @@ def among(
     """``IN``, with one parameter for all values where a database limits the number of parameters."""
     if not (listed := list(values)):
         return sa.false()
+    if len(listed) == 1:
+        return column == listed[0]
     kind = sa.String() if isinstance(listed[0], str) else sa.BigInteger()
     as_list = sa.bindparam(None, listed, kind, expanding=True)
     return _Among(column, as_list, sa.literal(listed, sa.ARRAY(kind)), sa.literal(listed, sa.JSON))

@@ -11,7 +11,10 @@ from airflow_delay_provider.ledger.series import Admission, Outcome
 
 
 def apply(tx: Transaction, decided: Iterable[tuple[Request, Admission]], sent_at: datetime) -> list[Request]:
-    """Hand each burst to the delay that goes on. Return the requests as they are then to be written."""
+    """Hand each burst to the delay that goes on. Return the requests as they are then to be written.
+
+    The caller takes the burst from a row that is replaced, as it writes that row anyway.
+    """
     requests, new_items = [], []
     bursts: dict[Delay, Burst | None] = {}
     for request, (outcome, row, surplus, full, burst, deadline) in decided:
@@ -22,7 +25,7 @@ def apply(tx: Transaction, decided: Iterable[tuple[Request, Admission]], sent_at
         if burst and row and outcome is Outcome.KEPT:
             bursts[row] = burst
         elif burst and deadline:
-            bursts |= {each: None for each in (row, *surplus) if each and each.options.burst}
+            bursts |= {each: None for each in surplus if each.options.burst}
             request = request._replace(scheduled_at=deadline, options=request.options.but(burst=burst))
         requests.append(request)
     items.add(tx, new_items)

@@ -114,10 +114,12 @@ def supersede(tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str,
 
 
 def close_cancelled(
-    tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str | None
+    tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str | None, **values: Any
 ) -> list[Delay]:
     cancelled = _marking(
-        rows, now, lambda group, **mark: tx.close(group, Status.CANCELLED, now, error_message=reason, **mark)
+        rows,
+        now,
+        lambda group, **mark: tx.close(group, Status.CANCELLED, now, error_message=reason, **mark, **values),
     )
     tx.record("cancelled", cancelled, actor, now, reason, before=rows)
     return cancelled

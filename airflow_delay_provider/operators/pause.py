@@ -146,7 +146,9 @@ class Pause:
 
             left = min(left, 2 * settings.grace())
             trigger = TimeDeltaTrigger(left)
-        timeout = min(left + settings.grace(), LONGEST_TIMEOUT)
+        # The keeper puts a throttled delay's watchdog off. Without one, it comes less often as time passes.
+        spare = max(4 * settings.grace(), now - delay.scheduled_at) if delay.throttle else settings.grace()
+        timeout = min(left + spare, LONGEST_TIMEOUT)
         self.operator.defer(trigger=trigger, method_name=_RESUME, timeout=timeout)
 
     def _prepare_ending(self, delay: Delay, data: str) -> bool:

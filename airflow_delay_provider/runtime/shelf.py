@@ -1,7 +1,7 @@
 """The triggers of delays in Airflow's database, and the shelf: a queue that no triggerer serves."""
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import datetime
 from functools import cache
 from typing import Any, NamedTuple
@@ -99,3 +99,16 @@ def shelve(trigger_ids: Collection[int]) -> None:
 
 def hand_back(trigger_ids: Collection[int]) -> None:
     _move(trigger_ids, _IS_SHELVED, sa.func.nullif(sa.func.substr(_QUEUE, len(database.SHELF) + 1), ""))
+
+
+def set_watchdogs(times: Mapping[int, datetime]) -> None:
+    """Give the tasks that wait for triggers, by the triggers' ids, new timeouts."""
+    table: Any = TaskInstance.__table__
+    statement = table.update().where(
+        table.c.trigger_id == sa.bindparam("waits_for"), table.c.state == "deferred"
+    )
+    if times:
+        with database.writing() as session:
+            session.execute(
+                statement, [{"waits_for": each, "trigger_timeout": at} for each, at in times.items()]
+            )

@@ -1,7 +1,7 @@
 from airflow.providers.standard.operators.empty import EmptyOperator
 from airflow.sdk import DAG, task
 
-from airflow_delay_provider import DelayOperator
+from airflow_delay_provider import DelayOperator, Throttle
 
 
 @task
@@ -30,3 +30,10 @@ with DAG("longer_batch_ours"):
 
 with DAG("together_ours"):
     DelayOperator.partial(task_id="wait").expand(until=deadlines()) >> after()
+
+with DAG("throttled_ours"):
+    turns = DelayOperator.partial(task_id="wait", throttle=Throttle("pauses", limit=5, per="5s"))
+    turns.expand(data=list(range(25))) >> EmptyOperator(task_id="after")
+
+with DAG("empty_target"):
+    EmptyOperator(task_id="after")

@@ -19,7 +19,7 @@ from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from devtools.airflow import Run
 from devtools.processes import free_port, wait_until
-from tests.live.conftest import GRACE_SECONDS, code_blocks
+from tests.live.conftest import code_blocks
 from tests.support import DAY, ROOT
 
 EXAMPLES = sorted((ROOT / "dags").glob("*.py"))
@@ -107,6 +107,10 @@ def test_a_throttle_spans_two_dags_and_a_pause_takes_one_launch_however_long_it_
         for dag_id in ("example_invoice_mail", "example_newsletter") * 2 + ("example_newsletter",)
     ]
     assert airflow.trigger("example_newsletter", {**rate, "tenant": 6}).await_end() == "success"
+    put_off = "SELECT 1 FROM task_instance WHERE task_id = 'turn' AND trigger_timeout > :later"
+    wait_until(
+        lambda: airflow.sql(put_off, later=utcnow() + timedelta(minutes=5)), "a watchdog to be put off"
+    )
     assert [run.await_end() for run in runs] == ["success"] * 5
     rows = sorted(map(airflow.row, runs), key=lambda row: row.scheduled_at)
     ends = [row.executed_at for row in rows]
@@ -114,7 +118,6 @@ def test_a_throttle_spans_two_dags_and_a_pause_takes_one_launch_however_long_it_
     assert all(
         later - earlier >= timedelta(seconds=9) for earlier, later in zip(ends, ends[2:], strict=False)
     )
-    assert rows[-1].lateness > timedelta(seconds=GRACE_SECONDS + 3)
     launches = "SELECT count(*) FROM log WHERE event = 'running' AND task_id = 'turn' AND run_id = :run"
     assert [airflow.sql(launches, run=run.run_id)[0][0] for run in runs] == [1] * 5
 

@@ -7,9 +7,7 @@ from pathlib import Path
 from tests.live.conftest import code_blocks
 from tests.support import ROOT
 
-EXAMPLES = [
-    ROOT / f"dags/example_{name}.py" for name in ("batches", "deletion", "reminders", "sequence", "approval")
-]
+EXAMPLES = sorted((ROOT / "dags").glob("example_*.py"))
 
 
 def test_a_users_tests_and_the_manuals_pass_without_the_configured_ledger(install):
@@ -28,4 +26,4 @@ def test_a_users_tests_and_the_manuals_pass_without_the_configured_ledger(instal
             command, cwd=suite, env=airflow.env, capture_output=True, text=True, timeout=300
         )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "13 passed" in result.stdout
+    assert "14 passed" in result.stdout

@@ -1,68 +1,86 @@
-"""Delays that wait in release 0.1.0 end in this one: once, on time, with their data and history."""
+"""Delays that wait in release 0.2.0 end in this one: once, on time, with their data and history."""
 
 import io
 import json
-import shutil
 import subprocess
 import tarfile
-from pathlib import Path
 
 from airflow_delay_provider.ledger import queries
 from devtools.airflow import COMPONENTS, Run
 from tests.live.conftest import DAGS
 from tests.support import ROOT
 
-RELEASE = "1e0283f"
-# Run by the old code, with everything else stopped: what people, its monitor and its dispatcher had done.
-LEAVE_BEHIND = """
-import sys
-from datetime import timedelta
-from airflow_delay_provider import DelayHook, __version__
-from airflow_delay_provider.hooks.connection import open_ledger
-from airflow_delay_provider.ledger import firing, leases
-from airflow_delay_provider.ledger.model import utcnow
+RELEASE = "ff4741b"
+GATES = """
+from airflow.sdk import DAG
+from recording import after
+from airflow_delay_provider import DelayOperator
 
-assert __version__ == "0.1.0"
-hook, rows = DelayHook("ana"), {row.run_id: row for row in DelayHook().list()}
-hook.reschedule(rows["moved"].id, delay_amount=20, delay_unit="seconds")
-hook.reschedule(rows["pending"].id, delay_amount=20, delay_unit="seconds")
+with DAG("gates"):
+    wait = DelayOperator(task_id="wait", duration="1h", key="{{ run_id }}", on_signal="refund")
+    wait >> [after.override(task_id="refund")(wait.output["signal"]), after.override(task_id="escalate")()]
+"""
+# Run by the old code, with everything else stopped: what people, its trigger and its keeper had done.
+LEAVE_BEHIND = """
+from datetime import timedelta
+from airflow_delay_provider import DelayHook
+from airflow_delay_provider.ledger import firing, schema
+from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.runtime.connection import open_ledger
+
+assert schema.REVISION == "0002"
+hook, rows, grace = DelayHook("ana"), {row.run_id: row for row in DelayHook().list()}, timedelta(seconds=30)
+hook.reschedule(rows["moved"].id, duration="15s", request_id="move")
+hook.reschedule(rows["pending"].id, duration="15s")
 hook.cancel(rows["cancelled"].id, reason="They replied")
-for name in ("stamped", "stamped_and_cleared"):
-    assert firing.stamp(open_ledger(), hook.resume(rows[name].id)[0], utcnow())
-assert leases.take(open_ledger(), hook.resume(rows["leased"].id), utcnow())
+hook.signal(key="signalled", data={"by": "ana"})
+assert firing.fire(open_ledger(), [firing.Claim.of(*hook.resume(rows["fired"].id))], utcnow(), grace)
+assert firing.lease(open_ledger(), hook.resume(rows["leased"].id), utcnow(), grace, 1)[0]
 """
 
 
 def test_an_airflow_is_upgraded_with_delays_in_every_state(install, mariadb, tmp_path):
-    archive = subprocess.check_output(["git", "archive", RELEASE, "airflow_delay_provider", "dags"], cwd=ROOT)
+    archive = subprocess.check_output(["git", "archive", RELEASE, "airflow_delay_provider"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as release:
         release.extractall(tmp_path, filter="data")
     ledger = mariadb.airflow_connection(mariadb.create_database())
     with install("plain.py", "handoff.py", ledger=ledger, migrated=False) as airflow:
-        dispatcher = shutil.copy(tmp_path / "dags/delay_dispatcher.py", airflow.dags)
+        (airflow.dags / "gates.py").write_text(GATES)
         airflow.configure({"PYTHONPATH": f"{tmp_path}:{DAGS / 'lib'}"})
-        airflow.cli("delays", "migrate")
         airflow.start()
-        airflow.await_dag("delay_dispatcher")
-        names = ("moved", "cancelled", "stamped", "stamped_and_cleared")
-        runs = {name: airflow.trigger("plain", {"amount": 3600}, name) for name in names}
+        airflow.keeper()
+        runs = {
+            name: airflow.trigger("plain", {"amount": 3600}, name) for name in ("moved", "cancelled", "fired")
+        }
+        signalled, edited = (airflow.trigger("gates", run_id=name) for name in ("signalled", "edited"))
         handed = {name: airflow.trigger("hand_off", {"amount": 3600}, name) for name in ("pending", "leased")}
         assert [run.await_end() for run in handed.values()] == ["success"] * 2
         runs["waiting"] = airflow.trigger("plain", {"amount": 30}, "waiting")
-        for run in runs.values():
+        for run in (*runs.values(), signalled, edited):
             run.await_task("wait", "deferred")
-        airflow.kill("scheduler", "triggerer", "dag-processor")
+        airflow.kill(*COMPONENTS)
         subprocess.run([airflow.python, "-c", LEAVE_BEHIND], env=airflow.env, cwd=airflow.home, check=True)
-        runs["stamped_and_cleared"].clear("wait")
-        airflow.kill("api-server")
-        deadlines = dict(
-            mariadb.execute("SELECT run_id, scheduled_at FROM workflow_delays", ledger["schema"])
-        )
+        query = "SELECT run_id, scheduled_at FROM workflow_delays WHERE dag_id <> 'gates'"
+        deadlines = dict(mariadb.execute(query, ledger["schema"]))
 
-        Path(dispatcher).unlink()
         airflow.configure({"PYTHONPATH": DAGS / "lib"})
         airflow.start(*COMPONENTS)
-        airflow.keeper()
+        assert signalled.await_end() == "success"
+        assert [record["value"] for record in airflow.records(signalled, "refund")] == [{"by": "ana"}]
+        assert airflow.steer(
+            f"/delays/{airflow.row(runs['moved']).id}/reschedule", duration="15s", request_id="move"
+        )["repeat"]
+
+        # Its task announced its skips under the old release, and under the old name.
+        (airflow.dags / "gates.py").write_text(GATES.replace('"refund"', '"issue_refund"'))
+        airflow.call("PUT", f"/parseDagFile/{airflow.call('GET', '/dags/gates')['file_token']}")
+        airflow.act("resume", edited)
+        assert edited.await_end() == "success"
+        assert [len(airflow.records(edited, name)) for name in ("escalate", "refund", "issue_refund")] == [
+            1,
+            0,
+            0,
+        ]
 
         cancelled = runs.pop("cancelled")
         cancelled.await_end()
@@ -83,8 +101,7 @@ def test_an_airflow_is_upgraded_with_delays_in_every_state(install, mariadb, tmp
             "waiting": [],
             "moved": ["moved"],
             "cancelled": ["cancelled"],
-            "stamped": ["resumed"],
-            "stamped_and_cleared": ["resumed", "replaced"],
+            "fired": ["resumed"],
             "pending": ["moved"],
             "leased": ["resumed"],
         }

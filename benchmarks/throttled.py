@@ -1,0 +1,102 @@
+"""Throttles on a running Airflow: a long queue's cost to others, a full throttle's rate, and REST."""
+
+import time
+from collections import defaultdict
+from datetime import timedelta
+from uuid import uuid4
+
+from airflow_delay_provider.ledger import booking, queries, throttles
+from airflow_delay_provider.ledger.database import batched, transactional
+from airflow_delay_provider.ledger.filters import Filter
+from airflow_delay_provider.ledger.model import THROTTLE, Request, utcnow
+from airflow_delay_provider.ledger.options import Options, Rate
+from airflow_delay_provider.ledger.schema import delays
+from airflow_delay_provider.ledger.series import Rule
+from benchmarks.keeper import SHORT, Results, short_delays
+from benchmarks.ledger import DAY, milliseconds, new_run
+from benchmarks.report import show
+from benchmarks.rig import Rig, cpu_seconds, running_rig
+from benchmarks.seed import refresh_statistics
+from devtools.processes import wait_until
+
+TARGET = "empty_target"
+OVER_REST = {
+    "plain": {},
+    "throttle": {"throttle": {"name": "tenant/1", "limit": 1, "per": "1d"}},
+    "max_wait": {"key": "capped", "debounce": {"max_wait": "1d"}},
+    "collect": {"key": "digest", "debounce": {"collect": True}},
+    "expires_after": {"expires_after": "10m"},
+    "lookback": {"lookback": "30d"},
+    "time_of_day": {"time_of_day": "09:00"},
+    "keep": {"key": "kept", "if_waiting": "keep"},
+}
+
+
+def _queue(rig: Rig, count: int, names: list[str], rate: Rate, are_full: bool = False) -> None:
+    """Add delayed runs that are due. With ``are_full``, each throttle has just had a turn."""
+    now, options, by = utcnow(), Options(rate=rate), booking.Booker.task(new_run())
+
+    @transactional
+    def write(tx, numbers):
+        requests = (
+            Request(now, now, "{}", 0, options, uuid4().hex, "", TARGET, names[n % len(names)], now)
+            for n in numbers
+        )
+        rows = [row for _, row in booking.book(tx, by, [(request, Rule()) for request in requests])]
+        if are_full and numbers[0] == 0:
+            throttles.count_endings(tx, rows[: len(names)], now)
+
+    for numbers in batched(range(count), 2000):
+        write(rig.ledger, numbers)
+
+
+def _measure(rig: Rig, results: Results, side: str) -> None:
+    results[SHORT][side] = short_delays(rig, 7)
+    children = rig.airflow.children["api-server"], rig.mariadb.child
+    before = cpu_seconds(*children)
+    time.sleep(15)
+    results["Idle CPU of the API server and the ledger, % of a core"][side] = [
+        (cpu_seconds(*children) - before) / 0.15
+    ]
+    for _ in range(15):
+        for name, fields in OVER_REST.items():
+            body = {"target_dag_id": TARGET, "key": uuid4().hex, "duration": "2d", **fields}
+            taken = milliseconds(lambda body=body: rig.airflow.steer("/delays", **body))
+            results[f"POST /delays, {side}, ms"].setdefault(name, []).append(taken)
+
+
+def _share_of_rate(rig: Rig, where: Filter, count: int, rate: Rate) -> list[float]:
+    """Return, in percent of the rate, how fast each ``limit`` endings followed those before."""
+    wait_until(lambda: queries.count(rig.ledger, where) == count, "the throttle to drain", 300, every=1)
+    ends = sorted(row.executed_at for row in queries.search(rig.ledger, where))
+    return [
+        100 * rate.per / (later - earlier) for earlier, later in zip(ends, ends[rate.limit :], strict=False)
+    ]
+
+
+def throttled(count: int = 100_000, names: int = 1_000) -> None:
+    results: Results = defaultdict(dict)
+    with running_rig() as rig:
+        _measure(rig, results, "none queued")
+        rig.airflow.trigger("throttled_ours")
+        rate = Rate(limit=5, per=timedelta(seconds=5))
+        shares = results["A full throttle of 5 in 5 s: % of its rate"]
+        shares["pauses"] = _share_of_rate(rig, Filter(throttle="pauses", status="executed"), 25, rate)
+        _queue(rig, 20, ["runs"], rate)
+        shares["delayed runs"] = _share_of_rate(rig, Filter(throttle="runs", status="executed"), 20, rate)
+        began = time.monotonic()
+        _queue(rig, count, [f"tenant/{n}" for n in range(names)], Rate(limit=1, per=DAY), are_full=True)
+        is_aside = delays.c.set_aside_by == THROTTLE
+        wait_until(
+            lambda: queries.count(rig.ledger, Filter(status="waiting"), is_aside) == count,
+            "the queues",
+            600,
+            2,
+        )
+        results[f"Until {count:,} that are due together are written and queued, s"]["ours"] = [
+            time.monotonic() - began
+        ]
+        refresh_statistics(rig.ledger)
+        _measure(rig, results, f"{count:,} queued")
+    for case, samples in results.items():
+        show(case, samples)
