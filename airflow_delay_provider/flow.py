@@ -73,7 +73,7 @@ def read_whole(name: str, value: object, least: int = 0, most: int = 2**31 - 1) 
         not (whole := re.fullmatch(r"([+-]?[0-9]{1,10})(\.0)?", printed(value)))
         or not least <= int(whole[1]) <= most
     ):
-        raise InvalidArgument(f"{name} is {quote(value)}. Give a whole number from {least} to {most:,}.")
+        raise InvalidArgument(f"{name} is {quote(value)}. Give a whole number from {least} to {most}.")
     return int(whole[1])
 
 

@@ -71,12 +71,18 @@ def _of_key(attempt: Attempt, request: Request) -> sa.Select[Any]:
     return query.where(unindexed(delays.c.dag_id) == attempt.dag_id)
 
 
+def _is_own(row: Delay, attempt: Attempt) -> bool:
+    return (row.workflow_id, row.delay_node_id) == (attempt.workflow_id, attempt.node_id)
+
+
 def armed_first(source: Source, attempt: Attempt, request: Request) -> list[Delay]:
     """Return the waiting and fired delays of the DAG's runs that armed the key before this run did."""
     query = _of_key(attempt, request)
     # With "+ 0", no planner reads the whole table for its order.
     query = query.where(delays.c.status.in_(["waiting", "executed"])).order_by((delays.c.id + 0).desc())
     found = [row for row in map(Delay._make, source.read(query.limit(_RECENT))) if not row.stated_at]
+    # A cleared task arms anew, so its old row gives it no precedence.
+    found = [row for row in found if not _is_own(row, attempt)]
     own = [row.created_at for row in found if row.run_id == attempt.run_id]
     return [row for row in found if not own or row.created_at < min(own)]
 
@@ -93,18 +99,12 @@ def _admit(
         return series.admit(request, rivals, rule, attempt)
     draft = Delay(id=0, **without_data(attempt.columns() | request.columns()))
     # A delay that a remembered cancel is about to end takes nothing from the others.
-    if any(notice.action == "cancel" for notice in notices.pending(tx, [draft]).get(draft, ())):
+    if notices.cancelled(tx, [draft]):
         return ALONE
     rivals = sorted(
         tx.lock_found(_of_key(attempt, request).where(IS_WAITING, delays.c.task_id == attempt.task_id))
     )
-    # The items of one mapped task all go on, unless they are to share a digest.
-    others = [
-        r
-        for r in rivals
-        if r.run_id != attempt.run_id or (rule.collect and r.delay_node_id != attempt.node_id)
-    ]
-    return series.admit(request, others, rule, attempt)
+    return series.admit(request, [row for row in rivals if not _is_own(row, attempt)], rule, attempt)
 
 
 @transactional
@@ -129,8 +129,9 @@ def arm(
     now, admission = request.created_at, ALONE
     if own and own[0].digest and (burst := own[0].options.burst):
         # A cleared task waits again with its digest. If that had ended, later delays have begun another.
-        burst = burst.model_copy(update={"is_closed": burst.is_closed or not own[0].is_waiting})
-        request = request._replace(options=request.options.but(burst=burst))
+        burst = burst if own[0].is_waiting else burst.but(is_closed=True, began_at=now)
+        deadline = series.capped(request, burst, rule)
+        request = request._replace(scheduled_at=deadline, options=request.options.but(burst=burst))
     elif rule.if_waiting != "add":
         admission = _admit(tx, attempt, request, rule, ended_runs)
         (request,) = bursts.apply(tx, [(request, admission)], attempt.run_after)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger import bulk, bursts, locks, receipts, series, steering, throttles
+from airflow_delay_provider.ledger import bulk, bursts, locks, notices, receipts, series, steering, throttles
 from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import (
     SELECT_DELAYS,
@@ -26,7 +26,7 @@ from airflow_delay_provider.ledger.filters import IS_WAITING, Condition, unindex
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request, Status, node_id
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays
-from airflow_delay_provider.ledger.series import Admission, Outcome, Rule
+from airflow_delay_provider.ledger.series import ALONE, Admission, Outcome, Rule
 
 _IS_IN_A_SERIES = delays.c.stated_at.is_not(None)
 _MOST_DECLINED = 16
@@ -113,7 +113,9 @@ def leave_receipts(tx: Transaction, rows: Sequence[Delay]) -> None:
     )
 
 
-def _purged(tx: Transaction, by: Booker, entries: Sequence[Entry]) -> set[Request]:
+def _purged(
+    tx: Transaction, by: Booker, entries: Sequence[Entry], rows: dict[Any, list[Delay]]
+) -> set[Request]:
     """Return the requests for a time that a purged row has answered for."""
     names = [series.name(by.dag_id, by.task_id, request) for request, _ in entries]
     spans = {each: _purged_spans(by, each) for each, _ in entries if each.scheduled_at <= each.created_at}
@@ -121,7 +123,9 @@ def _purged(tx: Transaction, by: Booker, entries: Sequence[Entry]) -> set[Reques
     for own, (request, rule) in zip(names, entries, strict=True) if known else ():
         part, times = receipts.part_for(request.scheduled_at), known.get(own, {})
         is_in_a_span = any(part <= max(known[name]) for name in spans.get(request, ()) if name in known)
-        if part in times or (rule.syncs and ~part in times) or is_in_a_span:
+        # A list that has named another time since, and comes back to a cancelled one, asks anew.
+        has_moved_on = rule.if_waiting != "add" and any(row.is_waiting for row in rows[identity(request)])
+        if part in times or (rule.syncs and ~part in times and not has_moved_on) or is_in_a_span:
             found.add(request)
     return found
 
@@ -193,13 +197,33 @@ def _refresh(tx: Transaction, same: Sequence[tuple[Delay, Request]], data: dict[
     return tx.update_each(changes)
 
 
+def _draft(by: Booker, row: Delay, request: Request) -> Delay:
+    return row._replace(
+        owner=by.columns["owner"], workflow_id=by.columns["workflow_id"], options=request.options
+    )
+
+
 def _admit(
     tx: Transaction, by: Booker, entries: Sequence[Entry], rows: dict[Any, list[Delay]]
 ) -> list[Admission]:
     decided = [(entry, series.admit(entry[0], rows[identity(entry[0])], entry[1])) for entry in entries]
-    new = [entry for entry, each in decided if each.outcome is not Outcome.SAME and not entry[1].collect]
-    purged = _purged(tx, by, new)
-    return [Admission(Outcome.SAME) if purged and entry[0] in purged else each for entry, each in decided]
+    new = [entry for entry, each in decided if each.outcome is not Outcome.SAME]
+    purged = _purged(tx, by, [entry for entry in new if entry[1].is_stated and not entry[1].collect], rows)
+    # A delay that a remembered cancel is about to end takes nothing from the others.
+    drafts = [
+        _draft(by, each.row, entry[0])
+        for entry, each in decided
+        if each.row and each.outcome is Outcome.REPLACED
+    ]
+    doomed = {row.id for row in notices.cancelled(tx, drafts)}
+    return [
+        Admission(Outcome.SAME)
+        if purged and entry[0] in purged
+        else ALONE
+        if each.row and each.row.id in doomed
+        else each
+        for entry, each in decided
+    ]
 
 
 def _decline(tx: Transaction, kept: Sequence[tuple[Delay, Request]]) -> None:
@@ -243,19 +267,27 @@ def book(tx: Transaction, by: Booker, entries: Sequence[Entry]) -> list[Result]:
     ]
 
 
-def cancel_missing(ledger: Ledger, attempt: Attempt, is_named: Callable[[int], bool], now: datetime) -> int:
-    """Cancel the calling task's waiting rows whose ids its call has not named. Return how many."""
+def cancel_missing(
+    ledger: Ledger, attempt: Attempt, is_named: Callable[[int], bool], asked_at: datetime
+) -> int:
+    """Cancel the calling task's waiting rows whose ids its call has not named. Return how many.
+
+    :param asked_at: When its first try asked for this. What other runs have scheduled since then stays.
+    """
     own = delays.c.dag_id == attempt.dag_id, delays.c.task_id == attempt.task_id
     waiting = Selection.in_order_of_ids(
         ledger, sa.select(delays.c.id).where(*own, IS_WAITING, _IS_IN_A_SERIES)
     )
     missing = Selection(ledger, (each for each in waiting.ids if not is_named(each)))
-    return sum(_cancel_missing(ledger, attempt, ids, now) for ids in missing.id_batches())
+    return sum(_cancel_missing(ledger, attempt, ids, asked_at, ledger.now()) for ids in missing.id_batches())
 
 
 @transactional
-def _cancel_missing(tx: Transaction, attempt: Attempt, ids: Collection[int], now: datetime) -> int:
+def _cancel_missing(
+    tx: Transaction, attempt: Attempt, ids: Collection[int], asked_at: datetime, now: datetime
+) -> int:
     # Each instance of a mapped task names only its own share.
     rows = [row for row in tx.lock(ids) if row.is_waiting and row.map_index == attempt.map_index]
+    rows = [row for row in rows if row.created_at <= asked_at or row.run_id == attempt.run_id]
     rows = [row for row in rows if not (row.options.burst and row.options.burst.is_closed)]
     return len(steering.supersede(tx, rows, now, attempt.actor, "The task's latest call did not name it."))

@@ -18,9 +18,11 @@ def apply(tx: Transaction, decided: Iterable[tuple[Request, Admission]], sent_at
     requests, new_items = [], []
     bursts: dict[Delay, Burst | None] = {}
     for request, (outcome, row, surplus, full, burst, deadline) in decided:
-        if full and full.options.burst:
-            _end_now(tx, full, full.options.burst, request.created_at)
+        for each in full:
+            _end_now(tx, each, request.created_at)
         if burst and burst.digest:
+            others = {each.digest for each in (row, *surplus) if each and each.digest} - {burst.digest}
+            items.join(tx, others, burst.digest)
             new_items.append((burst.digest, sent_at, request.continuation_data))
         if burst and row and outcome is Outcome.KEPT:
             bursts[row] = burst
@@ -33,8 +35,9 @@ def apply(tx: Transaction, decided: Iterable[tuple[Request, Admission]], sent_at
     return requests
 
 
-def _end_now(tx: Transaction, row: Delay, burst: Burst, now: datetime) -> None:
-    closed = tx.update([row], options=row.options.but(burst=burst.model_copy(update={"is_closed": True})))
+def _end_now(tx: Transaction, row: Delay, now: datetime) -> None:
+    assert row.options.burst
+    closed = tx.update([row], options=row.options.but(burst=row.options.burst.but(is_closed=True)))
     deadline = min(row.scheduled_at, steering.in_window(row, now))
     moved = steering.move(tx, [(closed[0], deadline)], now, keep_window=True)
     tx.record("moved", moved, "debounce", now, "Its digest is full.", before=[row])

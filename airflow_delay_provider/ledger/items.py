@@ -1,6 +1,6 @@
 """Lists of data that grow while a delay waits: its signals, and its digest. Adding an item reads none."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from datetime import datetime
 
 import sqlalchemy as sa
@@ -19,6 +19,11 @@ def add(tx: Transaction, entries: Iterable[tuple[str, datetime, str]]) -> None:
     """Add items, each with the name of its list, when it was sent, and its JSON."""
     names = ("list_name", "sent_at", "item_data")
     bulk.insert(tx.connection, items, [dict(zip(names, entry, strict=True)) for entry in entries])
+
+
+def join(tx: Transaction, names: Collection[str], into: str) -> None:
+    if names:
+        tx.execute(items.update().where(bulk.among(items.c.list_name, names)).values(list_name=into))
 
 
 def of(source: Source, row: Delay) -> tuple[list[str], list[str]]:

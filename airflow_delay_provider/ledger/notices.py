@@ -84,6 +84,11 @@ def pending(source: Source, rows: Sequence[Delay]) -> dict[Delay, list[Notice]]:
     return found
 
 
+def cancelled(source: Source, rows: Sequence[Delay]) -> list[Delay]:
+    """Return the rows that a remembered cancel reaches."""
+    return [row for row, found in pending(source, rows).items() if any(n.action == "cancel" for n in found)]
+
+
 def signal(tx: Transaction, row: Delay, notice_ids: Collection[int], now: datetime) -> Delay:
     """Give a locked row the signals that it needs and that its run has not used, oldest first."""
     if "signal" not in row.actions:

@@ -1,6 +1,7 @@
 """The typed JSON values of a row. Ledgers hold them for years: add fields, and never change one."""
 
 from datetime import datetime, timedelta
+from typing import Self
 
 from pydantic import BaseModel, ConfigDict
 
@@ -10,6 +11,9 @@ class Stored(BaseModel):
 
     def dump(self) -> str:
         return self.model_dump_json(exclude_defaults=True)
+
+    def but(self, **changes: object) -> Self:
+        return self.model_copy(update=changes)
 
 
 class Owner(Stored):
@@ -67,9 +71,6 @@ class Options(Stored):
     declined: tuple[datetime, ...] = ()
     asked_by: str | None = None
     asked_at: datetime | None = None
-
-    def but(self, **changes: object) -> "Options":
-        return self.model_copy(update=changes)
 
 
 class LateCancel(Stored):

@@ -54,8 +54,8 @@ def _old_notices(
         is_theirs = with_key.where(closed) & ~with_key.where(sa.case((closed, 0), else_=1) == 1)
         addressed |= notices.c.client_id.is_(None) & is_theirs
     # A run that is live, or one still to come that looks back, could meet a later one.
-    reach = _longest_lookback(ledger) if before or live else timedelta()
-    return addressed & (notices.c.created_at < min(before or now, min(live or now, now) - reach))
+    out_of_reach = min(live or now, now) - _longest_lookback(ledger)
+    return addressed & (notices.c.created_at < min(before or now, out_of_reach))
 
 
 def purge(

@@ -21,12 +21,19 @@ class Rule(NamedTuple):
 
     :param syncs: Whether the request is an entry of a list that is sent again and again. Then the same time
         leaves a person's cancel standing.
+    :param is_stated: Whether the caller has named the time, so that naming it again is a repeat.
     """
 
     if_waiting: str = "add"
     max_wait: timedelta | None = None
     collect: bool = False
     syncs: bool = False
+    is_stated: bool = False
+
+    @property
+    def is_additive(self) -> bool:
+        """Whether each request counts, rather than only the first or the last of a key."""
+        return self.if_waiting == "add" or self.collect
 
 
 class Outcome(StrEnum):
@@ -44,8 +51,8 @@ class Admission(NamedTuple):
     """What a new delay does.
 
     :param row: The earlier delay that it replaces, repeats or gives way to.
-    :param surplus: Other waiting delays that it makes one too many.
-    :param full: An earlier delay whose digest has no room for it, and which therefore ends now.
+    :param surplus: Other delays that it makes one too many. Their digests join its own.
+    :param full: Earlier delays whose digests have no room for it, and which therefore end now.
     :param burst: That of the delay that goes on. The new data is added to its digest, if it has one.
     :param deadline: That of the new delay, under ``max_wait``.
     """
@@ -53,7 +60,7 @@ class Admission(NamedTuple):
     outcome: Outcome
     row: Delay | None = None
     surplus: Sequence[Delay] = ()
-    full: Delay | None = None
+    full: Sequence[Delay] = ()
     burst: Burst | None = None
     deadline: datetime | None = None
 
@@ -93,45 +100,64 @@ def _is_newer(row: Delay, by: Attempt | None) -> bool:
     return bool(by and row.owner and (row.owner.run_after, row.run_id) > (by.run_after, by.run_id))
 
 
-def _grown(burst: Burst | None, new: Request, rule: Rule) -> Burst | None:
-    if burst is None and not (rule.collect or rule.max_wait):
-        return None
-    burst = burst or Burst(began_at=new.created_at)
-    if not (rule.collect or burst.digest):
-        return burst
-    size = burst.size + len(new.continuation_data.encode()) + 1
-    return burst.model_copy(update={"digest": burst.digest or uuid4().hex, "size": size})
+def _is_on_its_way(row: Delay) -> bool:
+    """A burst that is full, has been resumed or is being started takes no more delays."""
+    return bool(row.options.burst and (row.options.burst.is_closed or row.resumed_at or row.lease_until))
+
+
+def _grown(carriers: Sequence[Delay], new: Request, rule: Rule, began_at: datetime) -> Burst | None:
+    """Return the burst that those of some delays make with a new request."""
+    bursts = [row.options.burst for row in carriers if row.options.burst]
+    digest = next((burst.digest for burst in bursts if burst.digest), None)
+    if not (rule.collect or digest):
+        return Burst(began_at=began_at) if bursts or rule.max_wait else None
+    size = sum(burst.size - 1 for burst in bursts) + len(new.continuation_data.encode()) + 2
+    return Burst(began_at=began_at, digest=digest or uuid4().hex, size=size)
+
+
+def capped(new: Request, burst: Burst | None, rule: Rule, carriers: Sequence[Delay] = ()) -> datetime:
+    """Return a request's deadline under ``max_wait``. A person who has put a burst off has moved its cap."""
+    if not (burst and rule.max_wait):
+        return new.scheduled_at
+    cap = in_window(new, burst.began_at + rule.max_wait)
+    return min(new.scheduled_at, max([cap, *(row.scheduled_at for row in carriers)]))
+
+
+def _replace(new: Request, waiting: Sequence[Delay], rule: Rule, by: Attempt | None) -> Admission:
+    waiting = [row for row in waiting if not _is_on_its_way(row)]
+    began_at = min([new.created_at, *(row.options.burst.began_at for row in waiting if row.options.burst)])
+    # The items of one mapped task share a cap, and all go on.
+    rivals = [row for row in waiting if not (by and row.run_id == by.run_id)]
+    newer = [row for row in rivals if _is_newer(row, by)][-1:]
+    carriers = [row for row in newer or rivals if row.options.burst]
+    burst = _grown(carriers, new, rule, began_at)
+    if burst and burst.size > MAX_DATA_BYTES and (full := [row for row in rivals if row.digest]):
+        return _replace(new, [row for row in waiting if row not in full], rule, by)._replace(full=full)
+    if newer:
+        return Admission(Outcome.KEPT, newer[0], burst=burst)
+    last = next((row for row in reversed(rivals) if not row.lease_until), None)
+    outcome, surplus = Outcome.REPLACED if last else Outcome.ARMED, [r for r in rivals if r is not last]
+    return Admission(outcome, last, surplus, (), burst, capped(new, burst, rule, carriers))
 
 
 def admit(new: Request, earlier: Sequence[Delay], rule: Rule, by: Attempt | None = None) -> Admission:
     """Say what a request does to its rivals, which are given oldest first. ``by`` is an operator's try."""
     if not earlier and not (rule.collect or rule.max_wait):
         return ALONE
-    waiting = [row for row in earlier if row.is_waiting and not row.late_cancel]
+    waiting, failed = [row for row in earlier if row.is_waiting and not row.late_cancel], []
     # With a digest, each request brings an item of its own, whatever its time.
-    if new.stated_at and not rule.collect and (same := _repeated(new.stated_at, earlier, rule)):
-        replaces = rule.if_waiting == "replace" and same.is_waiting
-        others = [row for row in waiting if row is not same and (replaces or row.stated_at == new.stated_at)]
-        return Admission(Outcome.SAME, same, others)
-    if rule.if_waiting == "add":
-        return ALONE
-    if rule.if_waiting == "keep":
-        rivals = earlier if by else waiting
-        return Admission(Outcome.KEPT, rivals[-1]) if rivals else ALONE
-
-    # A digest that is full, or whose run is being started, is on its way with its items.
-    waiting = [r for r in waiting if not (r.options.burst and (r.options.burst.is_closed or r.lease_until))]
-    carrier = next((row for row in reversed(waiting) if row.options.burst), None)
-    burst, full = _grown(carrier and carrier.options.burst, new, rule), None
-    if carrier and burst and burst.size > MAX_DATA_BYTES:
-        waiting.remove(full := carrier)
-        carrier, burst = None, _grown(None, new, rule)
-    if newer := [row for row in waiting if _is_newer(row, by)]:
-        return Admission(Outcome.KEPT, carrier or newer[-1], (), full, burst)
-    cap = in_window(new, burst.began_at + rule.max_wait) if burst and rule.max_wait else new.scheduled_at
-    last = next((row for row in reversed(waiting) if not row.lease_until), None)
-    outcome, surplus = (
-        Outcome.REPLACED if last else Outcome.ARMED,
-        [row for row in waiting if row is not last],
-    )
-    return Admission(outcome, last, surplus, full, burst, min(new.scheduled_at, cap))
+    if new.stated_at and rule.is_stated and not rule.collect:
+        if same := _repeated(new.stated_at, earlier, rule):
+            others = waiting if rule.if_waiting == "replace" and same.is_waiting else []
+            return Admission(Outcome.SAME, same, [r for r in others if r is not same and not r.digest])
+        # Somebody could resume one of these, and the time would fire twice.
+        failed = [
+            r for r in earlier if r.status == Status.ERROR and r.stated_at == new.stated_at and not r.digest
+        ]
+    if rule.if_waiting == "replace":
+        decided = _replace(new, waiting, rule, by)
+    elif rule.if_waiting == "keep" and (rivals := earlier if by else waiting):
+        decided = Admission(Outcome.KEPT, rivals[-1])
+    else:
+        decided = ALONE
+    return decided._replace(surplus=[*decided.surplus, *failed]) if failed else decided

@@ -181,7 +181,13 @@ class BaseDelayOperator(LenientRendering):
     @classmethod
     def partial(cls, **kwargs: "Unpack[PartialArguments]") -> Any:
         check_literals(_with_stand_ins(kwargs))
-        return partial(cls, **_with_own_limits(kwargs))
+        # Airflow finds an XComArg inside a mapping, but not inside an object.
+        opened = {
+            name: dict(vars(value))
+            for name, value in kwargs.items()
+            if isinstance(value, _COMPOUNDS) and any(XComArg.iter_xcom_references(vars(value)))
+        }
+        return partial(cls, **_with_own_limits({**kwargs, **opened}))
 
     @property
     def output(self) -> Output:
@@ -191,16 +197,21 @@ class BaseDelayOperator(LenientRendering):
     def check_rendered(self) -> None:
         encode_data(self.data)
 
+    def _is_native_template(self, value: object) -> bool:
+        return isinstance(value, str) and self.dag.render_template_as_native_obj and not is_literal(value)
+
+    def _as_text(self, template: str, context: Context) -> str | None:
+        """Render a name. As a native object, "+34600000000" would be a number."""
+        text = self.dag.get_template_env(force_sandboxed=True).from_string(template).render(context)
+        return None if text == "None" else text
+
     def render_field(self, name: str, value: Any, context: Context, jinja_env: Any, seen: set[int]) -> Any:
-        if (
-            name == "key"
-            and isinstance(value, str)
-            and self.dag.render_template_as_native_obj
-            and not is_literal(value)
-        ):
-            # As a native object, "+34600000000" would be a number.
-            text = self.dag.get_template_env(force_sandboxed=True).from_string(value).render(context)
-            return None if text == "None" else text
+        if name == "key" and self._is_native_template(value):
+            return self._as_text(value, context)
+        parts = vars(value) if isinstance(value, Throttle) else value
+        if name == "throttle" and isinstance(parts, dict) and self._is_native_template(parts.get("name")):
+            rest = self.render_template(parts | {"name": None}, context, jinja_env, seen)
+            return type(value)(**rest | {"name": self._as_text(parts["name"], context)})
         if name == "window" and isinstance(value, dict) and "holidays" in value:
             value = value | {"holidays": without_calendars(value["holidays"])}
         return super().render_field(name, value, context, jinja_env, seen)

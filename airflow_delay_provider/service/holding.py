@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import datetime
+from itertools import count
 from typing import Any, NamedTuple, cast
 
 from airflow_delay_provider import commands
@@ -60,7 +61,13 @@ def hold(ledger: Ledger, given: Given, caller: Caller) -> Answer:
         }
         return _receipt(holds.insert(tx, Hold(id=0, created_at=now, ends_at=end, **sender, **reach)))
 
-    answer = _answer(ledger, *receipts.once(ledger, callers.ticket(ledger, "hold", given, caller), 0, place))
+    ticket = callers.ticket(ledger, "hold", given, caller)
+    for part in count():
+        answer = _answer(ledger, *receipts.once(ledger, ticket, part, place))
+        # A retry needs its hold anew if that has run out, or if the try before released it as it failed.
+        has_lapsed = answer.hold.ends_at <= now and answer.hold.released_by in (None, caller.actor)
+        if "request_id" in given or not has_lapsed or cast(datetime, commands.deadline(given, now)) <= now:
+            break
     starting = holds.catch_due(ledger, answer.hold) if answer.hold.ends_at > now else []
     if still := await_keeper(ledger, starting):
         raise DelayConflict(

@@ -27,19 +27,21 @@ from airflow_delay_provider.service.filtering import read
 _SERIES, _ASKED, _WHOLE = 8, 14, 15
 
 
-def record_of(request: Request, rule: Rule, is_stated: bool) -> bytes:
-    options, series = request.options, f"{request.target_dag_id}/{request.client_id}/{request.key}"
-    flow = (
-        (rule, request.throttle, options.dump())
-        if options.rate or options.expires_after or rule.max_wait
-        else ""
-    )
-    at = is_stated and receipts.part_for(request.scheduled_at)
-    asked = f"{at} {rule.if_waiting} {flow} {request.continuation_data}"
+def packed(series: str, asked: str) -> bytes:
     return (
         blake2b(series.encode(), digest_size=_SERIES).digest()
         + blake2b(asked.encode(), digest_size=_ASKED - _SERIES).digest()
     )
+
+
+def record_of(request: Request, rule: Rule, is_stated: bool) -> bytes:
+    options, data = request.options, request.continuation_data
+    # Where each run counts, one with other data is another run.
+    series = f"{request.target_dag_id}/{request.client_id}/{request.key}/{data if rule.is_additive else ''}"
+    has_flow = options.rate or options.expires_after or rule.max_wait
+    flow = (rule, request.throttle, options.dump()) if has_flow else ""
+    at = is_stated and receipts.part_for(request.scheduled_at)
+    return packed(series, f"{at} {rule.if_waiting} {flow} {data}")
 
 
 class Records:
@@ -62,6 +64,10 @@ class Records:
         start = max(of_series, bucket.find(record))
         return bytes(bucket[start : start + length])
 
+    def count(self, record: bytes) -> int:
+        """Count the records of its series."""
+        return self._bucket(record).count(record[:_SERIES])
+
     def remove(self, record: bytes) -> None:
         start = (bucket := self._bucket(record)).index(record)
         del bucket[start : start + len(record)]
@@ -83,9 +89,9 @@ class _Replay:
             if "count" in part:
                 self.closing = part
             elif part["writer"] != self.writer:
-                packed = b64decode(part["records"])
-                for start in range(0, len(packed), _WHOLE):
-                    self.records.add(packed[start : start + _WHOLE])
+                records = b64decode(part["records"])
+                for start in range(0, len(records), _WHOLE):
+                    self.records.add(records[start : start + _WHOLE])
 
 
 @lru_cache(maxsize=1)
@@ -108,6 +114,8 @@ class ListCall:
         )
         # The ids of the rows that the call has named, as bits.
         self._named: dict[int, int] = defaultdict(int)
+        # The runs that were taken for an earlier try's with another time, by the record of that one.
+        self._stand_ins: dict[bytes, tuple[Entry, bytes]] = {}
         self._count = self.changed = 0
 
     def has_named(self, delay_id: int) -> bool:
@@ -115,18 +123,24 @@ class ListCall:
 
     def write(self, entries: Sequence[tuple[Entry, bytes]]) -> list[Result]:
         """Carry out those entries that are no repeats, and return their results. No two are of one series."""
+        # If that one comes too, its stand-in was a new run after all.
+        entries = [self._stand_ins.pop(each[1], each) for each in entries] if self._stand_ins else entries
         results, repeats, named = transactional(self._write)(self._ledger, entries)
-        for record in repeats:
-            self._replay.records.remove(record)
+        for earlier, (entry, record) in repeats:
+            self._replay.records.remove(earlier)
+            if entry[1].is_additive and earlier[:_ASKED] != record:
+                self._stand_ins[earlier[:_ASKED]] = entry, record
         for delay_id in named:
             self._named[delay_id >> 9] |= 1 << (delay_id & 511)
         self._count += len(entries)
-        self.changed += sum(record[-1] for record in repeats) + sum(each in CHANGING for each, _ in results)
+        self.changed += sum(earlier[-1] for earlier, _ in repeats) + sum(
+            each in CHANGING for each, _ in results
+        )
         return results
 
     def _write(
         self, tx: Transaction, entries: Sequence[tuple[Entry, bytes]]
-    ) -> tuple[list[Result], list[bytes], list[int]]:
+    ) -> tuple[list[Result], list[tuple[bytes, tuple[Entry, bytes]]], list[int]]:
         booking.take_turn(tx, self._by)
         (replay := self._replay).catch_up(tx)
         new, repeats, passed_over = [], [], []
@@ -135,19 +149,19 @@ class ListCall:
             if self._has_id and (earlier[:_ASKED] != record if earlier else replay.closing):
                 raise DelayConflict(known_id("list of runs"))
             if earlier:
-                repeats.append(earlier)
+                repeats.append((earlier, (entry, record)))
                 passed_over.append(entry[0])
             else:
                 new.append((entry, record))
         results = booking.book(tx, self._by, [entry for entry, _ in new]) if new else []
         # A time that was asked for before needs no record, which keeps the receipts of a quiet night small.
-        packed = b"".join(
+        records = b"".join(
             record + bytes([result.outcome in CHANGING])
             for (_, record), result in zip(new, results, strict=True)
             if self._has_id or result.outcome is not Outcome.SAME
         )
-        if packed:
-            part = {"writer": replay.writer, "records": b64encode(packed).decode()}
+        if records:
+            part = {"writer": replay.writer, "records": b64encode(records).decode()}
             receipts.write(tx, [(replay.name, replay.parts, part)])
         # An entry that has no row of its own to show stands for all that waits in its series.
         passed_over += [entry[0] for (entry, _), result in zip(new, results, strict=True) if not result.delay]

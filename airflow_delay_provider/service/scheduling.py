@@ -10,7 +10,7 @@ from typing import Any, Literal, NamedTuple, cast
 
 from airflow_delay_provider import commands, flow, settings
 from airflow_delay_provider.commands import Given
-from airflow_delay_provider.errors import InvalidArgument, InvalidDelayAmount, InvalidInput
+from airflow_delay_provider.errors import DelayConflict, InvalidArgument, InvalidDelayAmount, InvalidInput
 from airflow_delay_provider.flow import Debounce, Flow, Throttle
 from airflow_delay_provider.ledger import booking, notices, queries, receipts
 from airflow_delay_provider.ledger.booking import Booker, Entry
@@ -22,10 +22,17 @@ from airflow_delay_provider.service import callers, targets
 from airflow_delay_provider.service.arming import options_of, rule_of
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.service.filtering import default_zone
-from airflow_delay_provider.service.lists import ListCall, Records, record_of
+from airflow_delay_provider.service.lists import ListCall, Records, packed, record_of
 from airflow_delay_provider.timing.deadline import TimeRules, plan
 from airflow_delay_provider.timing.moments import check_horizon, parse_moment
-from airflow_delay_provider.values import Moment, encode_data, parse_client_id, parse_dag_id, parse_key
+from airflow_delay_provider.values import (
+    Moment,
+    encode_data,
+    parse_client_id,
+    parse_dag_id,
+    parse_key,
+    parse_shared_key,
+)
 
 log = logging.getLogger(__name__)
 
@@ -80,9 +87,9 @@ def _deadline(
 
 
 @lru_cache(maxsize=256)
-def _shared(wanted: Flow) -> tuple[Options, Rule]:
+def _shared(wanted: Flow, is_stated: bool) -> tuple[Options, Rule]:
     """The runs of a list mostly have the same options, which are then built and stored once."""
-    return options_of(wanted), rule_of(wanted, syncs=True)
+    return options_of(wanted), rule_of(wanted, syncs=True, is_stated=is_stated)
 
 
 def _read(run: DelayedRun, usual: Flow, client_id: int, now: datetime, zone: tzinfo) -> Entry:
@@ -92,13 +99,23 @@ def _read(run: DelayedRun, usual: Flow, client_id: int, now: datetime, zone: tzi
     wanted = usual
     if (run.if_waiting, run.debounce, run.throttle, run.expires_after, run.lookback) != (None,) * 5:
         flow.check_data(data, wanted := flow.read(vars(run), usual.if_waiting), False)
+        key = parse_shared_key(key) if run.debounce else key
     rules = {} if run.time_of_day is None else {"time_of_day": run.time_of_day}
     at = _deadline(None if run.at is None else parse_moment(run.at, zone), rules, wanted, now, zone)
-    client_id, (options, rule) = (
-        client_id if run.client_id is None else parse_client_id(run.client_id),
-        _shared(wanted),
-    )
+    client_id = client_id if run.client_id is None else parse_client_id(run.client_id)
+    # A list that is sent again before its time of day comes names the same time.
+    options, rule = _shared(wanted, run.at is not None or (bool(rules) and wanted.if_waiting != "add"))
     return Request(now, at, data, client_id, options, key, "", target, wanted.throttle, at), rule
+
+
+def _set_apart(request: Request, named: Records) -> Request | None:
+    """A key and a time name one run, so each further run with other data is a microsecond later."""
+    record = packed(f"{booking.identity(request)} {request.stated_at}", request.continuation_data)
+    if named.find(record) == record:
+        return None
+    at = request.scheduled_at + named.count(record) * receipts.MICROSECOND
+    named.add(record)
+    return request._replace(scheduled_at=at, stated_at=at)
 
 
 def _batches(
@@ -114,7 +131,11 @@ def _batches(
             request, rule = entry = _read(run, usual, client_id, now, zone)
             record = record_of(request, rule, is_stated=run.at is not None)
             turn = 0
-            if rule.if_waiting == "add" or rule.collect:
+            if rule.is_additive:
+                if rule.is_stated and not rule.collect:
+                    if (apart := _set_apart(request, named)) is None:
+                        continue
+                    entry = apart, rule
                 turn = repeats[booking.identity(request)] = repeats[booking.identity(request)] + 1
             elif (earlier := named.find(record)) is None:
                 named.add(record)
@@ -162,7 +183,10 @@ def schedule_runs(
             notices.collect(ledger, new, entries[0][0][0].created_at)
     cancelled = 0
     if not call.is_repeat(cancel_missing) and cancel_missing:
-        cancelled = booking.cancel_missing(ledger, caller.attempt, call.has_named, ledger.now())
+        ticket = callers.ticket(ledger, "cancel_missing", {}, caller)
+        first, _ = receipts.once(ledger, ticket, 0, lambda _: {"at": ledger.now().isoformat()})
+        asked_at = datetime.fromisoformat(first["at"])
+        cancelled = booking.cancel_missing(ledger, caller.attempt, call.has_named, asked_at)
     call.close(cancel_missing)
     log.info(
         "Armed %d runs, replaced %d, left %d as they were, and cancelled %d that were missing.",
@@ -196,6 +220,8 @@ def schedule_one(ledger: Ledger, given: Given, caller: Caller, team: str | None 
     at = _deadline(given.get("at"), rules, wanted, now, given.get("timezone") or default_zone())
     client_id, data = given.get("client_id", parse_client_id(settings.client_id())), given.get("data", "{}")
     flow.check_data(data, wanted, False)
+    if given.get("debounce"):
+        parse_shared_key(given["key"])
     options = options_of(wanted, asked_by=caller.actor, asked_at=utcnow())
     request = Request(now, at, data, client_id, options, given["key"], "", target, wanted.throttle, at)
     content = {name: value for name, value in given.items() if name not in flow.ARGUMENTS} | wanted._asdict()
@@ -209,7 +235,12 @@ def schedule_one(ledger: Ledger, given: Given, caller: Caller, team: str | None 
         targets.require_startable(ledger, target, draft.output(data))
 
     def book(tx: Transaction) -> dict[str, Any]:
-        ((outcome, row),) = booking.book(tx, by, [(request, rule_of(wanted))])
+        ((outcome, row),) = booking.book(tx, by, [(request, rule_of(wanted, is_stated="at" in given))])
+        if row and row.late_cancel and not row.late_cancel.supersedes:
+            raise DelayConflict(
+                f"delay {row.id} has this time, and was cancelled just as its run was being started. "
+                "Send this again in a moment, when it is known whether that run has begun."
+            )
         return {"outcome": outcome, "id": row and row.id}
 
     answer, repeat = receipts.once(ledger, ticket, 0, book)

@@ -1,16 +1,20 @@
 """What stands in for Airflow, of which this tier has none. The live tests ask the real one."""
 
+import io
+import shlex
 from collections import defaultdict
 from contextlib import contextmanager
 from datetime import UTC
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
+from airflow.cli import cli_parser
 from airflow.sdk.execution_time.context import set_current_context
 from uuid6 import uuid7
 
 from airflow_delay_provider.ledger.model import utcnow
-from airflow_delay_provider.runtime import dag_runs
+from airflow_delay_provider.runtime import dag_runs, supervisor
 from airflow_delay_provider.service import firing, scheduling, targets
 from airflow_delay_provider.service.callers import Caller
 from tests.support import attempt
@@ -64,3 +68,34 @@ def in_task():
             yield
 
     return enter
+
+
+@pytest.fixture
+def live_runs(monkeypatch):
+    """Stands in for Airflow, which the live tests ask."""
+    live = set()
+    monkeypatch.setattr(supervisor, "is_any_run_live", lambda _, run_ids: bool(live & run_ids))
+    return live
+
+
+class Result(NamedTuple):
+    code: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    def run(line, *more, stdin=""):
+        monkeypatch.setattr("sys.stdin", io.StringIO(stdin))
+        capsys.readouterr()
+        code, message = 0, ""
+        try:
+            args = cli_parser.get_parser().parse_args(["delays", *shlex.split(line), *more])
+            args.func(args)
+        except SystemExit as end:
+            code, message = (1, end.code) if isinstance(end.code, str) else (end.code, "")
+        out, err = capsys.readouterr()
+        return Result(code, out, err + message)
+
+    return run

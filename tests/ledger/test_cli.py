@@ -4,14 +4,11 @@ import csv
 import getpass
 import io
 import json
-import shlex
 from datetime import UTC, datetime, timedelta
-from typing import NamedTuple
 
 import pytest
 import yaml
 from airflow._shared.secrets_masker import mask_secret
-from airflow.cli import cli_parser
 
 from airflow_delay_provider import DelayHook
 from airflow_delay_provider.ledger import delayed_runs, obstacles, queries
@@ -21,29 +18,6 @@ from devtools.processes import free_port
 from tests.support import arm, arm_many, attempt, end, end_task, fire, on_sqlite, steer
 
 HOSTILE = "[bold red]x[/nothing] :smile: \x1b[2J\x9b\u202e\r\nforged"
-
-
-class Result(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch):
-    def run(line, *more, stdin=""):
-        monkeypatch.setattr("sys.stdin", io.StringIO(stdin))
-        capsys.readouterr()
-        code, message = 0, ""
-        try:
-            args = cli_parser.get_parser().parse_args(["delays", *shlex.split(line), *more])
-            args.func(args)
-        except SystemExit as end:
-            code, message = (1, end.code) if isinstance(end.code, str) else (end.code, "")
-        out, err = capsys.readouterr()
-        return Result(code, out, err + message)
-
-    return run
 
 
 def ids(result):

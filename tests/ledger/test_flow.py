@@ -9,7 +9,6 @@ from airflow_delay_provider import Debounce, DelayedRun, DelayError, DelayHook, 
 from airflow_delay_provider.ledger import delayed_runs, following, purging, queries, schema
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
-from airflow_delay_provider.runtime import supervisor
 from airflow_delay_provider.timing.deadline import TimeRules
 from tests.support import (
     DAY,
@@ -98,13 +97,20 @@ def test_a_request_that_comes_while_a_digest_is_being_started_begins_the_next(le
     assert digests(ledger) == [[1, 2], [3]]
 
 
-def test_the_items_of_a_mapped_task_and_the_entries_of_a_list_share_a_digest(ledger, schedule):
+def test_the_items_of_a_mapped_task_all_go_on_and_a_newer_run_takes_their_digests(ledger):
     for index in range(2):
         wait(ledger, run(0, map_index=index), index, debounce=DIGEST)
+    assert digests(ledger) == [[0], [1]]
+    for index in range(2):
+        wait(ledger, run(1, map_index=index), 2 + index, debounce=DIGEST)
+    assert digests(ledger) == [[0, 1, 2], [3]]
+
+
+def test_the_entries_of_a_list_share_a_digest(ledger, schedule):
     schedule(
         [DelayedRun(dag_id="target", key="k", at=utcnow() + DAY, data=n, debounce=DIGEST) for n in (5, 6)]
     )
-    assert digests(ledger) == [[0, 1], [5, 6]]
+    assert digests(ledger) == [[5, 6]]
 
 
 def test_a_cleared_task_waits_again_with_its_digest_and_adds_nothing(ledger):
@@ -190,14 +196,6 @@ def test_lookback_reaches_back_just_so_far(ledger):
     ]
 
 
-@pytest.fixture
-def live_runs(monkeypatch):
-    """Stands in for Airflow, which the live tests ask."""
-    live = set()
-    monkeypatch.setattr(supervisor, "is_any_run_live", lambda _, run_ids: bool(live & run_ids))
-    return live
-
-
 def test_the_first_run_wins_also_between_its_waits_and_until_it_ends(ledger, live_runs):
     live_runs.update(f"run{number}" for number in range(9))
     with ThreadPoolExecutor(4) as pool:
@@ -237,8 +235,8 @@ def test_a_time_of_day_on_a_past_date_is_the_same_every_night(ledger, schedule):
         ({"at": "2081-01-01", "duration": "1h"}, "give one of"),
         ({"throttle": "mail"}, r"Pass Throttle\("),
         ({"throttle": Throttle("mail/None", 5, "1m")}, "found no value"),
-        ({"throttle": Throttle("mail", 0, "1m")}, "from 1 to 100,000"),
-        ({"throttle": Throttle("mail", 100_001, "1m")}, "from 1 to 100,000"),
+        ({"throttle": Throttle("mail", 0, "1m")}, "from 1 to 100000"),
+        ({"throttle": Throttle("mail", 100_001, "1m")}, "from 1 to 100000"),
         ({"throttle": Throttle("mail", 5, "0s")}, "greater than zero"),
         ({"throttle": {"name": "mail", "rate": 5}}, "has no field 'rate'"),
         ({"duration": "1h", "debounce": True, "if_waiting": "keep"}, "debounce means"),
