@@ -78,5 +78,9 @@ class Resumer:
         spent = time.monotonic() - began
         # Just after the next deadline, when its trigger has fired the row.
         until_fired = (deadline - now).total_seconds() - spent + 0.05 if deadline else 1.0
+        # One that has passed and is not fired yet soon will be, by its trigger or by the next round.
+        until_due = (
+            until_fired if until_fired > 0 else 0.05 if deadline and now - deadline < 2 * LATE else 0.25
+        )
         until_turn = max(0.01, (next_turn - now).total_seconds() - spent) if next_turn else 1.0
-        return min(1.0, until_turn, max(0.25, 2 * spent) if recent or until_fired <= 0 else until_fired)
+        return min(1.0, until_turn, max(2 * spent, min(until_due, 0.25 if recent else 1.0)))
