@@ -18,6 +18,7 @@ from airflow_delay_provider.ledger.migrations import migrate  # noqa: E402
 from airflow_delay_provider.ledger.schema import metadata  # noqa: E402
 from airflow_delay_provider.runtime import connection  # noqa: E402
 from devtools.servers import MariaDB, PgBouncer, Postgres, Redis  # noqa: E402
+from tests.own_server import OwnServer  # noqa: E402
 from tests.support import ROOT, require  # noqa: E402
 
 
@@ -40,7 +41,11 @@ def _serve(kind, *arguments):
 
 @pytest.fixture(scope="session")
 def mariadb():
-    yield from _serve(MariaDB)
+    if url := os.environ.get("TEST_MYSQL_URL"):
+        with OwnServer(url) as server:
+            yield server
+    else:
+        yield from _serve(MariaDB)
 
 
 @pytest.fixture(scope="session")
