@@ -59,8 +59,13 @@ def remember(tx: Transaction, notice: Notice, signal_data: str | None = None) ->
 
 
 def uses_of(notice_id: int) -> str:
-    """Name the receipts of the runs that have used a signal."""
+    """Name the receipts of the runs that have used a signal, or of the rows that have met a cancel."""
     return receipts.digest("signal", notice_id)
+
+
+def takers(source: Source, notice_id: int) -> set[int]:
+    """Return the ids of the rows that a notice has reached. One can, before its own sender finds it."""
+    return set(receipts.parts_of(source, uses_of(notice_id)))
 
 
 def pending(source: Source, rows: Sequence[Delay]) -> dict[Delay, list[Notice]]:
@@ -127,6 +132,9 @@ def apply(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
             changed.append(signal(tx, row, [notice.id for notice in found], now))
     for cancel, reached in cancels.items():
         changed += steering.cancel(tx, reached, now, cancel.actor, cancel.reason)
+        # A cleared task's row can meet the same cancel again.
+        known = receipts.parts_among(tx, uses_of(cancel.id), [row.id for row in reached])
+        receipts.write(tx, [(uses_of(cancel.id), row.id, row.id) for row in reached if row.id not in known])
     current = {row.id: row for row in changed}
     return [current.get(row.id, row) for row in rows]
 
@@ -147,5 +155,5 @@ def signal_only(tx: Transaction, rows: Sequence[Delay], sent: Sent, now: datetim
 def deliver_signal(tx: Transaction, rows: Sequence[Delay], notice_id: int, now: datetime) -> list[Delay]:
     """Give a new signal to locked rows, after any older ones. Return the rows that have it, by any way."""
     current = [signal(tx, row, [notice_id], now) for row in apply(tx, rows, now)]
-    takers = set(receipts.parts_of(tx, uses_of(notice_id)))
-    return [row for row in current if row.id in takers]
+    have_it = takers(tx, notice_id)
+    return [row for row in current if row.id in have_it]

@@ -9,6 +9,7 @@ of two transactions that would do the same work, one fails, is tried again, and 
 | A task instance | Its tries, each with the round that it belongs to. A clear begins a new round. |
 | The calls of one try that ask for the same thing | Those calls, counted from 0 |
 | A signal | The runs that have used it |
+| A remembered cancel | The rows that met it as they were armed or came due |
 | A series | The stated times of its purged delays |
 | A throttle | The moments at which its delays ended |
 """
@@ -69,6 +70,11 @@ def having(source: Source, names: Collection[str], part: int) -> set[str]:
     """Return the names that have a receipt with this part."""
     query = sa.select(receipts.c.name).where(among(receipts.c.name, names), receipts.c.part == part)
     return {name for (name,) in source.read(query)}
+
+
+def parts_among(source: Source, name: str, parts: Collection[int]) -> set[int]:
+    query = sa.select(receipts.c.part).where(receipts.c.name == name, among(receipts.c.part, parts))
+    return {part for (part,) in source.read(query)}
 
 
 def next_part(source: Source, name: str) -> int:

@@ -148,7 +148,9 @@ def admit(new: Request, earlier: Sequence[Delay], rule: Rule, by: Attempt | None
     # With a digest, each request brings an item of its own, whatever its time.
     if new.stated_at and rule.is_stated and not rule.collect:
         if same := _repeated(new.stated_at, earlier, rule):
-            others = waiting if rule.if_waiting == "replace" and same.is_waiting else []
+            # Release 0.1.0 could leave several rows for one time.
+            replaces = rule.if_waiting == "replace" and same.is_waiting
+            others = [row for row in waiting if replaces or row.stated_at == new.stated_at]
             return Admission(Outcome.SAME, same, [r for r in others if r is not same and not r.digest])
         # Somebody could resume one of these, and the time would fire twice.
         failed = [

@@ -222,6 +222,8 @@ class _Action:
             changed = {row.id for row in own if self._would_change(row, now)}
         if was_pending and self.name == "cancel":
             changed |= {row.id for row in own if row.status == Status.CANCELLED}
+        if self.name == "cancel" and self.notice_id and len(changed) < len(rows):
+            changed |= receipts.parts_among(source, notices.uses_of(self.notice_id), ids)
         missed, pending = defaultdict(list), []
         for row in (row for row in rows if row.id not in changed):
             if not self.caller.scope.covers(row):
@@ -289,6 +291,8 @@ def steer(
         next(numbers)
         through, last = note(step)["through"], step["last"]
     matches = _matches(ledger, name, where) if through < last else Selection(ledger)
+    if action.notice_id and (reached := notices.takers(ledger, action.notice_id)):
+        matches = Selection(ledger, sorted(reached.union(matches.ids)))
     try:
         while through < last:
             start, end = bisect_right(matches.ids, through), bisect_right(matches.ids, last)

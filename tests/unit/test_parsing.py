@@ -49,7 +49,7 @@ def test_a_literal_mistake_is_raised_by_partial(arguments, code):
     ("arguments", "fix"),
     [
         ({"throttle": "mail"}, r"Pass Throttle\("),
-        ({"throttle": Throttle("mail/{{ params.tenant }}", limit=0, per="1m")}, "from 1 to 100,000"),
+        ({"throttle": Throttle("mail/{{ params.tenant }}", limit=0, per="1m")}, "from 1 to 100000"),
         ({"throttle": Throttle("mail", limit=5, per="often")}, "per"),
         ({"key": "k", "debounce": Debounce(max_wait="-1m")}, "max_wait"),
         ({"key": "k", "debounce": Debounce(collect="all")}, "True or False"),

@@ -6,7 +6,7 @@ from dataclasses import fields
 from datetime import UTC, date, datetime, time, timedelta, timezone, tzinfo
 from decimal import Decimal
 from fractions import Fraction
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 import pandas as pd
@@ -88,6 +88,7 @@ READERS = {
     **{field.name: timed(field.name) for field in fields(TimeRules)},
     **{field.name: timed(field.name, in_window=True) for field in fields(Window)},
     **{name: read for name, read in vars(values).items() if name.startswith(("parse_", "encode_"))},
+    **{name: partial(getattr(values, name), "name") for name in ("parse_name", "parse_text")},
 }
 
 
