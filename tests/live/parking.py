@@ -33,11 +33,16 @@ def await_parked(airflow, run):
     wait_until(is_at_the_back, f"{run.path} to be sent to the back", timeout=45)
 
 
+def _with_triggers(airflow, columns, condition):
+    name = "`trigger`" if "mysql" in airflow.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] else '"trigger"'
+    return airflow.sql(
+        f"SELECT {columns} FROM task_instance JOIN {name} t ON t.id = trigger_id WHERE {condition}"
+    )
+
+
 def queues(airflow):
     """Return the queue of each deferred run's trigger."""
-    name = "`trigger`" if "mysql" in airflow.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] else '"trigger"'
-    query = f"SELECT run_id, t.queue FROM task_instance JOIN {name} t ON t.id = trigger_id"
-    return dict(airflow.sql(f"{query} WHERE state = 'deferred'"))
+    return dict(_with_triggers(airflow, "run_id, t.queue", "state = 'deferred'"))
 
 
 def shelved(airflow):
@@ -52,8 +57,7 @@ def await_handed_back(airflow, runs, count):
     """Wait until that many of the runs' triggers are back in a triggerer, and return those runs."""
 
     def handed_back():
-        held = "SELECT run_id FROM task_instance JOIN trigger t ON t.id = trigger_id WHERE triggerer_id > 0"
-        held = {run_id for (run_id,) in airflow.sql(held)}
+        held = {run_id for (run_id,) in _with_triggers(airflow, "run_id", "triggerer_id IS NOT NULL")}
         back = [run for run in runs if run.run_id in held]
         return len(back) >= count and back
 
