@@ -1,5 +1,6 @@
 """What delays cost while they wait, and when they all come due, on an Airflow with default settings."""
 
+import signal
 import time
 from collections import defaultdict
 from contextlib import suppress
@@ -60,20 +61,20 @@ def _launch_cpu(rig: Rig, side: str, idle: dict[str, float]) -> float:
 
 def _park_ours(rig: Rig, count: int) -> float:
     """Return the seconds until all are at rest."""
+    # No keeper runs while the copies are made, so the triggerer would fill up, and keep that memory.
+    rig.airflow.children["triggerer"].signal(signal.SIGSTOP)
     rig.park_copies("ours", count, utcnow() + timedelta(days=1))
     began = time.monotonic()
     await_rest(rig, count)
     in_play = "SELECT count(*) FROM trigger WHERE queue IS NULL"
     wait_until(lambda: not rig.one(in_play), "the triggers to be shelved", 600, every=1)
+    rig.airflow.children["triggerer"].signal(signal.SIGCONT)
     return time.monotonic() - began
 
 
 def _measure_stock(rig: Rig, results: Results, count: int) -> dict[str, float]:
-    # So that no work of the keeper's counts against the stock sensor.
-    rig.airflow.configure({"delay.scheduler_hints": False})
-    rig.airflow.kill("api-server")
-    rig.airflow.start("api-server")
-    rig.park_copies("stock", count, utcnow() + timedelta(days=1))
+    """Give the triggerer room for all, and the scheduler its own order again."""
+    rig.sql("UPDATE dag_run SET last_scheduling_decision = now(), updated_at = now()")
     since = time.time()
     # Airflow hands a triggerer 50 new triggers a loop, which only makes the set-up long.
     rig.restart("triggerer", {"triggerer.capacity": count, "triggerer.max_trigger_to_select_per_loop": 1000})
@@ -81,17 +82,18 @@ def _measure_stock(rig: Rig, results: Results, count: int) -> dict[str, float]:
     return _measure_idle(rig, results, "stock")
 
 
-def _hangs_behind_stock(rig: Rig) -> bool:
+def _hangs_behind_stock(rig: Rig, count: int) -> bool:
     """Tell whether a sensor of 5 s still has no slot after 15 s, with the triggerer's default 1,000 taken."""
-    rig.park_copies("stock", 1000, utcnow() + timedelta(days=1))
-    # Or the scheduler would take a minute to get round to it.
-    rig.sql("UPDATE dag_run SET last_scheduling_decision = now() + interval '1 hour'")
+    # So that no work of the keeper's counts against the stock sensor. Parking restarts the API server.
+    rig.airflow.configure({"delay.scheduler_hints": False})
+    rig.park_copies("stock", count, utcnow() + timedelta(days=1))
+    # Or the scheduler would take minutes to get round to it.
+    rig.sql("UPDATE dag_run SET last_scheduling_decision = now() + '1h', updated_at = now() + '1h'")
     wait_until(lambda: rig.one(_IN_A_TRIGGERER) == 1000, "a full triggerer")
     rig.deadline(run := rig.airflow.trigger("one_stock"))
     time.sleep(15)
     hangs = rig.task(run, "wait").state == "deferred"
-    rig.forget_runs("long_stock")
-    rig.await_end(run)
+    rig.forget_runs("one_stock")
     return bool(hangs)
 
 
@@ -107,7 +109,7 @@ def at_rest(count: int = 10_000) -> None:
         idle = {"ours": _measure_idle(rig, results, "ours")}
         _measure_neighbours(rig, results, "ours")
         rig.forget_runs("long_ours")
-        hangs = _hangs_behind_stock(rig)
+        hangs = _hangs_behind_stock(rig, count)
         idle["stock"] = _measure_stock(rig, results, count)
     for side in ("stock", "ours"):
         above = sum(idle[side][name] - empty[name] for name in _COUNTED)

@@ -63,7 +63,9 @@ class DelayTrigger(BaseTrigger):
         yield TriggerEvent(verdict.value)
 
     async def on_kill(self) -> None:
-        if not self._has_fired:
+        # With the hints on, the keeper closes rows, and most kills only mean that it has shelved the trigger.
+        # The first question to Airflow would cost the triggerer 140 MB.
+        if not self._has_fired and not settings.scheduler_hints():
             await _closer.call(self._close_if_task_ended)
 
     def _close_if_task_ended(self, ledger: Ledger) -> None:

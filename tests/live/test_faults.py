@@ -168,25 +168,28 @@ def test_long_delays_go_on_waiting_through_a_watchdog_timeout(airflow):
         airflow.assert_resumed_once(run)
 
 
-@pytest.mark.parametrize("triggerer", ["up", "down"])
-def test_the_rows_of_ended_and_deleted_tasks_are_closed_and_a_live_one_is_not(airflow, no_keeper, triggerer):
+@pytest.mark.parametrize("by", ["triggerer", "monitor"])
+def test_the_rows_of_ended_and_deleted_tasks_are_closed_and_a_live_one_is_not(airflow, no_keeper, by):
+    airflow.kill("triggerer")
+    if by == "triggerer":
+        airflow.launch("triggerer", {"delay.scheduler_hints": False})
     hour = {"amount": 1, "unit": "hours"}
     timed_out = airflow.park("timing_out", **hour)
     failed, deleted, alive = airflow.park_all("plain", hour, hour, hour)
-    if triggerer == "up":
+    if by == "triggerer":
         wait_until(lambda: all(map(airflow.trigger_logs, (failed, deleted))), "triggers")
-    else:
-        airflow.kill("triggerer")
     failed.mark("wait", "failed")
     deleted.delete()
     timed_out.await_end()
-    if triggerer == "down":
+    if by == "monitor":
         counts = monitor(airflow)
         assert (counts["error"], counts["alive"], counts["backfilled"]) == (1, 1, 0)
     assert "marked as failed" in airflow.await_status(failed, "cancelled").error_message
     assert "no longer exists" in airflow.await_status(deleted, "error").error_message
     assert "timed out" in airflow.await_status(timed_out, "cancelled").error_message
     airflow.act("resume", alive)
+    if by == "triggerer":
+        airflow.kill("triggerer")
     airflow.revive()
     airflow.assert_resumed_once(alive)
     assert [airflow.records(run) for run in (failed, deleted, timed_out)] == [[], [], []]
