@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import pytest
 
-from airflow_delay_provider.ledger import queries
+from airflow_delay_provider.ledger import obstacles, queries
 from devtools.airflow import Run
 from devtools.processes import wait_until
 from devtools.servers import Postgres
@@ -81,7 +81,7 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
         delayed, handed = airflow.trigger("plain", {"amount": 3}), airflow.trigger("hand_off", {"amount": 1})
         cancelled = airflow.park("cancellable")
         refused = arm(airflow.ledger, seconds=0, target_dag_id="target", continuation_data='{"size":"big"}')
-        missing = arm(airflow.ledger, seconds=0, target_dag_id="nowhere")
+        arm(airflow.ledger, seconds=0, target_dag_id="nowhere")
         await_shelved(airflow, cancelled)
         assert airflow.steer("/delays/cancel", key=cancelled.run_id)["count"] == 1
 
@@ -94,9 +94,10 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
         started = Run(airflow, "target", row.target_run_id)
         assert started.await_end() == "success"
         assert airflow.records(started)[0]["value"] == row.output(json.dumps({"run": handed.run_id}))
-        for row, code in [(refused, "RUN_REFUSED"), (missing, "MISSING_TARGET_DAG")]:
-            message = wait_until(lambda row=row: queries.get(airflow.ledger, row.id).error_message, code)
-            assert message.startswith(code)
+        message = wait_until(lambda: queries.get(airflow.ledger, refused.id).error_message, "the refusal")
+        assert message.startswith("RUN_REFUSED")
+        missing = wait_until(lambda: obstacles.current(airflow.ledger).get("nowhere"), "the missing target")
+        assert missing.reason.startswith("MISSING_TARGET_DAG")
         assert airflow.trigger("delay_monitor").await_end() == "success"
         assert airflow.await_status(airflow.trigger("onboarding"), "waiting").key == "customer/17"
         if version == "coming":
