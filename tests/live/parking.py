@@ -9,8 +9,16 @@ from devtools.processes import wait_until
 SMALL = {"core.max_active_runs_per_dag": 4, "scheduler.max_dagruns_per_loop_to_schedule": 3}
 
 
+def _is_on_mariadb(airflow):
+    return airflow.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"].startswith("mysql")
+
+
 def stamps(airflow):
-    rows = airflow.sql("SELECT run_id, last_scheduling_decision FROM dag_run WHERE state = 'running'")
+    column = "last_scheduling_decision"
+    if _is_on_mariadb(airflow):
+        # It gives times in the server's zone, and does not say so.
+        column = f"CONVERT_TZ({column}, @@time_zone, '+00:00')"
+    rows = airflow.sql(f"SELECT run_id, {column} FROM dag_run WHERE state = 'running'")
     read = {run_id: datetime.fromisoformat(str(stamp)) for run_id, stamp in rows if stamp}
     return {run_id: stamp if stamp.tzinfo else stamp.replace(tzinfo=UTC) for run_id, stamp in read.items()}
 
@@ -34,7 +42,7 @@ def await_parked(airflow, run):
 
 
 def _with_triggers(airflow, columns, condition):
-    name = "`trigger`" if "mysql" in airflow.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"] else '"trigger"'
+    name = "`trigger`" if _is_on_mariadb(airflow) else '"trigger"'
     return airflow.sql(
         f"SELECT {columns} FROM task_instance JOIN {name} t ON t.id = trigger_id WHERE {condition}"
     )
