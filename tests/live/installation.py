@@ -61,26 +61,26 @@ class Installation(Airflow):
 
         return wait_until(holder, "a keeper")
 
+    def lease_keeper_until(self, moment):
+        with self.ledger.connect() as connection:
+            keeper = lock_table.update().where(lock_table.c.name == locks.KEEPER)
+            connection.execute(keeper.values(holder="a test", ends_at=moment))
+
     @contextmanager
     def without_keeper(self):
         """Take the lease from the running keeper."""
-
-        def lease_until(moment):
-            with self.ledger.connect() as connection:
-                keeper = lock_table.update().where(lock_table.c.name == locks.KEEPER)
-                connection.execute(keeper.values(holder="a test", ends_at=moment))
 
         def times_stood_by():
             return self.children["api-server"].log.read_text().count("is standing by")
 
         self.keeper()
         before = times_stood_by()
-        lease_until(utcnow() + timedelta(days=1))
+        self.lease_keeper_until(utcnow() + timedelta(days=1))
         try:
             wait_until(lambda: times_stood_by() > before, "the keeper to stand by")
             yield
         finally:
-            lease_until(utcnow())
+            self.lease_keeper_until(utcnow())
 
     def await_time(self, moment, seconds=0.0):
         wait_until(lambda: utcnow() >= moment + timedelta(seconds=seconds), f"{moment}", every=0.02)

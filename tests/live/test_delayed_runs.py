@@ -1,17 +1,28 @@
-"""Each arming of a delayed run starts exactly one run, whatever breaks."""
+"""Each delayed run starts once, whatever breaks. Delays of both kinds are followed until work starts."""
 
 import json
 import shutil
+import signal
 from datetime import datetime, timedelta
 
 import pytest
+import sqlalchemy as sa
+from airflow.utils.db import DBLocks
 
-from airflow_delay_provider.ledger import delayed_runs, queries
+from airflow_delay_provider.ledger import booking, delayed_runs, queries
 from airflow_delay_provider.ledger.model import utcnow
-from devtools.airflow import Run
+from airflow_delay_provider.service import views
 from devtools.processes import Child, wait_until
 from tests.live.conftest import DAGS
-from tests.support import ROOT, arm, lease, steer
+from tests.live.late_cancels import (
+    assert_late_cancels_stop_work_behind_a_full_pool,
+    await_rows,
+    cancel,
+    reload,
+    run_of,
+    set_gate,
+)
+from tests.support import ADD, ROOT, arm, lease, request_for, steer
 
 
 @pytest.fixture(scope="module")
@@ -21,13 +32,18 @@ def airflow(install, mariadb):
     with install(
         "handoff.py",
         "plain.py",
+        "gated.py",
+        "targets.py",
         ROOT / "dags/delay_monitor.py",
         ledger=ledger,
         settings=settings,
         migrated=False,
     ) as airflow:
+        (airflow.home / "config").mkdir(exist_ok=True)
+        shutil.copy(DAGS / "lib/slow_runs.py", airflow.home / "config/airflow_local_settings.py")
         airflow.start()
-        airflow.await_dag("target")
+        for dag_id in ("target", "gated", "by_hand"):
+            airflow.await_dag(dag_id)
         airflow.keeper()
         yield airflow
 
@@ -36,12 +52,19 @@ def schedule(airflow, seconds, target="target", **data):
     return arm(airflow.ledger, seconds=seconds, target_dag_id=target, continuation_data=json.dumps(data))
 
 
-def reload(airflow, row):
-    return queries.get(airflow.ledger, row.id)
+def view(airflow, row):
+    return next(views.of_delays(airflow.ledger, [reload(airflow, row)]))
 
 
-def run_of(airflow, row):
-    return Run(airflow, row.target_dag_id, row.target_run_id)
+def await_stall(airflow, row, cause):
+    def has_stalled():
+        return (shown := view(airflow, row))["stalled"] and cause in shown["waiting_because"]
+
+    wait_until(has_stalled, f"delay {row.id} to stall with: {cause}", 45)
+
+
+def fired(airflow, run):
+    return wait_until(lambda: [row for row in airflow.rows(run) if row.executed_at], "the firing")[0]
 
 
 def runs_of(airflow, dag_id):
@@ -57,7 +80,7 @@ def assert_started_once(airflow, *rows):
         assert run.await_end() == "success"
         (record,) = airflow.records(run)
         assert record["value"] == row.output(queries.data_of(airflow.ledger, [row.id])[row.id])
-        assert datetime.fromisoformat(run.info()["run_after"]) >= row.scheduled_at
+        assert datetime.fromisoformat(run.info()["logical_date"]) >= row.scheduled_at
 
 
 def test_the_task_succeeds_at_once_and_a_run_starts_at_the_deadline(airflow):
@@ -89,25 +112,29 @@ def test_a_retried_bulk_task_doubles_nothing(airflow):
     assert_started_once(airflow, *rows)
 
 
-def test_a_cancel_against_the_deadline_starts_no_run_once_acknowledged(airflow):
+def test_a_cancel_against_the_deadline_runs_no_task_once_acknowledged(airflow):
     rows = [schedule(airflow, 2 + number / 2) for number in range(8)]
     lost = []
     for row, offset in zip(rows, [-0.1, 0.3, -0.01, 0.005, 0.02, 0.05, 0, 0.4], strict=True):
         airflow.await_time(row.scheduled_at, offset)
-        if not steer(airflow.ledger, "cancel", row):
+        if not cancel(airflow, row):
             lost.append(row)
     assert_started_once(airflow, *lost, schedule(airflow, 0))
-    started = {run["dag_run_id"] for run in runs_of(airflow, "target")}
-    assert [row for row in rows if row.target_run_id in started] == lost
+    assert [row for row in rows if airflow.records(run_of(airflow, row))] == lost
 
 
 def test_the_leases_of_a_keeper_that_died_are_settled_by_whether_their_runs_exist(airflow):
     with airflow.without_keeper():
-        rows = [schedule(airflow, -60, target) for target in ("target", "target", "paused_target")]
-        before, after, paused = lease(airflow.ledger, *rows, now=utcnow() - delayed_runs.LEASE)
-        airflow.trigger("target", after.output("{}"), run_id=after.target_run_id)
-        assert steer(airflow.ledger, "cancel", *rows) == []
-    assert_started_once(airflow, before, after)
+        rows = [schedule(airflow, -60, target) for target in ("target", "target", "target", "paused_target")]
+        before, after, cancelled, paused = lease(airflow.ledger, *rows, now=utcnow() - delayed_runs.LEASE)
+        run = airflow.trigger("target", after.output("{}"), run_id=after.target_run_id)
+        assert steer(airflow.ledger, "cancel", after, cancelled) == []
+        assert run.await_end() == "success"
+    assert_started_once(airflow, before)
+    await_rows(airflow, rows, "the leases", lambda row: not row.lease_until and not row.late_cancel)
+    assert [reload(airflow, row).status for row in (after, cancelled)] == ["executed", "cancelled"]
+    assert len(airflow.records(run)) == 1
+    assert cancelled.target_run_id not in {run["dag_run_id"] for run in runs_of(airflow, "target")}
     assert steer(airflow.ledger, "cancel", paused)
 
 
@@ -130,12 +157,11 @@ def test_troubled_targets_and_rows_say_why_and_hold_up_no_other(airflow):
     unreadable = schedule(airflow, -30, n=2**64)
     assert_started_once(airflow, schedule(airflow, 0))
 
-    wait_until(lambda: all(reload(airflow, row).error_message for row in (paused, missing)), "the reasons")
+    await_stall(airflow, paused, "Its DAG `paused_target` is paused. Unpause it.")
+    await_stall(airflow, missing, "MISSING_TARGET_DAG: ")
     assert [reload(airflow, row).status for row in (paused, missing, refused, unreadable)] == [
         "waiting"
     ] * 2 + ["error"] * 2
-    assert reload(airflow, paused).error_message == "The DAG paused_target is paused."
-    assert reload(airflow, missing).error_message.startswith("MISSING_TARGET_DAG: ")
     assert reload(airflow, unreadable).error_message.startswith("INVALID_DATA: ")
     assert reload(airflow, refused).error_message.startswith("RUN_REFUSED: ")
     assert "'size'" in reload(airflow, refused).error_message
@@ -150,15 +176,173 @@ def test_troubled_targets_and_rows_say_why_and_hold_up_no_other(airflow):
     wait_until(lambda: reload(airflow, missing).status == "executed", "the target that came back")
 
 
-def test_a_backlog_goes_oldest_first_and_waits_while_its_target_has_enough_queued(airflow):
+def test_with_no_scheduler_work_stalls_can_be_cancelled_and_a_backlog_goes_oldest_first(airflow):
+    run, cancelled = airflow.park_all("plain", {"amount": 3600}, {"amount": 3600})
     airflow.kill("scheduler")
+    airflow.act("resume", run, cancelled)
     with airflow.without_keeper():
         rows = [schedule(airflow, -100 - number) for number in range(8)][::-1]
-    wait_until(lambda: reload(airflow, rows[-1]).error_message, "the reason")
+    await_stall(airflow, rows[-1], "Its DAG `target` has 5 runs queued.")
     assert [reload(airflow, row).status for row in rows] == ["executed"] * 5 + ["waiting"] * 3
-    assert reload(airflow, rows[-1]).error_message == "The DAG target has 5 runs queued."
+    assert cancel(airflow, row := fired(airflow, cancelled)) == [row.id]
+    for row in (rows[0], airflow.row(run)):
+        await_stall(airflow, row, "No scheduler is running. Start `airflow scheduler`.")
+    check = airflow.cli("delays", "check", check=False)
+    assert (check.returncode, "No scheduler is running." in " ".join(check.stdout.split())) == (1, True)
     airflow.revive()
     assert_started_once(airflow, *rows)
+    airflow.assert_resumed_once(run)
+    assert (cancelled.await_end(), airflow.records(cancelled)) == ("success", [])
+    await_rows(airflow, [*rows, airflow.row(run)], "the stalls to end", lambda row: not row.error_message)
+
+
+def test_late_cancels_stop_work_behind_a_full_pool(airflow):
+    assert_late_cancels_stop_work_behind_a_full_pool(airflow)
+
+
+def test_work_that_does_not_start_says_why_or_expires(airflow):
+    set_gate(airflow, 0)
+    runs = [airflow.trigger(dag_id) for dag_id in ("joined", "racing", "limited", "expiring")]
+    running, queued = schedule(airflow, -2, "gated_target"), schedule(airflow, -1, "gated_target")
+    expiring_run = arm(
+        airflow.ledger, seconds=0, target_dag_id="racing_target", expires_after=timedelta(seconds=6)
+    )
+    # More runs than max_queued_runs, which never end.
+    span = {"from_date": "2026-01-02T00:00:00Z", "to_date": "2026-01-09T00:00:00Z"}
+    airflow.call("POST", "/backfills", {"dag_id": "backfilled", "max_active_runs": 1, **span})
+    beside_a_backfill = schedule(airflow, 0, "backfilled")
+    joined, pooled, limited, expiring = (fired(airflow, run) for run in runs)
+
+    for row in (pooled, running):
+        await_stall(airflow, row, "The pool `gate` of its task `after` is full. Give it more slots.")
+    await_stall(airflow, queued, "Its DAG `gated_target` has reached max_active_runs.")
+    await_stall(
+        airflow, limited, "Its task `after` is held back by max_active_tis_per_dag in the DAG `limited`."
+    )
+    await_stall(airflow, beside_a_backfill, "The pool `missing` of its task `after` does not exist.")
+    for dag_id in ("joined", "limited", "backfilled"):
+        airflow.call("PATCH", f"/dags/{dag_id}", {"is_paused": True})
+    for row, dag_id in [(limited, "limited"), (beside_a_backfill, "backfilled")]:
+        await_stall(airflow, row, f"Its DAG `{dag_id}` is paused. Unpause it.")
+    assert (reload(airflow, joined).is_followed, view(airflow, joined)["stalled"]) == (True, False)
+
+    await_rows(airflow, [expiring, expiring_run], "the expiries", lambda row: row.status == "cancelled")
+    assert len(cancel(airflow, joined, limited, beside_a_backfill)) == 3
+    set_gate(airflow, 9)
+    await_rows(airflow, [pooled, running, queued], "the work", lambda row: not row.is_followed)
+    for row, run in [(expiring, runs[-1]), (expiring_run, run_of(airflow, expiring_run))]:
+        assert (run.await_end(), airflow.records(run)) == ("success", [])
+        assert reload(airflow, row).executed_at
+        assert reload(airflow, row).error_message.startswith("It expired")
+
+
+def test_of_a_cancel_and_a_start_that_race_one_wins(airflow):
+    set_gate(airflow, 0)
+    runs = [airflow.trigger("racing") for _ in range(5)]
+    rows = {run: fired(airflow, run) for run in runs}
+    rows |= {run_of(airflow, row): row for row in (schedule(airflow, 0, "racing_target") for _ in range(5))}
+    await_rows(airflow, rows.values(), "the runs", lambda row: row.executed_at)
+    for run in rows:
+        run.await_task("after", "scheduled")
+    set_gate(airflow, 1)
+    # Each cancel comes as its task is queued, or once that has started, whichever is seen first.
+    taken = "SELECT run_id FROM task_instance WHERE pool = 'gate' AND state <> 'scheduled'"
+    left, won = {run.run_id: run for run in rows}, set()
+    while left:
+        seen = wait_until(
+            lambda: left.keys() & {name for (name,) in airflow.sql(taken)}, "a task", every=0.01
+        )
+        run = left.pop(min(seen))
+        if not left:
+            run.await_task("after", "success")
+        won.update([run] if cancel(airflow, rows[run]) else [])
+    assert run not in won
+    for run, row in rows.items():
+        assert run.await_end() == "success"
+        outcome = reload(airflow, row).status, len(airflow.records(run))
+        assert outcome == (("cancelled", 0) if run in won else ("executed", 1))
+
+
+def test_a_late_cancel_waits_while_a_scheduler_chooses_the_tasks_to_queue(airflow, postgres):
+    set_gate(airflow, 0)
+    run = run_of(airflow, row := schedule(airflow, 0, "racing_target"))
+    await_rows(airflow, [row], "the run", lambda row: row.executed_at)
+    run.await_task("after", "scheduled")
+    engine = sa.create_engine(airflow.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"], poolclass=sa.NullPool)
+    waiters = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
+    with engine.begin() as scheduler:
+        scheduler.execute(sa.select(sa.func.pg_advisory_xact_lock(DBLocks.SCHEDULER_CRITICAL_SECTION.value)))
+        steer(airflow.ledger, "cancel", row)
+        wait_until(lambda: airflow.sql(waiters), "the keeper to wait for the scheduler", 20, every=0.05)
+        assert reload(airflow, row).status == "executed"
+    await_rows(airflow, [row], "the verdict", lambda row: row.status == "cancelled")
+
+
+def test_a_task_that_is_queued_is_refused_to_its_worker_after_a_late_cancel(airflow):
+    scheduler = airflow.children["scheduler"]
+    workers = [each for each in scheduler.family() if "airflow worker" in " ".join(each.cmdline())]
+    try:
+        for worker in workers:
+            worker.send_signal(signal.SIGSTOP)
+        row = schedule(airflow, 0)
+        await_stall(
+            airflow, row, "No worker has taken its task `receive`. Start one for the queue `default`."
+        )
+        assert cancel(airflow, row) == [row.id]
+    finally:
+        for worker in workers:
+            worker.send_signal(signal.SIGCONT)
+    assert_started_once(airflow, schedule(airflow, 0))
+    assert (run_of(airflow, row).states(), airflow.records(run_of(airflow, row))) == (
+        {"receive": "skipped"},
+        [],
+    )
+
+
+def test_a_slow_run_and_a_failing_database_lose_nothing_and_hold_up_no_other_target(airflow, postgres):
+    airflow.sql(
+        """CREATE FUNCTION migrating() RETURNS trigger LANGUAGE plpgsql
+        AS 'BEGIN RAISE undefined_column; END';
+        CREATE TRIGGER migrating BEFORE INSERT ON dag_run FOR EACH ROW WHEN (NEW.dag_id = 'failing_target')
+        EXECUTE FUNCTION migrating()"""
+    )
+    slow, failing = schedule(airflow, 0, "slow_target"), schedule(airflow, -60, "failing_target")
+    await_rows(airflow, [slow], "the lease", lambda row: row.lease_until)
+    other = schedule(airflow, 0)
+    await_stall(airflow, failing, "Airflow could not start the run (ProgrammingError). Check its database.")
+    # To drop the trigger would wait for the slow run's transaction, and lock the table meanwhile.
+    airflow.sql(
+        "CREATE OR REPLACE FUNCTION migrating() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RETURN NEW; END'"
+    )
+    await_rows(airflow, [slow, failing, other], "the runs", lambda row: row.executed_at)
+    assert reload(airflow, other).executed_at < reload(airflow, slow).executed_at
+    for row in (slow, failing):
+        run = run_of(airflow, row)
+        assert (run.await_end(), len(airflow.records(run))) == ("success", 1)
+
+
+def test_a_run_that_no_task_asks_for_is_a_manual_run_of_its_user_with_a_logical_date(airflow):
+    asked = {"key": "k", "duration": "1s"}
+    row = queries.get(airflow.ledger, airflow.steer("/delays", target_dag_id="by_hand", **asked)["id"])
+    with pytest.raises(RuntimeError, match="allows no manual runs"):
+        airflow.steer("/delays", target_dag_id="by_operators", **asked)
+    # As if the DAG had been edited since.
+    request = request_for(0, target_dag_id="by_operators", key="k", stated_at=utcnow(), asked_by="admin")
+    ((_, refused),) = booking.book(
+        airflow.ledger, booking.Booker.outsider("admin", "by_operators", None), [(request, ADD)]
+    )
+    undated = schedule(airflow, 0, "not_yet")
+    await_rows(airflow, [row, refused, undated], "the keeper", lambda row: not row.is_waiting)
+    assert "allows no manual runs" in reload(airflow, refused).error_message
+    for run in (run_of(airflow, undated), run_of(airflow, row)):
+        assert (run.await_end(), len(airflow.records(run))) == ("success", 1)
+    info = run.info()
+    assert [info[name] for name in ("run_type", "triggered_by", "triggering_user_name")] == [
+        "manual",
+        "rest_api",
+        "admin",
+    ]
+    assert airflow.records(run)[0]["value"] == info["logical_date"][:10]
 
 
 def test_a_hold_keeps_delays_of_both_kinds_until_it_is_released(airflow):

@@ -1,0 +1,89 @@
+"""Cancels that come after the firing. They lean on Airflow's internals, so every version runs them."""
+
+from airflow_delay_provider.ledger import obstacles, queries
+from airflow_delay_provider.ledger.model import utcnow
+from devtools.airflow import Run
+from devtools.processes import wait_until
+from tests.support import arm, ids, locked, steer
+
+
+def set_gate(airflow, slots):
+    airflow.api.post("/api/v2/pools", json={"name": "gate", "slots": slots})
+    airflow.sql("UPDATE slot_pool SET slots = :slots WHERE pool = 'gate'", slots=slots)
+
+
+def reload(airflow, row):
+    return queries.get(airflow.ledger, row.id)
+
+
+def run_of(airflow, row):
+    return Run(airflow, row.target_dag_id, row.target_run_id)
+
+
+def cancel(airflow, *rows):
+    """Cancel over REST, and return the ids of the delays that it stopped."""
+    return sorted(each["id"] for each in airflow.steer("/delays/cancel", ids=ids(rows))["delays"])
+
+
+def await_rows(airflow, rows, what, is_done):
+    wait_until(lambda: all(map(is_done, queries.get_many(airflow.ledger, ids(rows)))), what)
+
+
+def item_of(airflow, run, index):
+    return next(row for row in airflow.rows(run) if row.map_index == index)
+
+
+def assert_late_cancels_stop_work_behind_a_full_pool(airflow):
+    set_gate(airflow, 0)
+    airflow.await_dag("gated_target")
+    plain = airflow.trigger("gated")
+    expanded, waiting, group = (
+        airflow.trigger(dag_id, {"lengths": ["1s", "1s", last]})
+        for dag_id, last in [("gated_items", "1s"), ("gated_items", "1h"), ("gated_group", "1s")]
+    )
+    running, queued = (arm(airflow.ledger, seconds=ago, target_dag_id="gated_target") for ago in (-2, -1))
+    plain.await_task("all_done", "scheduled")
+    expanded.await_task("send[2]", "scheduled")
+    waiting.await_task("wait[1]", "success")
+    waiting.await_task("wait[2]", "deferred")
+    group.await_task("each.send[1]", "scheduled")
+    run_of(airflow, running).await_task("after", "scheduled")
+
+    assert cancel(airflow, airflow.row(plain), queued) == sorted(ids([airflow.row(plain), queued]))
+    rows = [running, *(item_of(airflow, run, 1) for run in (expanded, waiting, group))]
+    # While the keeper cannot write these rows, it is as if it died after each commit to Airflow's database.
+    with airflow.without_keeper():
+        steer(airflow.ledger, "cancel", *rows)
+        with locked(airflow.ledger, *rows):
+            airflow.lease_keeper_until(utcnow())
+            group.await_task("each.send[1]", "skipped")
+            expanded.await_task("send[1]", "success")
+    await_rows(airflow, rows, "the verdicts", lambda row: not row.late_cancel)
+    for row in queries.get_many(airflow.ledger, ids([*rows, queued, airflow.row(plain)])):
+        assert (row.status, bool(row.executed_at)) == ("cancelled", True)
+
+    set_gate(airflow, 9)
+    steer(airflow.ledger, "resume", item_of(airflow, waiting, 2))
+    targets = [run_of(airflow, row) for row in (running, queued)]
+    assert {run.await_end() for run in (plain, expanded, waiting, group, *targets)} == {"success"}
+    skipped = dict.fromkeys(("wait", "after", "later", "all_done"), "skipped")
+    assert (plain.states(), plain.xcom("wait")) == (skipped | {"tidy": "success"}, None)
+    assert [run.states() for run in targets] == [{"after": "skipped", "tidy": "skipped"}] * 2
+    sends = [(run, name) for run in (expanded, waiting) for name in ("send", "log")]
+    for run, name in [*sends, (group, "each.send"), (group, "each.late")]:
+        assert sorted(record["value"] for record in airflow.records(run, name)) == [0, 2], (run.path, name)
+
+    plain.clear("all_done")
+    assert (plain.await_end(), plain.states()["all_done"]) == ("success", "skipped")
+    assert not any(airflow.records(run, name) for run in (plain, *targets) for name in ("after", "all_done"))
+
+
+def assert_a_draining_target_gets_no_runs(airflow):
+    """For Airflow 3.4. A DAG drains until its last run has ended, so one is kept from ending."""
+    set_gate(airflow, 0)
+    airflow.trigger("racing_target").await_task("after", "scheduled")
+    airflow.call("PATCH", "/dags/racing_target", {"scheduling_state": "draining"})
+    row = arm(airflow.ledger, seconds=0, target_dag_id="racing_target")
+    obstacle = wait_until(lambda: obstacles.current(airflow.ledger).get("racing_target"), "the obstacle")
+    assert obstacle.reason == "Its DAG `racing_target` is draining. Unpause it."
+    assert reload(airflow, row).is_waiting
