@@ -16,7 +16,7 @@ from airflow_delay_provider.ledger.firing import Claim
 from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.operators.pause import Pause, Result
 from airflow_delay_provider.runtime import connection
-from airflow_delay_provider.service import actions, firing, targets
+from airflow_delay_provider.service import actions, catching_up, targets
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.values import encode_data
 
@@ -107,7 +107,7 @@ def skip_delays(
                 actions.steer(ledger, "signal", signal, tester)
         delay = queries.get(ledger, delay.id)
         # If it is held, the worker comes back here with the hold's end.
-        firing.fire(
+        catching_up.fire(
             ledger, [Claim.of(delay)], max(ledger.now(), until if delay.set_aside_by else delay.scheduled_at)
         )
         return pause.resume({})

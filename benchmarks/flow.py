@@ -12,7 +12,7 @@ from airflow_delay_provider import Debounce, DelayedRun, Throttle, commands, flo
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.runtime import supervisor
-from airflow_delay_provider.service import actions, arming, scheduling, targets
+from airflow_delay_provider.service import actions, planning, scheduling, targets
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.timing.deadline import TimeRules
 from benchmarks.ledger import DAY, milliseconds, new_run
@@ -38,8 +38,8 @@ _numbers = count()
 
 def _operator(ledger: Ledger, key: str, arguments: dict[str, Any]) -> object:
     rules = TimeRules(duration="1d", time_of_day=arguments.get("time_of_day"))
-    terms = arming.Terms(rules, UTC, {"n": 1}, 0, key, flow.read(arguments, "add"), "", "go")
-    return arming.arm(ledger, new_run("wait"), lambda: terms, is_retry=False)
+    terms = planning.Terms(rules, UTC, {"n": 1}, 0, key, flow.read(arguments, "add"), "", "go")
+    return planning.arm(ledger, new_run("wait"), lambda: terms, is_retry=False)
 
 
 def _hook(ledger: Ledger, key: str, arguments: dict[str, Any]) -> object:

@@ -29,12 +29,12 @@ def _armings() -> Cases:
     from airflow_delay_provider import Window
     from airflow_delay_provider.flow import Flow
     from airflow_delay_provider.runtime.connection import open_ledger
-    from airflow_delay_provider.service import arming
+    from airflow_delay_provider.service import planning
     from airflow_delay_provider.timing.deadline import TimeRules
 
     def arm(rules: TimeRules, **terms: Any) -> None:
-        asked = arming.Terms(rules, UTC, None, 0, None)._replace(**terms)
-        arming.arm(open_ledger(), new_run("wait"), lambda: asked, is_retry=False)
+        asked = planning.Terms(rules, UTC, None, 0, None)._replace(**terms)
+        planning.arm(open_ledger(), new_run("wait"), lambda: asked, is_retry=False)
 
     hour, office = TimeRules(duration="1h"), Window(hours="9-17", days="mon-fri", holidays="DE")
     return {

@@ -57,11 +57,11 @@ def new_run(task_id: str = "schedule") -> Attempt:
 
 
 def _arm(ledger: Ledger, key: str | None = None) -> None:
-    from airflow_delay_provider.service import arming
+    from airflow_delay_provider.service import planning
     from airflow_delay_provider.timing.deadline import TimeRules
 
-    terms = arming.Terms(TimeRules(duration="1h"), UTC, None, 0, key)
-    arming.arm(ledger, new_run("wait"), lambda: terms, is_retry=False)
+    terms = planning.Terms(TimeRules(duration="1h"), UTC, None, 0, key)
+    planning.arm(ledger, new_run("wait"), lambda: terms, is_retry=False)
 
 
 def _round_trips(ledger: Ledger, key: str | None) -> int:

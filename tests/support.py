@@ -30,8 +30,8 @@ from airflow_delay_provider.ledger.database import Transaction, atomic, transact
 from airflow_delay_provider.ledger.model import Attempt, Request, Status, utcnow
 from airflow_delay_provider.ledger.options import Options
 from airflow_delay_provider.ledger.series import Rule
-from airflow_delay_provider.service import arming as service
 from airflow_delay_provider.service import filtering, scheduling
+from airflow_delay_provider.service import planning
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.timing.deadline import TimeRules
 
@@ -91,8 +91,8 @@ def arm(ledger, by=None, seconds=3600, rule=ADD, **changes):
 
 def arm_as_task(ledger, by, **terms):
     """Arm an hour's delay with the key ``k`` as an operator does, which looks for cancels and signals."""
-    usual = service.Terms(TimeRules(duration="1h"), UTC, None, 0, "k")
-    return service.arm(ledger, by, lambda: usual._replace(**terms), is_retry=False).delay
+    usual = planning.Terms(TimeRules(duration="1h"), UTC, None, 0, "k")
+    return planning.arm(ledger, by, lambda: usual._replace(**terms), is_retry=False).delay
 
 
 def arm_many(ledger, count, prefix="k", **changes):

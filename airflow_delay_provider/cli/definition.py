@@ -79,7 +79,7 @@ _PURGE = (
 
 
 def _command(name: str, summary: str, *args: Arg, function: str = "") -> ActionCommand:
-    run = lazy_load_command(f"airflow_delay_provider.cli.commands.{function or name}")
+    run = lazy_load_command(f"airflow_delay_provider.cli.handlers.{function or name}")
     return ActionCommand(name=name, help=summary, func=run, args=(*args, ARG_VERBOSE))
 
 

@@ -11,7 +11,7 @@ from uuid import uuid4
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import DelayError, MissingTable
-from airflow_delay_provider.keeper.following import Follower
+from airflow_delay_provider.keeper.follower import Follower
 from airflow_delay_provider.keeper.hints import Switched
 from airflow_delay_provider.keeper.parking import Parker
 from airflow_delay_provider.keeper.postdating import postdate_triggers
@@ -20,7 +20,7 @@ from airflow_delay_provider.keeper.shelving import Shelver
 from airflow_delay_provider.keeper.starting import Starter
 from airflow_delay_provider.ledger import arming, locks
 from airflow_delay_provider.ledger.database import Ledger, check_tables
-from airflow_delay_provider.runtime import database
+from airflow_delay_provider.runtime import airflow_db
 from airflow_delay_provider.runtime.connection import open_ledger
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class Keeper:
         if is_active != was_active:
             log.info("The keeper %s is %s.", self._name, "active" if is_active else "standing by")
         if is_active and not was_active:
-            for dag_id, team in database.teams_that_tasks_know().items():
+            for dag_id, team in airflow_db.teams_that_tasks_know().items():
                 arming.assign_team(ledger, dag_id, team)
         return LEASE.total_seconds() / 3 if is_active else 1.0
 

@@ -16,7 +16,7 @@ from uuid import UUID
 
 from airflow_delay_provider.keeper import hints
 from airflow_delay_provider.ledger.model import utcnow
-from airflow_delay_provider.runtime import database, scheduler
+from airflow_delay_provider.runtime import airflow_db, scheduler
 from airflow_delay_provider.runtime.scheduler import Run, Tasks
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ Version = tuple[UUID, str | None]
 
 @lru_cache(maxsize=4096)
 def _waits_only_for_delays(version: Version, tasks: Tasks) -> bool:
-    dag = database.definition(*version).dag
+    dag = airflow_db.definition(*version).dag
     if not tasks.delays <= dag.task_dict.keys() or (
         version[0] not in tasks.versions and tasks.all != dag.task_dict.keys()
     ):
@@ -99,16 +99,16 @@ def choose_stamps(
     return sorted(at_the_back.keys() - resting), {each: parked[each] for each in to_back | too_far}
 
 
-def lifted_limit(dag: database.Dag, parked: int) -> int | None:
+def lifted_limit(dag: airflow_db.Dag, parked: int) -> int | None:
     """Return the DAG's limit with its parked runs added, or ``None`` if the limit is not ours to change."""
-    default = database.default_max_active_runs()
+    default = airflow_db.default_max_active_runs()
     # A limit of 1 keeps runs from overlapping, also where it is the default.
     if default <= 1 or dag.max_active_runs < default:
         return None
     # The row may hold an author's new limit, which the version does not show yet.
     if dag.max_active_runs != default and not dag.version_is_current:
         return None
-    if database.definition(dag.version_id, dag.version_hash).max_active_runs != default:
+    if airflow_db.definition(dag.version_id, dag.version_hash).max_active_runs != default:
         return None
     return default + parked
 
@@ -128,7 +128,7 @@ class Parker:
             return 1.0
         asleep, awake = scheduler.census(now + _RENEWAL)
         runs = scheduler.survey(awake)
-        dags = database.dags({run.dag_id for run in runs} | asleep.keys() | self._lifted)
+        dags = airflow_db.dags({run.dag_id for run in runs} | asleep.keys() | self._lifted)
         versions = {dag_id: (dag.version_id, dag.version_hash) for dag_id, dag in dags.items()}
         if asleep:
             disturbed = scheduler.survey(self._disturbed(asleep, versions, now) - awake)
@@ -160,7 +160,7 @@ class Parker:
         return found.union(scheduler.at_the_back(now, edited)) if edited else found
 
     def _find_parked(
-        self, runs: Sequence[Run], dags: Mapping[str, database.Dag], now: datetime
+        self, runs: Sequence[Run], dags: Mapping[str, airflow_db.Dag], now: datetime
     ) -> dict[int, datetime]:
         idle = [run for run in runs if run.delays and run.unfinished == run.delays + run.unstarted]
         signs = {run.id: (run.changed_at, run.delays, run.unstarted) for run in idle}
@@ -173,7 +173,7 @@ class Parker:
             if run.id not in self._tasks or (version := _version(run, dags)) in unreadable:
                 continue
             try:
-                timeout = database.definition(*version).dag.dagrun_timeout
+                timeout = airflow_db.definition(*version).dag.dagrun_timeout
                 has_timed_out = timeout and run.start_date and run.start_date + timeout <= now
                 if not has_timed_out and _waits_only_for_delays(version, self._tasks[run.id][1]):
                     parked[run.id] = wake_at(run, timeout, now)
@@ -187,7 +187,7 @@ class Parker:
         runs: Sequence[Run],
         parked: Collection[int],
         asleep: Counter[str],
-        dags: Mapping[str, database.Dag],
+        dags: Mapping[str, airflow_db.Dag],
     ) -> bool:
         """Raise each default limit by the DAG's parked runs. Return whether any run is queued for a slot."""
         counted = [run for run in runs if run.backfill_id is None]
@@ -210,7 +210,7 @@ class Parker:
         return any(not dags[dag_id].is_paused for dag_id in queued)
 
 
-def _version(run: Run, dags: Mapping[str, database.Dag]) -> Version:
+def _version(run: Run, dags: Mapping[str, airflow_db.Dag]) -> Version:
     latest = dags[run.dag_id]
     return (
         (run.pinned_version_id, None) if run.pinned_version_id else (latest.version_id, latest.version_hash)
@@ -218,7 +218,7 @@ def _version(run: Run, dags: Mapping[str, database.Dag]) -> Version:
 
 
 def _advance_backfills(
-    runs: Sequence[Run], parked: Collection[int], asleep: Counter[str], dags: Mapping[str, database.Dag]
+    runs: Sequence[Run], parked: Collection[int], asleep: Counter[str], dags: Mapping[str, airflow_db.Dag]
 ) -> bool:
     """Take the scheduler's step for the backfill runs that parked runs keep it from. Tell if there are any.
 

@@ -10,13 +10,13 @@ from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger, batched
 from airflow_delay_provider.ledger.model import Delay, Status, utcnow
 from airflow_delay_provider.runtime import scheduler, tasks
 from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.service import firing
+from airflow_delay_provider.service import catching_up
 
 # How long the trigger has to fire a row, and to send the task of a changed row to a worker. A trigger that
 # runs fires within milliseconds, and one that is shelved does nothing, so there is no use in waiting.
 LATE = timedelta(seconds=0.2)
 UNSEEN = timedelta(seconds=0.5)
-# A mark can last, as in a paused DAG. New marks are looked at in every round, and all of them now and then.
+# A row can stay unseen by its task for long, as in a paused DAG. So only recent ones are read in every round.
 _RECENT = timedelta(seconds=6)
 _SWEEP = timedelta(seconds=4)
 # A task that waits for the ledger, or for other tasks, would only come straight back from a worker.
@@ -32,8 +32,8 @@ def _ended_as_prepared(delay: Delay, wait: tasks.Deferral) -> bool:
 
 def follow(ledger: Ledger, delays: Sequence[Delay], now: datetime) -> None:
     """Bring a batch of rows that are late or marked into line with their tasks."""
-    states = firing.task_states(delays)
-    fired = {delay.id: delay for delay in firing.fire_late(ledger, delays, states, now - LATE, now)}
+    states = catching_up.task_states(delays)
+    fired = {delay.id: delay for delay in catching_up.fire_late(ledger, delays, states, now - LATE, now)}
     paused = [fired.get(delay.id, delay) for delay in delays if delay.is_pause]
     waits = tasks.deferrals([delay for delay in paused if states[delay.id] == "deferred"])
     prepared, resuming, waiting = [], [], set()
@@ -50,7 +50,7 @@ def follow(ledger: Ledger, delays: Sequence[Delay], now: datetime) -> None:
     outdated = tasks.edited_since_launch(prepared) | tasks.without_their_xcoms(prepared)
     tasks.succeed([wait for wait in prepared if wait.ti_id not in outdated])
     tasks.send_to_worker(resuming + [wait for wait in prepared if wait.ti_id in outdated])
-    firing.close_ended(ledger, delays, states, now, "keeper")
+    catching_up.close_ended(ledger, delays, states, now, "keeper")
     if settings.scheduler_hints():
         scheduler.wake([delay for delay in paused if delay.id not in waiting], utcnow())
 

@@ -17,7 +17,7 @@ from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.runtime import shelf
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.runtime.shelf import Wait
-from airflow_delay_provider.service import firing
+from airflow_delay_provider.service import catching_up
 
 # A triggerer takes 50 triggers a second, so this is time enough for 500, and for a slow round.
 LEAD = timedelta(seconds=30)
@@ -91,5 +91,7 @@ class Shelver:
         for ids in batched(sorted(self._left)):
             ledger = open_ledger()
             if waiting := [delay for delay in queries.get_many(ledger, ids) if delay.is_waiting]:
-                firing.close_ended(ledger, waiting, firing.task_states(waiting), ledger.now(), "keeper")
+                catching_up.close_ended(
+                    ledger, waiting, catching_up.task_states(waiting), ledger.now(), "keeper"
+                )
             self._left.difference_update(ids)

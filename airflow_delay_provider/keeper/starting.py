@@ -19,7 +19,7 @@ from airflow_delay_provider.ledger import delayed_runs, obstacles, queries, thro
 from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger
 from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.ledger.obstacles import Cause, Obstacle
-from airflow_delay_provider.runtime import dag_runs, database
+from airflow_delay_provider.runtime import airflow_db, dag_runs
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.service import targets
 from airflow_delay_provider.values import check_stored
@@ -60,7 +60,7 @@ class _Lease:
     def keep(self) -> float:
         """Renew the lease if a run has taken long to create. Return when it ends."""
         began = time.monotonic()
-        is_short = self.ends - began < database.IDLE_SECONDS + 1
+        is_short = self.ends - began < airflow_db.IDLE_SECONDS + 1
         if is_short and (renewed := delayed_runs.renew(self.ledger, self.row, self.ledger.now())):
             self.row, self.ends = renewed, began + delayed_runs.LEASE.total_seconds()
         elif is_short:
@@ -68,7 +68,7 @@ class _Lease:
         return self.ends
 
 
-def _start(ledger: Ledger, target: database.Dag, leased: list[Delay], lease_ends: float) -> None:
+def _start(ledger: Ledger, target: airflow_db.Dag, leased: list[Delay], lease_ends: float) -> None:
     data = queries.data_of(ledger, [row.id for row in leased])
     started, untried, turn_ends = [], list(leased), time.monotonic() + _TURN_SECONDS
     try:
@@ -191,7 +191,7 @@ class Starter:
             return False
         targets.require_allowed_run_ids()
         # Loaded before the lease begins, since a large DAG takes its time.
-        database.definition(target.version_id, target.version_hash)
+        airflow_db.definition(target.version_id, target.version_hash)
         began, now, size = time.monotonic(), ledger.now(), min(room, _BATCH)
         rows = delayed_runs.due(ledger, target_id, now, BATCH_SIZE if queue.meets_held_rows else size)
         if not rows:

@@ -92,7 +92,7 @@ def _admit(
 ) -> Admission:
     if rule.if_waiting == "keep":
         rivals = armed_first(tx, attempt, request)
-        # A delayed run that waits stands for the run that armed it.
+        # A run that has ended still holds the key while its delayed run waits.
         rivals = [
             row for row in rivals if row.run_id not in ended_runs or (row.is_waiting and not row.is_pause)
         ]

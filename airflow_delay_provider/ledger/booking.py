@@ -256,7 +256,7 @@ def book(tx: Transaction, by: Booker, entries: Sequence[Entry]) -> list[Result]:
     changed = replaced + _refresh(tx, groups[Outcome.SAME], data)
     throttles.declare(tx, armed + changed)
     _decline(tx, groups[Outcome.KEPT])
-    # Each instance of a mapped task answers for the keys that it named last.
+    # `cancel_missing` goes by the map index, so a row belongs to the instance that named it last.
     index, left = by.columns["map_index"], groups[Outcome.SAME] + groups[Outcome.KEPT]
     tx.update([row for row, _ in left if row.map_index != index], map_index=index)
 

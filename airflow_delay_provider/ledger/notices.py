@@ -82,7 +82,7 @@ def pending(source: Source, rows: Sequence[Delay]) -> dict[Delay, list[Notice]]:
     sent = Index(map(Notice._make, stored))
     for row, earliest in zip(waiting, since, strict=True) if stored else ():
         for notice in sorted(sent.reaching(row), key=lambda notice: notice.id):
-            # A run may drop older delays before it arms its own. It may well answer itself.
+            # A run's own cancel is meant for older delays, and spares those that the run arms later.
             is_own_cancel = notice.action == "cancel" and notice.workflow_id == row.workflow_id
             if notice.created_at >= earliest and notice.action in row.actions and not is_own_cancel:
                 found[row].append(notice)

@@ -117,7 +117,7 @@ def _delete_delays(tx: Transaction, ids: Collection[int], before: datetime) -> i
     tx.execute(items.delete().where(among(items.c.list_name, lists)))
     tx.execute(history.delete().where(among(history.c.delay_id, ids)))
     tx.execute(delays.delete().where(among(delays.c.id, ids)))
-    # Its name can be a tenant's. Its turns are receipts, and stay.
+    # A throttle's name can identify a tenant, so it goes with its last row. Its turns stay as receipts.
     is_unused = ~sa.exists().where(delays.c.throttle == throttles.c.name)
     tx.execute(
         throttles.delete().where(among(throttles.c.name, {r.throttle for r in rows if r.throttle}), is_unused)

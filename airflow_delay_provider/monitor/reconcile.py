@@ -15,7 +15,7 @@ from airflow_delay_provider.ledger.obstacles import Cause
 from airflow_delay_provider.ledger.schema import delays as table
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.runtime.metrics import report_backlog
-from airflow_delay_provider.service import firing
+from airflow_delay_provider.service import catching_up
 from airflow_delay_provider.service.filtering import overdue_before, resolve
 
 log = logging.getLogger(__name__)
@@ -24,15 +24,15 @@ _COUNTS = ("checked", "alive", "cancelled", "error", "backfilled", "unknown")
 
 
 def _check(ledger: Ledger, delays: list[Delay], counts: Counter[str]) -> None:
-    states, now = firing.task_states(delays), ledger.now()
-    for closed in firing.close_ended(ledger, delays, states, now, "monitor"):
+    states, now = catching_up.task_states(delays), ledger.now()
+    for closed in catching_up.close_ended(ledger, delays, states, now, "monitor"):
         log.info("Closed delay %d as %s. %s", closed.id, closed.status, closed.error_message)
         counts[closed.status] += 1
-    fired = firing.fire_late(ledger, delays, states, overdue_before(now), now)
+    fired = catching_up.fire_late(ledger, delays, states, overdue_before(now), now)
     for delay in fired:
         log.info("Backfilled delay %d. Its trigger, the keeper or its watchdog resumes the task.", delay.id)
     counts["backfilled"] += len(fired)
-    counts["alive"] += sum(state not in firing.ENDINGS for state in states.values()) - len(fired)
+    counts["alive"] += sum(state not in catching_up.ENDINGS for state in states.values()) - len(fired)
 
 
 def reconcile() -> dict[str, int]:

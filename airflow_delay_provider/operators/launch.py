@@ -15,7 +15,7 @@ from airflow_delay_provider.operators.base import BaseDelayOperator, read_flow, 
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.runtime.context import attempt_of, is_retry, zone_of
 from airflow_delay_provider.runtime.operator import keys_read_downstream
-from airflow_delay_provider.service import arming
+from airflow_delay_provider.service import planning
 from airflow_delay_provider.timing.amounts import describe
 
 
@@ -46,17 +46,17 @@ def describe_deadline(delay: Delay, now: datetime) -> str:
 
 def arm(
     operator: BaseDelayOperator, context: Context, own_terms: Callable[[], dict[str, Any]]
-) -> arming.Armed:
-    def terms() -> arming.Terms:
+) -> planning.Armed:
+    def terms() -> planning.Terms:
         if isinstance(error := operator.rendering_error, TemplateError):
             raise InvalidArgument(f"a template cannot be rendered: {error}. Mend it.")
         if error:
             raise error
         wanted = read_flow(vars(operator))
         rules, zone, key = time_rules(vars(operator)), zone_of(operator.dag), read_key(vars(operator), wanted)
-        return arming.Terms(rules, zone, operator.data, operator.client_id, key, wanted, **own_terms())
+        return planning.Terms(rules, zone, operator.data, operator.client_id, key, wanted, **own_terms())
 
-    return arming.arm(open_ledger(), attempt_of(context), terms, is_retry=is_retry(context))
+    return planning.arm(open_ledger(), attempt_of(context), terms, is_retry=is_retry(context))
 
 
 def pushed_fields(operator: BaseDelayOperator) -> set[str]:

@@ -27,10 +27,10 @@ from airflow_delay_provider.runtime import supervisor, task_metrics
 from airflow_delay_provider.runtime.connection import SHARE_THE_LEDGER, open_ledger
 from airflow_delay_provider.runtime.context import attempt_of
 from airflow_delay_provider.runtime.operator import needs_worker, succeed_as_if_skipped
-from airflow_delay_provider.service import firing
-from airflow_delay_provider.service.arming import stored_data
+from airflow_delay_provider.service import catching_up
+from airflow_delay_provider.service.planning import stored_data
 from airflow_delay_provider.triggers.delay import DelayTrigger, LedgerTrigger
-from airflow_delay_provider.triggers.tasks import TasksTrigger, fingerprint
+from airflow_delay_provider.triggers.task_states import TasksTrigger, fingerprint
 from airflow_delay_provider.triggers.watcher import Verdict
 
 # On MySQL, the column that holds a trigger's timeout ends in 2038.
@@ -106,7 +106,7 @@ class Pause:
         with self._waiting_out_outages():
             is_due = delay.is_waiting and delay.scheduled_at <= now
             if is_due:
-                firing.fire(open_ledger(), [Claim.of(delay)], now)
+                catching_up.fire(open_ledger(), [Claim.of(delay)], now)
             if is_due or (delay.unseen_since and delay.status != Status.EXECUTED):
                 delay = self._read()
             hold = (

@@ -14,7 +14,7 @@ from airflow.utils import db_cleanup
 from airflow.utils.sqlalchemy import with_row_locks
 
 from airflow_delay_provider.ledger.database import batched
-from airflow_delay_provider.runtime import database
+from airflow_delay_provider.runtime import airflow_db
 
 # On MySQL, the column ends in January 2038.
 NEVER_OLD = datetime(2038, 1, 1, tzinfo=UTC)
@@ -24,14 +24,15 @@ _UNFINISHED = ("queued", "running")
 def ageing_triggers() -> list[int]:
     is_ours = Trigger.classpath.startswith("airflow_delay_provider.")
     return [
-        id for (id,) in database.read(sa.select(Trigger.id).where(Trigger.created_date < NEVER_OLD, is_ours))
+        id
+        for (id,) in airflow_db.read(sa.select(Trigger.id).where(Trigger.created_date < NEVER_OLD, is_ours))
     ]
 
 
 def postdate(trigger_ids: list[int]) -> None:
     """Date triggers after any cut-off, since ``--exclude-dag-ids`` does not cover them."""
     for batch in batched(trigger_ids):
-        with database.writing() as session:
+        with airflow_db.writing() as session:
             query = sa.select(Trigger.id).where(Trigger.id.in_(batch))
             free = session.scalars(with_row_locks(query, session, of=Trigger, skip_locked=True)).all()
             statement = sa.update(Trigger).where(Trigger.id.in_(free)).values(created_date=NEVER_OLD)
@@ -49,7 +50,7 @@ class Spared(NamedTuple):
 def unfinished_runs(before: datetime) -> list[Spared]:
     query = sa.select(DagRun.dag_id, sa.func.count(), sa.func.min(DagRun.start_date))
     query = query.where(DagRun.state.in_(_UNFINISHED), DagRun.start_date < before)
-    return list(map(Spared._make, database.read(query.group_by(DagRun.dag_id).order_by(DagRun.dag_id))))
+    return list(map(Spared._make, airflow_db.read(query.group_by(DagRun.dag_id).order_by(DagRun.dag_id))))
 
 
 def _table(name: str, *columns: str) -> Any:

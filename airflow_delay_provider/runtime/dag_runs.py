@@ -15,7 +15,7 @@ from airflow.utils.types import DagRunTriggeredByType, DagRunType
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import RunRefused
 from airflow_delay_provider.ledger.model import Delay, utcnow
-from airflow_delay_provider.runtime import database
+from airflow_delay_provider.runtime import airflow_db
 
 # Airflow 3.2 counts the runs that operators start as manual.
 _RUN_TYPE: Any = getattr(DagRunType, "OPERATOR_TRIGGERED", DagRunType.MANUAL)
@@ -29,9 +29,9 @@ class TooLate(Exception):
     """The run was not started, because its lease could have run out before the commit."""
 
 
-def find_target(dag_id: str) -> database.Dag | None:
+def find_target(dag_id: str) -> airflow_db.Dag | None:
     """Return the DAG, unless it is gone or its file fails to import."""
-    dag = database.dags([dag_id]).get(dag_id)
+    dag = airflow_db.dags([dag_id]).get(dag_id)
     return dag if dag and not dag.is_stale and not dag.has_import_errors else None
 
 
@@ -39,7 +39,7 @@ def queued(dag_id: str) -> int:
     """Count the runs that a new one would queue behind. A backfill has a queue and a limit of its own."""
     is_ahead = DagRun.state == "queued", DagRun.backfill_id.is_(None), DagRun.run_after <= utcnow()
     query = sa.select(sa.func.count(DagRun.id)).where(DagRun.dag_id == dag_id, *is_ahead)
-    return int(database.read(query)[0][0])
+    return int(airflow_db.read(query)[0][0])
 
 
 def oldest_live() -> datetime | None:
@@ -47,7 +47,7 @@ def oldest_live() -> datetime | None:
     live = DagRun.state.in_(["queued", "running"]) & (DagRun.dag_id != settings.MONITOR_DAG_ID)
     # The run_after of a backfill's run lies far back, in the interval that it makes up for.
     columns = sa.case((DagRun.backfill_id.is_(None), DagRun.run_after)), DagRun.queued_at, DagRun.start_date
-    found = database.read(sa.select(*map(sa.func.min, columns)).where(live))[0]
+    found = airflow_db.read(sa.select(*map(sa.func.min, columns)).where(live))[0]
     return min(filter(None, found), default=None)
 
 
@@ -57,7 +57,7 @@ def existing(runs: Collection[tuple[str | None, str | None]]) -> set[tuple[str, 
         DagRun.dag_id.in_({dag_id for dag_id, _ in runs if dag_id}),
         DagRun.run_id.in_({run_id for _, run_id in runs if run_id}),
     )
-    return {tuple(row) for row in database.read(query)}.intersection(runs) if runs else set()
+    return {tuple(row) for row in airflow_db.read(query)}.intersection(runs) if runs else set()
 
 
 def started(delays: Collection[Delay]) -> list[Delay]:
@@ -70,12 +70,12 @@ def _run_type(is_manual: bool) -> Any:
     return DagRunType.MANUAL if is_manual else _RUN_TYPE
 
 
-def check(target: database.Dag, conf: dict[str, Any], *, is_manual: bool) -> None:
+def check(target: airflow_db.Dag, conf: dict[str, Any], *, is_manual: bool) -> None:
     """Raise if Airflow would refuse a run with this ``conf``. One that no task asks for is manual."""
     run_type = _run_type(is_manual)
     if target.allowed_run_types is not None and run_type not in target.allowed_run_types:
         raise RunRefused(f"the DAG {target.dag_id!r} allows no {run_type} runs. See its allowed_run_types.")
-    params = database.definition(target.version_id, target.version_hash).dag.params
+    params = airflow_db.definition(target.version_id, target.version_hash).dag.params
     try:
         params.deep_merge(conf).validate()
     except Exception as error:
@@ -111,15 +111,17 @@ def dates(dag: Any, now: datetime) -> dict[str, Any]:
     return {"run_after": now, "logical_date": now, "data_interval": interval}
 
 
-def start(target: database.Dag, delay: Delay, conf: dict[str, Any], keep_lease: Callable[[], float]) -> None:
+def start(
+    target: airflow_db.Dag, delay: Delay, conf: dict[str, Any], keep_lease: Callable[[], float]
+) -> None:
     """Start a run. After a database error it is unknown whether it was started.
 
     :param keep_lease: Is called before the commit. It returns a reading of ``time.monotonic``, by which the
         run either exists or never will.
     """
     check(target, conf, is_manual=not delay.owner)
-    dag = database.definition(target.version_id, target.version_hash).dag
-    with database.writing(_BUILDING_SECONDS) as session:
+    dag = airflow_db.definition(target.version_id, target.version_hash).dag
+    with airflow_db.writing(_BUILDING_SECONDS) as session:
         try:
             dag.create_dagrun(
                 run_id=delay.target_run_id,
@@ -141,6 +143,6 @@ def start(target: database.Dag, delay: Delay, conf: dict[str, Any], keep_lease: 
             ) from None
         lease_ends = keep_lease()
         # Should this process freeze from here on, the server ends the transaction before the lease ends.
-        database.allow_silence(session, database.IDLE_SECONDS)
-        if time.monotonic() + database.IDLE_SECONDS > lease_ends:
+        airflow_db.allow_silence(session, airflow_db.IDLE_SECONDS)
+        if time.monotonic() + airflow_db.IDLE_SECONDS > lease_ends:
             raise TooLate

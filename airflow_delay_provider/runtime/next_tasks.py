@@ -20,7 +20,7 @@ from airflow.utils.state import State
 from sqlalchemy.orm import Session
 
 from airflow_delay_provider.ledger.model import Delay
-from airflow_delay_provider.runtime import database
+from airflow_delay_provider.runtime import airflow_db
 
 # Airflow 3.4 added loops. It places each task instance in a region, and keeps XComs by the instance's id.
 HAS_REGIONS = hasattr(TaskInstance, "region_id")
@@ -115,7 +115,7 @@ class Run:
     run_id: str
     state: str
     clear_number: int
-    model: database.Dag
+    model: airflow_db.Dag
     dag: Any
     instances: dict[str, list[Instance]] = field(default_factory=lambda: defaultdict(list))
     _steps: dict[tuple[str, int | None], Step] = field(default_factory=dict)
@@ -196,17 +196,17 @@ def runs_of(delays: Collection[Delay]) -> dict[int, Run]:
     pinned = sa.case((DagRun.bundle_version.is_not(None), DagRun.created_dag_version_id))
     query = sa.select(pinned, DagRun.id, DagRun.run_id, DagRun.state, DagRun.clear_number)
     runs = {}
-    for dag_id, model in database.dags(run_ids).items():
-        rows = database.read(query.where(DagRun.dag_id == dag_id, DagRun.run_id.in_(run_ids[dag_id])))
+    for dag_id, model in airflow_db.dags(run_ids).items():
+        rows = airflow_db.read(query.where(DagRun.dag_id == dag_id, DagRun.run_id.in_(run_ids[dag_id])))
         versions = {version: _load(model, version) for version in {row[0] for row in rows}}
         for version, key, run_id, state, clear_number in rows:
             runs[dag_id, run_id] = Run(key, run_id, state, clear_number, model, versions[version])
     return {delay_id: runs[name] for delay_id, name in names.items() if name in runs}
 
 
-def _load(model: database.Dag, pinned: UUID | None) -> Any:
+def _load(model: airflow_db.Dag, pinned: UUID | None) -> Any:
     try:
-        return database.definition(
+        return airflow_db.definition(
             *((pinned, None) if pinned else (model.version_id, model.version_hash))
         ).dag
     except sa.exc.DBAPIError:

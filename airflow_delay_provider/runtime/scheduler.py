@@ -25,7 +25,7 @@ from airflow.utils.state import State
 
 from airflow_delay_provider.ledger.database import batched
 from airflow_delay_provider.ledger.model import Delay
-from airflow_delay_provider.runtime import database
+from airflow_delay_provider.runtime import airflow_db
 
 # How far back a run is stamped to wake it.
 _BEHIND = timedelta(seconds=90)
@@ -68,7 +68,7 @@ def _is_delay(ti: Any) -> Any:
 
 
 def is_any_delay_deferred() -> bool:
-    return bool(database.read(sa.select(TaskInstance.id).where(_is_delay(TaskInstance)).limit(1)))
+    return bool(airflow_db.read(sa.select(TaskInstance.id).where(_is_delay(TaskInstance)).limit(1)))
 
 
 def _is_at_the_back(until: Any) -> Any:
@@ -87,7 +87,7 @@ def _census() -> sa.Select[Any]:
 
 def census(until: datetime) -> Census:
     """Count the runs that stay at the back ``until`` then, without reading them."""
-    rows = database.read(_census(), until=until)
+    rows = airflow_db.read(_census(), until=until)
     return Census(
         Counter({dag_id: count for dag_id, awake, count in rows if awake is None}),
         {awake for _, awake, _ in rows if awake is not None},
@@ -97,7 +97,7 @@ def census(until: datetime) -> Census:
 def at_the_back(now: datetime, dag_ids: Collection[str] | None = None) -> list[int]:
     query = sa.select(DagRun.id).where(DagRun.state == "running", _is_at_the_back(now))
     query = query if dag_ids is None else query.where(DagRun.dag_id.in_(dag_ids))
-    return [run_id for (run_id,) in database.read(query)]
+    return [run_id for (run_id,) in airflow_db.read(query)]
 
 
 def _is_in_the_run(ti: Any) -> Any:
@@ -112,7 +112,7 @@ def _stirred() -> sa.Select[Any]:
 
 def stirred(since: datetime) -> list[int]:
     """Return the running runs in which a task has changed."""
-    return [run_id for (run_id,) in database.read(_stirred(), since=since)]
+    return [run_id for (run_id,) in airflow_db.read(_stirred(), since=since)]
 
 
 @cache
@@ -136,18 +136,18 @@ def _survey() -> sa.Select[Any]:
 
 
 def survey(run_ids: Collection[int]) -> list[Run]:
-    return [Run._make(row) for ids in batched(sorted(run_ids)) for row in database.read(_survey(), ids=ids)]
+    return [Run._make(row) for ids in batched(sorted(run_ids)) for row in airflow_db.read(_survey(), ids=ids)]
 
 
 def what_is_unexpected() -> str | None:
     """Say how Airflow's tables differ from what the hints rely on, if they do."""
     try:
         survey([0])
-        database.dags([""])
-        database.read(sa.select(Trigger.queue, Trigger.triggerer_id).where(sa.false()))
+        airflow_db.dags([""])
+        airflow_db.read(sa.select(Trigger.queue, Trigger.triggerer_id).where(sa.false()))
     except (AttributeError, sa.exc.ProgrammingError, sa.exc.OperationalError) as error:
         # If this fails too, the database is down, which says nothing about its tables.
-        database.read(sa.select(sa.func.count(DagModel.dag_id)))
+        airflow_db.read(sa.select(sa.func.count(DagModel.dag_id)))
         return str(getattr(error, "orig", error)).partition("\n")[0]
     return None
 
@@ -166,7 +166,7 @@ def tasks_of(run_ids: Collection[int]) -> dict[int, Tasks]:
     query = sa.select(DagRun.id, ti.task_id, ti.state, ti.dag_version_id).distinct()
     query = query.join(ti, _is_in_the_run(ti))
     for batch in batched(run_ids):
-        for row in database.read(query.where(DagRun.id.in_(batch))):
+        for row in airflow_db.read(query.where(DagRun.id.in_(batch))):
             found[row.id].append(row)
     return {
         run_id: Tasks(
@@ -182,7 +182,7 @@ def tasks_of(run_ids: Collection[int]) -> dict[int, Tasks]:
 def stamp(stamps: Mapping[int, datetime]) -> None:
     """Give runs their places in the scheduler's line. A run that is locked is passed over."""
     for batch in batched(sorted(stamps)):
-        with database.writing() as session:
+        with airflow_db.writing() as session:
             free = sa.select(DagRun.id).where(DagRun.id.in_(batch), DagRun.state == "running")
             if ids := session.scalars(with_row_locks(free, session, of=DagRun, skip_locked=True)).all():
                 kind = DagRun.last_scheduling_decision.type
@@ -209,7 +209,7 @@ def wake(delays: Collection[Delay], now: datetime) -> None:
             DagRun.run_id.in_({delay.run_id for delay in delays}),
             DagRun.last_scheduling_decision > now,
         )
-        bring_to_front([run_id for (run_id,) in database.read(query)], now)
+        bring_to_front([run_id for (run_id,) in airflow_db.read(query)], now)
 
 
 def queued_runs(dag_ids: Collection[str]) -> dict[str, int]:
@@ -218,15 +218,15 @@ def queued_runs(dag_ids: Collection[str]) -> dict[str, int]:
         DagRun.dag_id.in_(dag_ids), DagRun.state == "queued"
     )
     return (
-        dict(database.read(query.where(DagRun.backfill_id.is_(None)).group_by(DagRun.dag_id)))
+        dict(airflow_db.read(query.where(DagRun.backfill_id.is_(None)).group_by(DagRun.dag_id)))
         if dag_ids
         else {}
     )
 
 
-def set_limit(dag: database.Dag, limit: int, is_reached: bool) -> None:
+def set_limit(dag: airflow_db.Dag, limit: int, is_reached: bool) -> None:
     """Change a DAG's ``max_active_runs`` until its next parse, unless it has changed since it was read."""
-    with database.writing() as session:
+    with airflow_db.writing() as session:
         same = sa.and_(
             DagModel.dag_id == dag.dag_id,
             DagModel.max_active_runs == dag.max_active_runs,
@@ -241,7 +241,7 @@ def set_limit(dag: database.Dag, limit: int, is_reached: bool) -> None:
 
 def in_backfill_order(run_ids: Collection[int]) -> list[int]:
     query = sa.select(BackfillDagRun.dag_run_id).where(BackfillDagRun.dag_run_id.in_(run_ids))
-    return [run_id for (run_id,) in database.read(query.order_by(BackfillDagRun.sort_ordinal))]
+    return [run_id for (run_id,) in airflow_db.read(query.order_by(BackfillDagRun.sort_ordinal))]
 
 
 @lru_cache(maxsize=16)
@@ -259,7 +259,7 @@ def _stand_in(version: object) -> Any:
 def advance(run_id: int, version: object) -> None:
     """Take the scheduler's own step for one run: time it out, schedule its ready tasks, or end it."""
     scheduler = _stand_in(version)
-    with database.writing() as session:
+    with airflow_db.writing() as session:
         query = sa.select(DagRun).where(DagRun.id == run_id, DagRun.state == "running")
         query = query.where(DagRun.run_after <= sa.func.now())
         for run in session.scalars(with_row_locks(query, session, of=DagRun, skip_locked=True)).unique():

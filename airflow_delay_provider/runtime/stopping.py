@@ -22,7 +22,7 @@ from sqlalchemy.orm import Session
 
 from airflow_delay_provider.ledger.database import BULK_SIZE, batched
 from airflow_delay_provider.ledger.model import Delay, utcnow
-from airflow_delay_provider.runtime import database, next_tasks
+from airflow_delay_provider.runtime import airflow_db, next_tasks
 from airflow_delay_provider.runtime.next_tasks import HAS_REGIONS, OUTPUT, Instance, Run, Step, Work
 
 
@@ -156,7 +156,7 @@ def stop(delays: Collection[Delay], runs: Mapping[int, Run]) -> dict[int, bool]:
     """
     if not delays:
         return {}
-    with database.writing() as session:
+    with airflow_db.writing() as session:
         if session.get_bind().dialect.name == "sqlite":
             # It has one lock, which the first write takes.
             session.execute(sa.update(Pool).where(sa.false()).values(slots=0))

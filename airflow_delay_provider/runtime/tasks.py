@@ -21,7 +21,7 @@ from airflow.utils.state import State
 from sqlalchemy.orm import Session
 
 from airflow_delay_provider.ledger.model import Delay, utcnow
-from airflow_delay_provider.runtime import database, task_metrics
+from airflow_delay_provider.runtime import airflow_db, task_metrics
 from airflow_delay_provider.runtime.supervisor import GONE
 
 
@@ -58,7 +58,7 @@ def _ids(delays: Collection[Delay]) -> list[UUID]:
 
 def states(delays: Collection[Delay]) -> dict[int, str | None]:
     """Return the state of each delay's task instance, or ``GONE``. A newer try that lives is ``None``."""
-    own = database.read(
+    own = airflow_db.read(
         sa.select(TaskInstance.id, TaskInstance.state).where(TaskInstance.id.in_(_ids(delays)))
     )
     by_id = {str(ti_id): state for ti_id, state in own}
@@ -71,7 +71,7 @@ def states(delays: Collection[Delay]) -> dict[int, str | None]:
             for name, column in zip(names, columns, strict=True)
         )
         instances = defaultdict(list)
-        for *task, index, state in database.read(
+        for *task, index, state in airflow_db.read(
             sa.select(*columns, TaskInstance.map_index, TaskInstance.state).where(*near)
         ):
             instances[tuple(task)].append((index, state))
@@ -99,7 +99,7 @@ def deferrals(delays: Collection[Delay]) -> dict[str, Deferral]:
         .join(DagModel, DagModel.dag_id == ti.dag_id)
         .where(ti.id.in_(_ids(delays)), ti.state == "deferred")
     )
-    rows = database.read(query) if delays else []
+    rows = airflow_db.read(query) if delays else []
     return {str(row[0]): Deferral._make([*row[:-1], Trigger._decrypt_kwargs(row[-1])]) for row in rows}
 
 
@@ -120,7 +120,7 @@ def edited_since_launch(waits: Sequence[Deferral]) -> set[UUID]:
         .join(DagCode, DagCode.dag_version_id == DagVersion.id)
         .where(DagVersion.id.in_({UUID(wait.kwargs["dag_version_id"]) for wait in waits}))
     )
-    found = {version: (is_latest, max(written)) for version, is_latest, *written in database.read(query)}
+    found = {version: (is_latest, max(written)) for version, is_latest, *written in airflow_db.read(query)}
 
     def is_as_launched(wait: Deferral) -> bool:
         if (version := UUID(wait.kwargs["dag_version_id"])) not in found or wait.queued_at is None:
@@ -139,7 +139,7 @@ def without_their_xcoms(waits: Sequence[Deferral]) -> set[UUID]:
         XComModel.key == "delay",
         *(getattr(XComModel, name).in_({getattr(wait, name) for wait in waits}) for name in names[:3]),
     )
-    found = set(map(tuple, database.read(query))) if waits else set()
+    found = set(map(tuple, airflow_db.read(query))) if waits else set()
     return {wait.ti_id for wait in waits if tuple(getattr(wait, name) for name in names) not in found}
 
 
@@ -167,7 +167,7 @@ def succeed(waits: Sequence[Deferral]) -> None:
     """End tasks as a worker would, with their line in the audit log and their metrics."""
     if not waits:
         return
-    with database.writing() as session:
+    with airflow_db.writing() as session:
         now = utcnow()
         ended = [(w, (now - (w.started_at or now)).total_seconds()) for w in _still_deferred(session, waits)]
         _leave_deferred(session, ended, state="success", end_date=now)
@@ -180,6 +180,6 @@ def succeed(waits: Sequence[Deferral]) -> None:
 
 def send_to_worker(waits: Sequence[Deferral]) -> None:
     if waits:
-        with database.writing() as session:
+        with airflow_db.writing() as session:
             free = [(wait, None) for wait in _still_deferred(session, waits)]
             _leave_deferred(session, free, state="scheduled", scheduled_dttm=utcnow())

@@ -34,7 +34,7 @@ from airflow_delay_provider.ledger.model import Delay, Status, iso, utcnow
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays
 from airflow_delay_provider.runtime.supervisor import GONE
-from airflow_delay_provider.service import callers, filtering, firing
+from airflow_delay_provider.service import callers, catching_up, filtering
 from airflow_delay_provider.service.callers import Caller
 
 log = logging.getLogger(__name__)
@@ -147,12 +147,12 @@ def _close_ended(ledger: Ledger, ids: Sequence[int], now: datetime) -> None:
     if not (pauses := [row for row in found if row.is_waiting]):
         return
     try:
-        states = firing.task_states(pauses)
+        states = catching_up.task_states(pauses)
     except Exception as error:
         # A cancel is most needed when Airflow is unwell.
         log.debug("The tasks' states are unknown (%s).", type(error).__name__)
         return
-    firing.close_ended(ledger, [row for row in pauses if states[row.id] != GONE], states, now, "airflow")
+    catching_up.close_ended(ledger, [row for row in pauses if states[row.id] != GONE], states, now, "airflow")
 
 
 def await_keeper(ledger: Ledger, ids: Sequence[int]) -> list[int]:

@@ -17,7 +17,7 @@ from airflow_delay_provider.ledger.filters import EVERYTHING, IS_PAUSE, Filter, 
 from airflow_delay_provider.ledger.model import Status, iso
 from airflow_delay_provider.ledger.obstacles import Cause
 from airflow_delay_provider.ledger.schema import REVISION, delays
-from airflow_delay_provider.runtime import database, scheduler
+from airflow_delay_provider.runtime import airflow_db, scheduler
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.service import filtering, views
 
@@ -64,7 +64,7 @@ def _hints() -> Finding:
 
 
 def _triggerer() -> Finding:
-    alive, triggers, shelved = database.triggerer_load()
+    alive, triggers, shelved = airflow_db.triggerer_load()
     if not alive:
         return Finding("fault", "None is alive, so only the keeper ends delays. Start `airflow triggerer`.")
     slots = alive * conf.getint("triggerer", "capacity")
@@ -80,7 +80,7 @@ def _triggerer() -> Finding:
 
 def _monitor() -> Finding:
     dag_id = settings.MONITOR_DAG_ID
-    dag = database.dags([dag_id]).get(dag_id)
+    dag = airflow_db.dags([dag_id]).get(dag_id)
     if dag is None or dag.is_stale:
         fix = "Add a DAG file that calls airflow_delay_provider.monitor_dag(), or mend its import error."
         return Finding("fault", f"The DAG {dag_id} is missing. {fix}")

@@ -19,10 +19,10 @@ from airflow_delay_provider.ledger.model import Delay, Request, utcnow
 from airflow_delay_provider.ledger.options import Options
 from airflow_delay_provider.ledger.series import CHANGING, Outcome, Rule
 from airflow_delay_provider.service import callers, targets
-from airflow_delay_provider.service.arming import options_of, rule_of
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.service.filtering import default_zone
 from airflow_delay_provider.service.lists import ListCall, Records, packed, record_of
+from airflow_delay_provider.service.planning import options_of, rule_of
 from airflow_delay_provider.timing.deadline import TimeRules, plan
 from airflow_delay_provider.timing.moments import check_horizon, parse_moment
 from airflow_delay_provider.values import (

@@ -49,11 +49,11 @@ class Scene:
     @cached_property
     def _paused(self) -> set[str]:
         # A task loads this module too, and has no use for Airflow's tables.
-        from airflow_delay_provider.runtime import database
+        from airflow_delay_provider.runtime import airflow_db
 
         # The delays are still shown while Airflow's database is down, which the health checks report.
         with suppress(sa.exc.SQLAlchemyError):
-            return database.paused()
+            return airflow_db.paused()
         return set()
 
     def standing(self, delay: Delay) -> Standing:

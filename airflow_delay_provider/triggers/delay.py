@@ -11,7 +11,7 @@ from airflow_delay_provider import settings
 from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.firing import Claim
-from airflow_delay_provider.service import firing
+from airflow_delay_provider.service import catching_up
 from airflow_delay_provider.triggers.polling import LedgerThread
 from airflow_delay_provider.triggers.watcher import Verdict, watcher_of
 
@@ -72,7 +72,9 @@ class DelayTrigger(BaseTrigger):
         # Airflow also calls on_kill() after a clear, and when a trigger moves to another triggerer.
         delay = queries.get(ledger, self.delay_id)
         if delay.ti_id == self.ti_id and delay.is_waiting:
-            firing.close_ended(ledger, [delay], firing.task_states([delay]), ledger.now(), "triggerer")
+            catching_up.close_ended(
+                ledger, [delay], catching_up.task_states([delay]), ledger.now(), "triggerer"
+            )
 
 
 class LedgerTrigger(BaseTrigger):

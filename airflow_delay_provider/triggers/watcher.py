@@ -14,7 +14,7 @@ from airflow_delay_provider.ledger import pauses
 from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger
 from airflow_delay_provider.ledger.firing import Claim
 from airflow_delay_provider.ledger.model import Delay, Status, utcnow
-from airflow_delay_provider.service import firing
+from airflow_delay_provider.service import catching_up
 from airflow_delay_provider.triggers.polling import POLL_SECONDS, LedgerThread
 
 _POLL = timedelta(seconds=POLL_SECONDS)
@@ -98,7 +98,7 @@ class Watcher:
         return now
 
     def _fire(self, ledger: Ledger, claims: list[Claim]) -> dict[int, Delay]:
-        return firing.fire(ledger, claims, self._sync(ledger))
+        return catching_up.fire(ledger, claims, self._sync(ledger))
 
     def _look(self, ledger: Ledger, first_looks: list[int]) -> dict[int, Delay]:
         if self._synced_at is None or abs(self._now() - self._synced_at) > _RESYNC:

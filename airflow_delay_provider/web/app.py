@@ -9,7 +9,7 @@ from fastapi.responses import FileResponse
 from starlette.types import Lifespan
 
 from airflow_delay_provider import __version__
-from airflow_delay_provider.web import actions, holds, reads
+from airflow_delay_provider.web import action_routes, hold_routes, reads
 from airflow_delay_provider.web.guards import Envelope, refuse_excess, refuse_forgery, require_ledger
 from airflow_delay_provider.web.links import airflow_path
 from airflow_delay_provider.web.problems import explain_failures, problems
@@ -34,7 +34,7 @@ def create_app(lifespan: Lifespan[FastAPI]) -> FastAPI:
     explain_failures(app)
     # No route is a coroutine, so no database call runs on the event loop.
     needs, failures = [Depends(require_ledger)], problems(401, 403, 422, 503)
-    for router in (reads.router, actions.router, holds.router):
+    for router in (reads.router, action_routes.router, hold_routes.router):
         app.include_router(router, prefix="/api/v1", dependencies=needs, responses=failures)
     app.include_router(reads.health_router, prefix="/api/v1", responses=problems(401))
 

@@ -13,7 +13,7 @@ from fastapi import Depends
 from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.filters import Scope
 from airflow_delay_provider.ledger.model import Delay
-from airflow_delay_provider.runtime import database
+from airflow_delay_provider.runtime import airflow_db
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.runtime.masking import masked
 from airflow_delay_provider.service.callers import Caller
@@ -39,7 +39,7 @@ class Rights:
 
     @cached_property
     def _teams(self) -> dict[str, str | None]:
-        return database.teams()
+        return airflow_db.teams()
 
     def may(self, right: Right, dag_id: str | None = None) -> bool:
         if (right, dag_id) not in self._answers:
@@ -86,7 +86,7 @@ class Rights:
         """Note in Airflow's audit log what the user has done."""
         task = {name: getattr(delay, name) or None for name in ("dag_id", "run_id", "task_id") if delay}
         try:
-            database.audit(f"delays.{action}", self.name, masked(facts), **task)
+            airflow_db.audit(f"delays.{action}", self.name, masked(facts), **task)
         except Exception as error:
             # The action is done, and the ledger's own history has it.
             log.warning("The audit log lacks the line of a %s (%s).", action, type(error).__name__)

@@ -15,7 +15,7 @@ from uuid6 import uuid7
 
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.runtime import dag_runs, supervisor
-from airflow_delay_provider.service import firing, scheduling, targets
+from airflow_delay_provider.service import catching_up, scheduling, targets
 from airflow_delay_provider.service.callers import Caller
 from tests.support import attempt
 
@@ -24,7 +24,7 @@ from tests.support import attempt
 def task_states(monkeypatch):
     """The state of each delay's task, by the delay's id."""
     states = defaultdict(lambda: "deferred")
-    monkeypatch.setattr(firing, "task_states", lambda delays: {row.id: states[row.id] for row in delays})
+    monkeypatch.setattr(catching_up, "task_states", lambda delays: {row.id: states[row.id] for row in delays})
     return states
 
 

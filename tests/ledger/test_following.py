@@ -6,7 +6,7 @@ import pytest
 
 from airflow_delay_provider import DelayHook
 from airflow_delay_provider.keeper import starting
-from airflow_delay_provider.keeper.following import Follower
+from airflow_delay_provider.keeper.follower import Follower
 from airflow_delay_provider.ledger import delayed_runs, following, obstacles, pauses
 from airflow_delay_provider.ledger.database import BATCH_SIZE
 from airflow_delay_provider.ledger.following import FIRST_LOOK, Look

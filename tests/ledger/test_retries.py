@@ -7,7 +7,7 @@ import pytest
 from airflow_delay_provider import DelayError, DelayHook
 from airflow_delay_provider.ledger import arming, pauses
 from airflow_delay_provider.ledger.model import Status, utcnow
-from airflow_delay_provider.service import arming as service
+from airflow_delay_provider.service import planning
 from airflow_delay_provider.timing.deadline import TimeRules
 from tests.support import (
     DAY,
@@ -159,8 +159,8 @@ def test_a_retry_forgives_only_a_time_that_was_ahead_when_the_run_began(ledger):
     by = retry_of(attempt(triggered_at=utcnow() - 2 * HOUR))
 
     def arm_until(until):
-        terms = service.Terms(TimeRules(until=until), UTC, None, 0, None)
-        return service.arm(ledger, by, lambda: terms, is_retry=True).delay
+        terms = planning.Terms(TimeRules(until=until), UTC, None, 0, None)
+        return planning.arm(ledger, by, lambda: terms, is_retry=True).delay
 
     with pytest.raises(DelayError, match=r"^INVALID_EXECUTION_TIME: "):
         arm_until(utcnow() - DAY)

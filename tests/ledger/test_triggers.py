@@ -13,7 +13,7 @@ from airflow_delay_provider import DelayHook
 from airflow_delay_provider.errors import LedgerUnavailable
 from airflow_delay_provider.ledger import firing
 from airflow_delay_provider.ledger.migrations import migrate
-from airflow_delay_provider.service import arming
+from airflow_delay_provider.service import planning
 from airflow_delay_provider.timing.deadline import TimeRules
 from airflow_delay_provider.triggers.delay import KEEPER_SECONDS, DelayTrigger
 from airflow_delay_provider.triggers.polling import POLL_SECONDS
@@ -89,10 +89,10 @@ def test_a_held_delay_stays_with_its_trigger_until_it_is_resumed(ledger):
 @pytest.mark.parametrize("database", ["mariadb", "postgres", "pgbouncer"], indirect=True)
 @pytest.mark.parametrize("seconds_fast", [30, -30])
 def test_the_ledger_servers_clock_decides_when_arming_and_firing(ledger, seconds_fast):
-    terms = arming.Terms(TimeRules(duration="1s"), UTC, None, 0, None)
+    terms = planning.Terms(TimeRules(duration="1s"), UTC, None, 0, None)
     began = ledger.now()
     with time_machine.travel(time.time() + seconds_fast):
-        row = arming.arm(ledger, attempt(), lambda: terms, is_retry=False).delay
+        row = planning.arm(ledger, attempt(), lambda: terms, is_retry=False).delay
         assert began <= row.scheduled_at - timedelta(seconds=1) <= ledger.now()
         assert payloads(row) == ["fired"]
     assert row.scheduled_at <= hook.get(row.id).executed_at <= ledger.now() < began + timedelta(seconds=30)
@@ -142,7 +142,7 @@ DELAY_TRIGGER = "airflow_delay_provider.triggers.delay.DelayTrigger"
         (DELAY_TRIGGER, {**CLAIM, "dag_version_id": CLAIM["ti_id"], "metric_tags": {"dag_id": "dag"}}),
         ("airflow_delay_provider.triggers.delay.LedgerTrigger", {}),
         (
-            "airflow_delay_provider.triggers.tasks.TasksTrigger",
+            "airflow_delay_provider.triggers.task_states.TasksTrigger",
             {"dag_id": "dag", "run_id": "run", "task_ids": ["wait"], "seen": "0f"},
         ),
     ],

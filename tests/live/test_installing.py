@@ -121,7 +121,7 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
 
 def assert_a_draining_dag_finishes_its_parked_runs(airflow, runs):
     airflow.call("PATCH", "/dags/unlimited", {"scheduling_state": "draining"})
-    code = "from airflow_delay_provider.runtime.database import dags\n"
+    code = "from airflow_delay_provider.runtime.airflow_db import dags\n"
     code += (
         "assert [dag.is_draining for _, dag in sorted(dags(['plain', 'unlimited']).items())] == [False, True]"
     )

@@ -25,14 +25,14 @@ from airflow_delay_provider.cli.output import (
     progress,
     tell,
 )
-from airflow_delay_provider.cli.records import COLUMNS, delay_records, plain
+from airflow_delay_provider.cli.printed import COLUMNS, delay_records, plain
 from airflow_delay_provider.commands import Given, read_id
 from airflow_delay_provider.errors import DelayError, InvalidArgument, InvalidData, InvalidInput
 from airflow_delay_provider.flow import read_length
 from airflow_delay_provider.ledger import purging, queries
 from airflow_delay_provider.ledger.filters import EVERYTHING, Filter
 from airflow_delay_provider.ledger.model import Delay, iso
-from airflow_delay_provider.runtime import dag_runs, database
+from airflow_delay_provider.runtime import airflow_db, dag_runs
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.runtime.masking import masked
 from airflow_delay_provider.service import actions, export, filtering, health, holding, scheduling, views
@@ -216,7 +216,7 @@ def schedule(args: Namespace) -> None:
         throttle=throttle if set(throttle.values()) != {None} else None,
         debounce=debounce if args.max_wait is not None or args.collect else args.debounce,
     )
-    team = database.teams_that_tasks_know().get(given["target_dag_id"])
+    team = airflow_db.teams_that_tasks_know().get(given["target_dag_id"])
     outcome, delay_id, delay, repeat = scheduling.schedule_one(open_ledger(), given, _caller(), team)
     shown = delay_records([delay])[0] if delay else {"id": delay_id}
     print_record({"outcome": outcome.value, "repeat": repeat, **shown}, args.output)

@@ -9,7 +9,7 @@ from airflow_delay_provider.ledger import following, queries
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.following import Look
 from airflow_delay_provider.ledger.model import Delay, utcnow
-from airflow_delay_provider.runtime import database, metrics, next_tasks, stalls, stopping
+from airflow_delay_provider.runtime import airflow_db, metrics, next_tasks, stalls, stopping
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.service import filtering
 
@@ -32,7 +32,7 @@ def _look(
     ledger: Ledger, rows: Sequence[Delay], runs: Mapping[int, next_tasks.Run], now: datetime, crowd: int
 ) -> None:
     over, looks, grace = [], {}, settings.grace()
-    with database.reading() as session:
+    with airflow_db.reading() as session:
         causes = stalls.Causes(session)
         works = next_tasks.read(session, [row for row in rows if row.id in runs and runs[row.id].dag], runs)
         for row in rows:

@@ -8,7 +8,7 @@ from airflow_delay_provider import commands
 from airflow_delay_provider.commands import Given
 from airflow_delay_provider.errors import DelayNotFound, Forbidden, LedgerError
 from airflow_delay_provider.ledger import steering
-from airflow_delay_provider.runtime import database
+from airflow_delay_provider.runtime import airflow_db
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.service import actions, scheduling
 from airflow_delay_provider.service.actions import Report
@@ -162,7 +162,7 @@ def schedule_run(rights: RightsDep, body: inputs.Schedule, key: RequestId = None
     given = body.read(key)
     if not rights.may(START, target := given["target_dag_id"]):
         raise Forbidden(f"scheduling needs the right to create runs of {target}.")
-    team = database.teams_that_tasks_know().get(target)
+    team = airflow_db.teams_that_tasks_know().get(target)
     outcome, delay_id, delay, repeat = scheduling.schedule_one(
         open_ledger(), given, Caller(rights.name), team
     )

@@ -37,7 +37,7 @@ class TasksTrigger(BaseTrigger):
 
     def serialize(self) -> tuple[str, dict[str, Any]]:
         kwargs = dict(zip(("dag_id", "run_id", "task_ids"), self.watched, strict=True))
-        return "airflow_delay_provider.triggers.tasks.TasksTrigger", {**kwargs, "seen": self.seen}
+        return "airflow_delay_provider.triggers.task_states.TasksTrigger", {**kwargs, "seen": self.seen}
 
     async def run(self) -> AsyncIterator[TriggerEvent]:
         pause = 2.0
