@@ -30,8 +30,7 @@ from airflow_delay_provider.ledger.database import Transaction, atomic, transact
 from airflow_delay_provider.ledger.model import Attempt, Request, Status, utcnow
 from airflow_delay_provider.ledger.options import Options
 from airflow_delay_provider.ledger.series import Rule
-from airflow_delay_provider.service import filtering, scheduling
-from airflow_delay_provider.service import planning
+from airflow_delay_provider.service import filtering, planning, scheduling
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.timing.deadline import TimeRules
 
