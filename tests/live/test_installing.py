@@ -12,6 +12,7 @@ from airflow_delay_provider.ledger import obstacles, queries
 from devtools.airflow import Run
 from devtools.processes import wait_until
 from devtools.servers import Postgres
+from tests.live import late_cancels
 from tests.live.conftest import code_blocks
 from tests.live.parking import SMALL, at_the_back, await_handed_back, await_shelved, backfill, park_a_crowd
 from tests.support import ROOT, arm
@@ -67,6 +68,7 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
         "shapes.py",
         "handoff.py",
         "parking.py",
+        "gated.py",
         *(["loops.py"] if version == "coming" else []),
     )
     with install(*files, ledger=ledger, settings=settings, python=python, migrated=False) as airflow:
@@ -100,7 +102,12 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
         assert missing.reason.startswith("MISSING_TARGET_DAG")
         assert airflow.trigger("delay_monitor").await_end() == "success"
         assert airflow.await_status(airflow.trigger("onboarding"), "waiting").key == "customer/17"
+        if version == "newest":
+            # The other modules run the rest on this line of releases.
+            return
+        late_cancels.assert_late_cancels_stop_work_behind_a_full_pool(airflow)
         if version == "coming":
+            late_cancels.assert_a_draining_target_gets_no_runs(airflow)
             assert_each_pass_of_a_loop_waits(airflow)
 
         airflow.kill("triggerer")
