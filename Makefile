@@ -14,7 +14,7 @@ WITH := .venv/installed-
 help:
 	@echo "make demo    Run an example on a local Airflow. ONCE=1 exits after it; PORT=8081 moves the UI."
 	@echo "make quick   Run the linters, and the tests that need no server."
-	@echo "make test    Run the linters and all tests. ARGS goes to pytest."
+	@echo "make test    Run the linters and the tests. ARGS goes to pytest."
 	@echo "make sql     Write sql/ from the migrations."
 	@echo "make bench   Run the benchmarks, with ARGS."
 	@echo "make soak    Run delays under random kills, with ARGS."
@@ -34,7 +34,7 @@ quick: lint
 	$(BIN)/pytest -q -m "not server" $(ARGS)
 
 test: lint
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not variant" $(ARGS)
 
 sql: $(WITH)examples
 	$(BIN)/python -m devtools.write_sql

@@ -166,6 +166,9 @@ class Requests(RuleBasedStateMachine):
     @rule(choice=st.integers(0, 99))
     def repeat(self, choice):
         request, answer = self.sent[choice % len(self.sent)]
+        # A repeated hold finishes this step, in case its first call was cut short.
+        for hold in holds.active(self.ledger, self.ledger.now()):
+            holds.catch_due(self.ledger, hold)
         before = self.everything()
         assert (request(), self.everything()) == (answer, before)
 

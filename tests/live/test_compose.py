@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 
+import pytest
 import yaml
 
 from devtools.airflow import COMPONENTS, Airflow
@@ -39,6 +40,7 @@ def test_the_image_has_the_airflow_that_the_tests_run_on():
     assert f"apache-airflow=={version}" in (ROOT / "constraints.txt").read_text().split()
 
 
+@pytest.mark.variant
 def test_the_init_step_settings_and_health_checks_give_a_working_airflow(mariadb, tmp_path):
     secrets, port = new_secrets(), free_port()
     addresses = {

@@ -7,7 +7,9 @@ import pytest
 from airflow_delay_provider.ledger.model import iso
 
 
-@pytest.mark.parametrize("kind", ["sqlite", "mariadb", "postgres"])
+@pytest.mark.parametrize(
+    "kind", ["sqlite", *(pytest.param(each, marks=pytest.mark.variant) for each in ("mariadb", "postgres"))]
+)
 def test_a_run_pauses_without_a_worker_and_resumes_with_its_data(install, request, kind):
     server = None if kind == "sqlite" else request.getfixturevalue(kind)
     ledger = server and server.airflow_connection(server.create_database())

@@ -294,8 +294,10 @@ def test_forty_customers_get_no_mail_after_a_wait_that_followed_their_conversion
         rows, states = {row.task_id: row for row in airflow.rows(run)}, run.states()
         for wait, mail in [("wait1", "mail2"), ("wait2", "mail3")]:
             fired_at = rows[wait].executed_at if wait in rows else None
-            assert states[mail] == ("success" if fired_at else "skipped")
-            assert fired_at if n not in converted else not fired_at or fired_at < converted[n]
+            # A cancel that comes after the firing, and before the mail, stops it too.
+            is_sent = wait in rows and rows[wait].status == "executed"
+            assert states[mail] == ("success" if is_sent else "skipped")
+            assert is_sent if n not in converted else not fired_at or fired_at < converted[n]
         for row in rows.values():
             if row.status == "cancelled":
                 event = queries.history_of(airflow.ledger, row.id)[-1]
@@ -371,10 +373,12 @@ def test_check_passes_and_then_names_each_fault_with_its_fix(airflow):
     """Last in the module, because it breaks the Airflow."""
     assert check(airflow) == {}
 
-    airflow.park("example_follow_up", ticket=3)
     airflow.call("PATCH", "/dags/delay_monitor", {"is_paused": True})
     airflow.configure({"triggerer.capacity": 1})
-    amiss = check(airflow)
+    # The keeper would shelve the trigger that fills the slot.
+    with airflow.without_keeper():
+        airflow.park("example_follow_up", ticket=3)
+        amiss = check(airflow)
     assert set(amiss) == {"triggerer", "monitor"}
     assert "Raise [triggerer] capacity" in amiss["triggerer"]
     assert "airflow dags unpause delay_monitor" in amiss["monitor"]

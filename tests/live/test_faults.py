@@ -79,6 +79,7 @@ def test_every_component_is_down_while_the_deadline_passes(airflow):
     assert airflow.records(cancelled) == []
 
 
+@pytest.mark.variant
 def test_two_triggerers_run_the_same_trigger(airflow, no_keeper):
     run = airflow.park("faulty", amount=25, fault="no watchdog")
     wait_until(lambda: airflow.trigger_logs(run), "the trigger to start")

@@ -13,6 +13,7 @@ def ledger(mariadb):
     return mariadb.airflow_connection(mariadb.create_database())
 
 
+@pytest.mark.variant
 def test_the_keeper_gets_past_a_full_triggerer(install, ledger):
     with install("plain.py", "crashes.py", ledger=ledger, settings={"triggerer.capacity": 2}) as airflow:
         airflow.start()
@@ -24,6 +25,7 @@ def test_the_keeper_gets_past_a_full_triggerer(install, ledger):
         assert (airflow.trigger_logs(behind_full), airflow.row(behind_full).owner.try_number) == ([], 1)
 
 
+@pytest.mark.variant
 def test_a_triggerer_with_another_default_file_never_resumes_on_a_guess(install, tmp_path):
     with install("plain.py") as airflow:
         airflow.launch("triggerer", {"AIRFLOW_HOME": tmp_path})

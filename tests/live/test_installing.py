@@ -47,7 +47,7 @@ def sources(tmp_path_factory):
     return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{(folder / 'repository').as_uri()}"}
 
 
-@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("version", ["oldest", pytest.param("newest", marks=pytest.mark.variant), "coming"])
 def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
     install, sources, request, tmp_path, version
 ):

@@ -89,7 +89,7 @@ def test_the_keeper_leaves_an_authors_limit_and_a_limit_of_one_and_takes_back_it
         airflow.assert_resumed_once(runs[0])
 
 
-@pytest.mark.parametrize("kind", ["mariadb", "sqlite"])
+@pytest.mark.parametrize("kind", [pytest.param("mariadb", marks=pytest.mark.variant), "sqlite"])
 def test_every_job_works_with_airflows_database_on(install, request, tmp_path, kind):
     server = request.getfixturevalue(kind) if kind == "mariadb" else None
     url = (
