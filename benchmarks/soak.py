@@ -88,7 +88,7 @@ class Soak:
     def cancel_late(self) -> None:
         """Cancel some delays that have just fired. The kill that comes next can hit the keeper's verdict."""
         fired = queries.search(
-            self.rig.ledger, Filter(status="executed"), order_by="-scheduled_at", limit=WAVE
+            self.rig.ledger, Filter(status="executed", client_id=0), order_by="-scheduled_at", limit=WAVE
         )
         for row in [row for row in fired if "cancel" in row.actions][:4]:
             self.rig.steer("cancel", row.id, utcnow())
