@@ -81,7 +81,7 @@ class Series:
             return
         if at in self.waiting:
             self.waiting = {at: self.waiting[at]} if if_waiting == "replace" else self.waiting
-        elif syncs and at in self.cancelled_and_purged:
+        elif syncs and at in self.cancelled_and_purged and not self.waiting:
             return
         elif if_waiting == "keep" and self.waiting:
             if not any(at in declined for declined in self.waiting.values()):
