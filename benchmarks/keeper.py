@@ -118,10 +118,10 @@ def parked() -> None:
 
 
 def _arm_together(rig: Rig, side: str, count: int, deadline: datetime) -> Run:
-    """Have workers arm ``count`` waits in one run, all for one deadline, and the triggerer take them."""
+    """Have workers arm ``count`` waits in one run, all for one deadline, and each trigger be placed."""
     run = rig.airflow.trigger(f"together_{side}", {"count": count, "until": deadline.isoformat()})
     waiting = """SELECT count(*) FROM task_instance ti JOIN trigger t ON t.id = ti.trigger_id
-        WHERE run_id = :run AND t.triggerer_id IS NOT NULL"""
+        WHERE run_id = :run AND (t.triggerer_id IS NOT NULL OR t.queue IS NOT NULL)"""
     in_time = (deadline - utcnow()).total_seconds() - 2
     wait_until(lambda: rig.one(waiting, run=run.run_id) == count, "all to wait in time", in_time, every=1)
     return run

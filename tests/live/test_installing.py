@@ -1,4 +1,4 @@
-"""The built package, set up as the README says, on the oldest, the newest and the coming Airflow."""
+"""The built package, set up as the README says, on each line of Airflow's releases."""
 
 import json
 import shutil
@@ -19,9 +19,9 @@ from tests.support import ROOT, arm
 
 VERSIONS = {
     # It sets no upper bound on these two, and cannot run a task with their newest releases.
-    "oldest": ("git", ["apache-airflow==3.2.2", "cadwyn==7.0.0", "fastapi==0.136.3"]),
-    "newest": ("wheel", ["apache-airflow<3.4"]),
-    "coming": ("wheel", ["--prerelease=allow", "apache-airflow==3.4.0b2"]),
+    "3.2": ("git", ["apache-airflow==3.2.2", "cadwyn==7.0.0", "fastapi==0.136.3"]),
+    "3.3": ("wheel", ["apache-airflow<3.4"]),
+    "3.4": ("wheel", ["apache-airflow==3.4.1"]),
 }
 
 
@@ -47,7 +47,7 @@ def sources(tmp_path_factory):
     return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{(folder / 'repository').as_uri()}"}
 
 
-@pytest.mark.parametrize("version", ["oldest", pytest.param("newest", marks=pytest.mark.variant), "coming"])
+@pytest.mark.parametrize("version", ["3.2", pytest.param("3.3", marks=pytest.mark.variant), "3.4"])
 def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
     install, sources, request, tmp_path, version
 ):
@@ -69,7 +69,7 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
         "handoff.py",
         "parking.py",
         "gated.py",
-        *(["loops.py"] if version == "coming" else []),
+        *(["loops.py"] if version == "3.4" else []),
     )
     with install(*files, ledger=ledger, settings=settings, python=python, migrated=False) as airflow:
         airflow.cli("db", "migrate")
@@ -102,11 +102,11 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
         assert missing.reason.startswith("MISSING_TARGET_DAG")
         assert airflow.trigger("delay_monitor").await_end() == "success"
         assert airflow.await_status(airflow.trigger("onboarding"), "waiting").key == "customer/17"
-        if version == "newest":
+        if version == "3.3":
             # The other modules run the rest on this line of releases.
             return
         late_cancels.assert_late_cancels_stop_work_behind_a_full_pool(airflow)
-        if version == "coming":
+        if version == "3.4":
             late_cancels.assert_a_draining_target_gets_no_runs(airflow)
             assert_each_pass_of_a_loop_waits(airflow)
 
@@ -121,7 +121,7 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
             airflow.assert_resumed_once(each)
         assert len(airflow.records(far_off, "launch")) == 1
         assert "marked as succeeded" in airflow.await_status(crowd[0], "cancelled").error_message
-        if version == "coming":
+        if version == "3.4":
             assert_a_draining_dag_finishes_its_parked_runs(airflow, crowd[1:-1])
         assert "The keeper cannot" not in airflow.children["api-server"].log.read_text()
 
