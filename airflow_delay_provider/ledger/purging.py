@@ -34,9 +34,10 @@ def _addressed_to(table: sa.Table, where: Filter) -> Condition:
 
 
 def _longest_lookback(ledger: Ledger) -> timedelta:
-    query = sa.select(delays.c.options).where(sa.type_coerce(delays.c.options, sa.Text).like('%"lookback"%'))
-    recent = ledger.read(query.order_by(delays.c.id.desc()).limit(BULK_SIZE))
-    return max((options.lookback for (options,) in recent), default=timedelta())
+    looking_back = queries.Selection.where(
+        ledger, sa.type_coerce(delays.c.options, sa.Text).like('%"lookback"%')
+    )
+    return max((row.options.lookback for row in looking_back), default=timedelta())
 
 
 def _old_notices(

@@ -134,6 +134,14 @@ def test_a_purge_without_an_age_spares_a_cancel_within_the_lookback(ledger, cli)
     assert wait(ledger, night("later"), lookback="30d").status == "cancelled"
 
 
+def test_short_lookbacks_do_not_hide_a_longer_one_from_a_purge(ledger, schedule, cli):
+    wait(ledger, run(0, dag_id="other", task_id="x"), lookback="30d")
+    schedule([entry(f"r/{n}", at=utcnow() + DAY, lookback="1ms") for n in range(2001)])
+    hook.cancel(key="k", dag_id="dag")
+    assert cli("purge --key k --yes").code == 0
+    assert wait(ledger, night("later"), lookback="30d").status == "cancelled"
+
+
 @pytest.mark.parametrize("purges", [False, True])
 def test_a_list_that_comes_back_to_a_cancelled_time_asks_anew(ledger, schedule, cli, purges):
     one, two = (entry(at=utcnow() + n * DAY) for n in (1, 2))
