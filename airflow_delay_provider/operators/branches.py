@@ -12,6 +12,10 @@ BRANCHES = ("next_module", "on_signal")
 _LATE_RULES = ("one_success", "one_failed", "one_done", "none_failed_min_one_success")
 
 
+def children(task: Any) -> set[str]:
+    return {child.task_id for child in task.downstream_list if not child.is_teardown}
+
+
 def child_id(task: Any, argument: str, value: object) -> str:
     """Return the full id of the direct downstream task that an argument names."""
     name, children = str(value).strip(), task.downstream_task_ids
@@ -62,4 +66,15 @@ class BranchingDelay(BaseDelayOperator, SkipMixin):
         return ""
 
     def signal_task_id(self) -> str | None:
-        return None if self.on_signal is None else child_id(self, "on_signal", self.on_signal)
+        if self.on_signal is None:
+            return None
+        answer = self.dag.get_task(child_id(self, "on_signal", self.on_signal))
+        # The deadline skips it, and a signal skips what it waits for. So neither branch would get there.
+        between = children(self) & answer.get_flat_relative_ids(upstream=True)
+        if between and not answer.is_teardown:
+            raise MissingNextModule(
+                f"on_signal {answer.task_id!r} also comes after {min(between)!r}, which a signal to "
+                f"{self.task_id!r} skips. Give {self.task_id!r} an on_signal task of its own. Work that both "
+                'branches lead to goes after that, with trigger_rule="none_failed_min_one_success".'
+            )
+        return str(answer.task_id)

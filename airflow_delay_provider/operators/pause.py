@@ -22,7 +22,7 @@ from airflow_delay_provider.ledger.firing import Claim
 from airflow_delay_provider.ledger.model import THROTTLE, Delay, Status, iso, utcnow
 from airflow_delay_provider.ledger.reach import Index
 from airflow_delay_provider.operators import launch, sharing, skipping
-from airflow_delay_provider.operators.branches import BranchingDelay, is_made_late
+from airflow_delay_provider.operators.branches import BranchingDelay, children, is_made_late
 from airflow_delay_provider.runtime import supervisor, task_metrics
 from airflow_delay_provider.runtime.connection import SHARE_THE_LEDGER, open_ledger
 from airflow_delay_provider.runtime.context import attempt_of
@@ -204,9 +204,7 @@ class Pause:
     def _wait_for_scheduler(self, delay: Delay, now: datetime) -> None:
         """Until it has today's branches, the scheduler would run or skip those of the DAG before the edit."""
         if now - (delay.executed_at or now) < _LONGEST_PARSE:
-            states = supervisor.states_of(
-                self.attempt.dag_id, self.attempt.run_id, skipping.children(self.operator)
-            )
+            states = supervisor.states_of(self.attempt.dag_id, self.attempt.run_id, children(self.operator))
             unknown = {name: each for name, each in states.items() if set(each.values()) <= {"removed"}}
             self._wait_for_tasks(delay, "for the scheduler to learn of new tasks", unknown)
 

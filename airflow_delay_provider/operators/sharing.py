@@ -14,7 +14,7 @@ from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import Attempt, Delay, Status
 from airflow_delay_provider.operators import skipping
-from airflow_delay_provider.operators.branches import BRANCHES, BranchingDelay, share_a_mapped_group
+from airflow_delay_provider.operators.branches import BRANCHES, BranchingDelay, children, share_a_mapped_group
 from airflow_delay_provider.operators.skipping import Choice, Instance
 from airflow_delay_provider.runtime import supervisor
 from airflow_delay_provider.runtime.operator import written_argument
@@ -58,7 +58,7 @@ def voters(operator: BranchingDelay, map_index: int, own: Choice | None) -> dict
         *operator.get_flat_relative_ids(upstream=False),
     }
     shared = {}
-    for child in map(operator.dag.get_task, skipping.children(operator)):
+    for child in map(operator.dag.get_task, children(operator)):
         others = [task for task in child.upstream_list if task.task_id not in in_line and _has_branches(task)]
         if map_index >= 0 and not share_a_mapped_group(operator, child):
             others.append(definition)

@@ -8,7 +8,7 @@ from airflow.sdk import TaskGroup
 from airflow_delay_provider.errors import MissingNextModule
 from airflow_delay_provider.ledger.model import Attempt, Delay
 from airflow_delay_provider.operators.base import is_literal
-from airflow_delay_provider.operators.branches import BranchingDelay, child_id, share_a_mapped_group
+from airflow_delay_provider.operators.branches import BranchingDelay, child_id, children, share_a_mapped_group
 from airflow_delay_provider.runtime import supervisor
 from airflow_delay_provider.runtime.operator import EXPANDED, written_argument
 
@@ -24,10 +24,6 @@ class Choice(NamedTuple):
 
     skipped: frozenset[str]
     refused: frozenset[str]
-
-
-def children(task: Any) -> set[str]:
-    return {child.task_id for child in task.downstream_list if not child.is_teardown}
 
 
 def _branch(task: Any, argument: str, delay: Delay) -> str | None:

@@ -198,6 +198,25 @@ def test_on_signal_needs_a_key_and_a_direct_downstream_task():
         dag.resolve_template_files()
 
 
+@pytest.mark.parametrize("rule", ["all_success", "none_failed_min_one_success"])
+def test_waits_in_a_row_cannot_share_their_on_signal_task(rule):
+    def ladder(first_answer):
+        with DAG("dag") as dag:
+            manager = DelayOperator(task_id="manager", on_signal=first_answer, key="k", **MINUTE)
+            director = DelayOperator(task_id="director", on_signal="pay", key="k", **MINUTE)
+            pay = EmptyOperator(task_id="pay", trigger_rule=rule)
+            manager >> director >> [pay, EmptyOperator(task_id="refuse")]
+            manager >> (pay if first_answer == "pay" else EmptyOperator(task_id=first_answer))
+        dag.resolve_template_files()
+        return manager
+
+    assert ladder("pay_at_once").signal_task_id() == "pay_at_once"
+    with pytest.raises(
+        DelayError, match=r"^MISSING_NEXT_MODULE: on_signal 'pay' also comes after 'director'"
+    ):
+        ladder("pay")
+
+
 @pytest.mark.parametrize(
     ("next_module", "is_signalled", "skipped"),
     [
