@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from airflow_delay_provider.service.scheduling import DelayedRun as DelayedRun
     from airflow_delay_provider.timing.window import Window as Window
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 _MODULES = {
     "Debounce": "flow",
