@@ -273,7 +273,7 @@ def purge(args: Namespace) -> None:
     erase = partial(purging.purge, ledger, where, now, before, oldest_live_run=dag_runs.oldest_live())
     purged = erase(dry_run=True)
     if not args.dry_run:
-        if any(purged) and not args.yes:
+        if (purged.delays or purged.notices or purged.holds) and not args.yes:
             _confirm(
                 f"Delete the delays that closed before {iso(before or now)} ({purged.delays:,}) with their "
                 f"history, remembered cancels and signals ({purged.notices:,}) and holds ({purged.holds:,})?"
@@ -286,3 +286,8 @@ def purge(args: Namespace) -> None:
     print_record(result | {"remembered": purged.notices, "holds": purged.holds}, args.output)
     if before is None and (left := queries.count(ledger, where) - (purged.delays if args.dry_run else 0)):
         tell(f"Some matches stay ({left:,}). Cancel those that wait, let their tasks end, and purge again.")
+    if purged.spared:
+        tell(
+            f"Some remembered cancels and signals stay ({purged.spared:,}), as a run could still meet them. "
+            "Purge again when the runs from before them have ended, and the longest lookback has passed."
+        )

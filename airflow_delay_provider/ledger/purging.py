@@ -18,9 +18,12 @@ from airflow_delay_provider.ledger.schema import delays, history, holds, items, 
 
 
 class Purged(NamedTuple):
+    """:param spared: The notices that match, and stay because a run could still meet them."""
+
     delays: int
     notices: int
     holds: int
+    spared: int
 
 
 def _addressed_to(table: sa.Table, where: Filter) -> Condition:
@@ -40,23 +43,11 @@ def _longest_lookback(ledger: Ledger) -> timedelta:
     return max((row.options.lookback for row in looking_back), default=timedelta())
 
 
-def _old_notices(
-    ledger: Ledger,
-    where: Filter,
-    closed: Condition,
-    now: datetime,
-    before: datetime | None,
-    live: datetime | None,
-) -> Condition:
-    addressed = _addressed_to(notices, where)
-    if where.named == {"client_id"} and before is None:
-        # A notice need not name the tenant whose key it bears. It is the tenant's if all delays with it are.
-        with_key = sa.exists().where(delays.c.key == notices.c.key)
-        is_theirs = with_key.where(closed) & ~with_key.where(sa.case((closed, 0), else_=1) == 1)
-        addressed |= notices.c.client_id.is_(None) & is_theirs
-    # A run that is live, or one still to come that looks back, could meet a later one.
-    out_of_reach = min(live or now, now) - _longest_lookback(ledger)
-    return addressed & (notices.c.created_at < min(before or now, out_of_reach))
+def _implied(closed: Condition) -> Condition:
+    """A notice need not name the tenant whose key it bears. It is the tenant's if all delays with it are."""
+    with_key = sa.exists().where(delays.c.key == notices.c.key)
+    is_theirs = with_key.where(closed) & ~with_key.where(sa.case((closed, 0), else_=1) == 1)
+    return notices.c.client_id.is_(None) & is_theirs
 
 
 def purge(
@@ -80,12 +71,19 @@ def purge(
         delays.c.review_at.is_(None),
     )
     closed = sa.and_(*where.conditions(), *is_over)
-    old_notices = _ids(ledger, notices, _old_notices(ledger, where, closed, now, before, oldest_live_run))
+    implied = _implied(closed) if where.named == {"client_id"} and before is None else sa.false()
+    matching = (_addressed_to(notices, where) | implied) & (notices.c.created_at < (before or now))
+    # A run that is live, or one still to come that looks back, could meet a later one.
+    in_reach = notices.c.created_at >= min(oldest_live_run or now, now) - _longest_lookback(ledger)
+    old_notices, spared = (_ids(ledger, notices, matching & each) for each in (~in_reach, in_reach))
     old_holds = _ids(
         ledger, holds, _addressed_to(holds, where) & (holds.c.ends_at <= (before or now)) & ~HAS_ROWS
     )
     if dry_run:
-        return Purged(queries.count(ledger, Filter(), closed), len(old_notices), len(old_holds))
+        return Purged(queries.count(ledger, Filter(), closed), len(old_notices), len(old_holds), len(spared))
+    # With the delays gone, the next purge could not tell whose these are.
+    for ids in batched(_ids(ledger, notices, implied & in_reach), BULK_SIZE):
+        _address(ledger, ids, where.client_id)
     chosen, deleted = queries.Selection.where(ledger, closed), 0
     for ids in chosen.id_batches():
         deleted += _delete_delays(ledger, ids, before or now)
@@ -96,11 +94,16 @@ def purge(
             _delete_orders(ledger, table, ids)
     if before:
         _delete_old_receipts(ledger, now)
-    return Purged(deleted, len(old_notices), len(old_holds))
+    return Purged(deleted, len(old_notices), len(old_holds), len(spared))
 
 
 def _ids(ledger: Ledger, table: sa.Table, condition: Condition) -> list[int]:
     return [each for (each,) in ledger.read(sa.select(table.c.id).where(condition))]
+
+
+@transactional
+def _address(tx: Transaction, ids: Collection[int], client_id: int | None) -> None:
+    tx.execute(notices.update().where(among(notices.c.id, ids)).values(client_id=client_id))
 
 
 @transactional

@@ -1,5 +1,6 @@
 """Where features meet: digests, caps, added runs and holds, with retries, clears, purges and steering."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 
@@ -140,6 +141,18 @@ def test_short_lookbacks_do_not_hide_a_longer_one_from_a_purge(ledger, schedule,
     hook.cancel(key="k", dag_id="dag")
     assert cli("purge --key k --yes").code == 0
     assert wait(ledger, night("later"), lookback="30d").status == "cancelled"
+
+
+def test_an_erasure_says_which_cancels_stay_and_takes_them_later(ledger, schedule, cli):
+    schedule([entry("other", at=utcnow() + DAY, lookback="30d"), entry(at=utcnow() + DAY, client_id=7)])
+    hook.cancel(key="k", reason="Ana left")
+    first = cli("purge --client-id 7 --yes -o json")
+    assert (json.loads(first.out)["deleted"], json.loads(first.out)["remembered"]) == (1, 0)
+    assert "cancels and signals stay (1)" in first.err
+    hook.cancel(waiting()[0].id)
+    cli("purge --key other --yes")
+    second = cli("purge --client-id 7 --yes -o json")
+    assert (json.loads(second.out)["remembered"], "stay" in second.err) == (1, False)
 
 
 @pytest.mark.parametrize("purges", [False, True])

@@ -253,7 +253,7 @@ def test_a_purge_of_one_dag_deletes_what_it_counted_and_no_other_dags_cancel(led
         hook.cancel(key="k", dag_id=dag_id)
     end_task(ledger, row)
     for dry_run in (True, False):
-        assert purging.purge(ledger, Filter(dag_id="ours"), utcnow(), dry_run=dry_run) == (1, 1, 0)
+        assert purging.purge(ledger, Filter(dag_id="ours"), utcnow(), dry_run=dry_run) == (1, 1, 0, 0)
     assert [arm_as_task(ledger, attempt(dag_id=name)).status for name in ("theirs", "third")] == [
         "cancelled"
     ] * 2
