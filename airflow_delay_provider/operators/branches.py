@@ -69,9 +69,13 @@ class BranchingDelay(BaseDelayOperator, SkipMixin):
         if self.on_signal is None:
             return None
         answer = self.dag.get_task(child_id(self, "on_signal", self.on_signal))
-        # The deadline skips it, and a signal skips what it waits for. So neither branch would get there.
+        # A signal skips what it waits for, and the deadline skips it before a later wait can choose it.
         between = children(self) & answer.get_flat_relative_ids(upstream=True)
-        if between and not answer.is_teardown:
+        later = self.get_flat_relative_ids(upstream=False) & answer.upstream_task_ids
+        has_later_wait = any(
+            issubclass(self.dag.get_task(each).operator_class, BranchingDelay) for each in later
+        )
+        if between and (answer.trigger_rule == "all_success" or has_later_wait):
             raise MissingNextModule(
                 f"on_signal {answer.task_id!r} also comes after {min(between)!r}, which a signal to "
                 f"{self.task_id!r} skips. Give {self.task_id!r} an on_signal task of its own. Work that both "

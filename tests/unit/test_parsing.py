@@ -217,6 +217,18 @@ def test_waits_in_a_row_cannot_share_their_on_signal_task(rule):
         ladder("pay")
 
 
+def test_an_on_signal_task_behind_the_deadlines_branch_must_outlast_its_skip():
+    with DAG("dag"):
+        wait = DelayOperator(task_id="wait", on_signal="close", key="k", **MINUTE)
+        remind, close = EmptyOperator(task_id="remind"), EmptyOperator(task_id="close")
+        wait >> [remind, close]
+        remind >> close
+    with pytest.raises(DelayError, match="also comes after 'remind'"):
+        wait.signal_task_id()
+    close.trigger_rule = "none_failed"
+    assert wait.signal_task_id() == "close"
+
+
 @pytest.mark.parametrize(
     ("next_module", "is_signalled", "skipped"),
     [
