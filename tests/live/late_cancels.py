@@ -1,5 +1,7 @@
 """Cancels that come after the firing. They lean on Airflow's internals, so every version runs them."""
 
+from airflow.utils.db import DBLocks
+
 from airflow_delay_provider.ledger import obstacles, queries
 from airflow_delay_provider.ledger.model import utcnow
 from devtools.airflow import Run
@@ -9,7 +11,12 @@ from tests.support import arm, ids, locked, steer
 
 def set_gate(airflow, slots):
     airflow.api.post("/api/v2/pools", json={"name": "gate", "slots": slots})
-    airflow.sql("UPDATE slot_pool SET slots = :slots WHERE pool = 'gate'", slots=slots)
+    # On psycopg 3, Airflow's scheduler crashes when it meets a locked pool, so take its own lock first.
+    airflow.sql(
+        "UPDATE slot_pool SET slots = :slots FROM pg_advisory_xact_lock(:lock) WHERE pool = 'gate'",
+        slots=slots,
+        lock=DBLocks.SCHEDULER_CRITICAL_SECTION.value,
+    )
 
 
 def reload(airflow, row):
