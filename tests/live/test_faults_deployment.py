@@ -53,6 +53,7 @@ def test_tasks_wait_for_a_ledger_that_is_not_migrated_and_need_a_keeper_for_dela
         assert "MISSING_DISPATCHER" in handed.log("schedule")
 
 
+@pytest.mark.variant
 def test_celery_with_two_triggerers_and_no_shared_home(install, ledger, postgres, redis, tmp_path):
     settings = {
         "core.executor": "CeleryExecutor",

@@ -47,7 +47,9 @@ def sources(tmp_path_factory):
     return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{(folder / 'repository').as_uri()}"}
 
 
-@pytest.mark.parametrize("version", ["3.2", pytest.param("3.3", marks=pytest.mark.variant), "3.4"])
+@pytest.mark.parametrize(
+    "version", [*(pytest.param(each, marks=pytest.mark.variant) for each in ("3.2", "3.3")), "3.4"]
+)
 def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
     install, sources, request, tmp_path, version
 ):
