@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
+from airflow_delay_provider.runtime.next_tasks import HAS_REGIONS
 from devtools.processes import wait_until
 from tests.live.conftest import DAGS
 
@@ -154,8 +155,9 @@ def store_as_0_2_0(airflow, run):
         kwargs=json.dumps({**kwargs, "ends_task": True, "has_window": False}),
         run=run.run_id,
     )
-    announce = "UPDATE xcom SET value = :value WHERE run_id = :run AND key = 'skipmixin_key'"
-    airflow.sql(announce, value=json.dumps({"skipped": ["refund"]}), run=run.run_id)
+    table, owner = ("xcom_v2", "task_instance_id = :ti") if HAS_REGIONS else ("xcom", "run_id = :run")
+    announce = f"UPDATE {table} SET value = :value WHERE {owner} AND key = 'skipmixin_key' RETURNING key"
+    assert airflow.sql(announce, value=json.dumps({"skipped": ["refund"]}), run=run.run_id, ti=row.ti_id)
 
 
 def edit(airflow, name):
