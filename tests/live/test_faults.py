@@ -4,6 +4,7 @@ import signal
 from datetime import date, datetime, timedelta
 
 import pytest
+from airflow.triggers.base import BaseTrigger
 
 from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.filters import Filter
@@ -169,7 +170,8 @@ def test_long_delays_go_on_waiting_through_a_watchdog_timeout(airflow):
         airflow.assert_resumed_once(run)
 
 
-@pytest.mark.parametrize("by", ["triggerer", "monitor"])
+# Airflow 3.2 does not tell a trigger that its task has ended.
+@pytest.mark.parametrize("by", ["triggerer", "monitor"] if hasattr(BaseTrigger, "on_kill") else ["monitor"])
 def test_the_rows_of_ended_and_deleted_tasks_are_closed_and_a_live_one_is_not(airflow, no_keeper, by):
     airflow.kill("triggerer")
     if by == "triggerer":
