@@ -85,7 +85,7 @@ def seed(
 
     last = ledger.read(sa.select(sa.func.max(delays.c.id)))[0][0] or 0
     # A prime divisor, so that a DAG or a client has rows of every status.
-    dag = "'nightly'" if target_dag_id else joined("'seeded_'", f"MOD(MOD(n, 100003), {DAGS})")
+    dag = "'nightly'" if target_dag_id else joined("'seeded_'", f"(n % 100003 % {DAGS})")
     distance = f"{first_due.total_seconds()} + (n - {last}) * {spread.total_seconds() / rows:.9f}"
     numbered = f"""
         SELECT n, {dag} AS dag, CASE {" ".join(cases)} END AS state, {distance} AS distance

@@ -34,7 +34,7 @@ def _by_queue_index(query: sa.Select[Any]) -> sa.Select[Any]:
     return query.with_hint(delays, "FORCE INDEX (ix_workflow_delays_queue)", "mysql")
 
 
-def from_queue(query: sa.Select[Any], set_aside_by: int = 0) -> sa.Select[Any]:
+def from_queue(query: sa.Select[Any], set_aside_by: int | sa.ColumnElement[int] = 0) -> sa.Select[Any]:
     """Narrow a query to the waiting rows that are in their queues, or that a hold has set aside."""
     return _by_queue_index(query).where(IS_WAITING, delays.c.set_aside_by == set_aside_by)
 

@@ -42,7 +42,9 @@ class Hold(NamedTuple):
         return Reach(self.client_id, self.dag_id, self.key_prefix, scope=self.scope)
 
 
-HAS_ROWS = sa.exists().where(IS_WAITING, delays.c.set_aside_by == holds.c.id)
+# Not EXISTS: while no row is set aside, Postgres expects the first row to match, and reads the whole table.
+_FIRST_ROW = from_queue(sa.select(delays.c.id), holds.c.id).order_by(delays.c.target_dag_id).limit(1)
+HAS_ROWS = _FIRST_ROW.scalar_subquery().is_not(None)
 _SELECT = sa.select(*(holds.c[name] for name in Hold._fields)).order_by(holds.c.id)
 
 

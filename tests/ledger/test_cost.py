@@ -1,9 +1,14 @@
 """How much work the databases do, which unlike a time is the same on every machine."""
 
+import pytest
 import sqlalchemy as sa
 
+from airflow_delay_provider.ledger import holds
+from airflow_delay_provider.ledger.filters import IS_WAITING
+from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.schema import delays
 from benchmarks.ledger import DAY, keepers_queries
-from benchmarks.seed import USUAL, seed
+from benchmarks.seed import USUAL, refresh_statistics, seed
 from tests.support import arm_as_task, arm_many, attempt
 
 
@@ -47,6 +52,21 @@ def test_the_keepers_queries_pass_over_no_closed_pending_or_held_back_rows(ledge
         for name, query in keepers_queries(ledger).items()
     }
     assert {name: entries for name, entries in efforts.items() if entries > 1000} == {}
+
+
+@pytest.mark.parametrize("held", [0, 10_000])
+def test_whether_a_hold_still_has_rows_is_found_without_reading_rows(ledger, held):
+    seed(ledger, 30_000, percent=USUAL)
+    for _ in range(3):
+        hold = holds.insert(ledger, holds.Hold(0, 7, None, None, None, "ana", None, utcnow(), utcnow()))
+    with ledger.connect(migrating=True) as connection:
+        connection.execute(
+            delays.update().where(IS_WAITING, delays.c.id <= held).values(set_aside_by=hold.id)
+        )
+    refresh_statistics(ledger)
+    asking = statements_of(ledger, lambda: holds.put_back(ledger, utcnow()))[0]
+    assert "workflow_delays_holds" in asking[0]
+    assert effort(ledger, *asking) < 1000
 
 
 def test_an_arming_with_a_key_takes_at_most_six_round_trips(ledger):
