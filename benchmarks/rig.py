@@ -143,6 +143,8 @@ class Rig:
                     f"INSERT INTO {table} ({', '.join(names)}) SELECT {', '.join(values)} "
                     f"FROM {table}, generate_series({first}, {last}) AS n WHERE {original}"
                 )
+                # Or each foreign key is checked by a plan that was made for a table of one row.
+                connection.exec_driver_sql(f"ANALYZE {table}")
         if is_ours:
             self._copy_row(run, str(ti.id), range(first, last + 1), deadline)
         self.sql("DELETE FROM dag_run WHERE run_id = :run", run=run.run_id)
