@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from airflow_delay_provider.monitor.dag import monitor_dag as monitor_dag
     from airflow_delay_provider.operators.delay import DelayOperator as DelayOperator
     from airflow_delay_provider.operators.delayed_run import DelayedRunOperator as DelayedRunOperator
-    from airflow_delay_provider.service.scheduling import DelayedRun as DelayedRun
+    from airflow_delay_provider.service.run_arguments import DelayedRun as DelayedRun
     from airflow_delay_provider.timing.window import Window as Window
 
 __version__ = "0.3.0"
@@ -24,7 +24,7 @@ _MODULES = {
     "DelayError": "errors",
     "DelayHook": "hooks.delay",
     "DelayOperator": "operators.delay",
-    "DelayedRun": "service.scheduling",
+    "DelayedRun": "service.run_arguments",
     "DelayedRunOperator": "operators.delayed_run",
     "Throttle": "flow",
     "Window": "timing.window",

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 MAX_LIMIT = 100_000
 MAX_SIGNALS = 100
+MAX_ITEMS = 100_000
 
 
 @dataclass(frozen=True)
@@ -39,10 +40,12 @@ class Debounce:
 
     :param max_wait: Caps the wait, counted from the first delay of the burst.
     :param collect: Whether the output's ``collected`` lists the data of every delay of the burst.
+    :param max_items: The burst is due once it has this many delays, from 1 to 100,000.
     """
 
     max_wait: "timedelta | str | XComArg | None" = None
     collect: "bool | str | XComArg" = False
+    max_items: "int | str | XComArg | None" = None
 
 
 class Flow(NamedTuple):
@@ -57,6 +60,7 @@ class Flow(NamedTuple):
     expires_after: timedelta | None = None
     lookback: timedelta = timedelta()
     signals: int = 1
+    max_items: int | None = None
 
 
 ARGUMENTS = ("if_waiting", "debounce", "throttle", "expires_after", "lookback", "signals")
@@ -138,6 +142,12 @@ def read(given: Mapping[str, Any], default: str, is_known: Callable[[object], bo
         parts = _as_mapping(Debounce, {} if debounce is True else debounce, example)
         take("max_wait", "the debounce's max_wait", parts["max_wait"], read_length)
         take("collect", "the debounce's collect", _rendered_flag(parts["collect"]), read_flag)
+        take(
+            "max_items",
+            "the debounce's max_items",
+            parts["max_items"],
+            lambda name, value: read_whole(name, value, 1, MAX_ITEMS),
+        )
     if isinstance(throttle, Throttle | Mapping) or (throttle is not None and is_known(throttle)):
         example = "Throttle('mail', limit=5, per='1m')"
         parts = _as_mapping(Throttle, throttle, example)

@@ -20,7 +20,7 @@ from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.service import actions, filtering, holding, scheduling, views
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.service.filtering import read
-from airflow_delay_provider.service.scheduling import DelayedRun
+from airflow_delay_provider.service.run_arguments import DelayedRun
 
 _HOLD_FIELDS = [name for name in Hold._fields if name != "scope"]
 

@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
-from airflow_delay_provider.ledger.options import Stored
+from airflow_delay_provider.ledger.stored import Stored
 
 Rows = Sequence[Mapping[str, Any]]
 

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from datetime import datetime
 
 from airflow_delay_provider.ledger import items, steering
+from airflow_delay_provider.ledger.burst_state import Burst
 from airflow_delay_provider.ledger.database import Transaction
 from airflow_delay_provider.ledger.model import Delay, Request
-from airflow_delay_provider.ledger.options import Burst
 from airflow_delay_provider.ledger.series import Admission, Outcome
 
 

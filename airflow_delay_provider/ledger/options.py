@@ -1,19 +1,9 @@
 """The typed JSON values of a row. Ledgers hold them for years: add fields, and never change one."""
 
 from datetime import datetime, timedelta
-from typing import Self
 
-from pydantic import BaseModel, ConfigDict
-
-
-class Stored(BaseModel):
-    model_config = ConfigDict(frozen=True, defer_build=True)
-
-    def dump(self) -> str:
-        return self.model_dump_json(exclude_defaults=True)
-
-    def but(self, **changes: object) -> Self:
-        return self.model_copy(update=changes)
+from airflow_delay_provider.ledger.burst_state import Burst
+from airflow_delay_provider.ledger.stored import Stored
 
 
 class Owner(Stored):
@@ -34,20 +24,6 @@ class Owner(Stored):
 class Rate(Stored):
     limit: int
     per: timedelta
-
-
-class Burst(Stored):
-    """The delays of one key that have replaced each other. Only the last of them has this value.
-
-    :param digest: Names the list of their data in ``items``, if they collect it.
-    :param size: The bytes of that list, as JSON.
-    :param is_closed: Whether it takes no more delays.
-    """
-
-    began_at: datetime
-    digest: str | None = None
-    size: int = 1
-    is_closed: bool = False
 
 
 class Options(Stored):

@@ -8,7 +8,8 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-from airflow_delay_provider.ledger.options import LateCancel, Options, Owner, Rate, Stored
+from airflow_delay_provider.ledger.options import LateCancel, Options, Owner, Rate
+from airflow_delay_provider.ledger.stored import Stored
 
 VERSION_TABLE = "workflow_delays_version"
 REVISION = "0003"

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from uuid import uuid4
 
 from airflow_delay_provider.ledger import receipts
+from airflow_delay_provider.ledger.burst_state import Burst
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request, Status
-from airflow_delay_provider.ledger.options import Burst
 from airflow_delay_provider.ledger.steering import in_window
 from airflow_delay_provider.values import MAX_DATA_BYTES
 
@@ -22,6 +22,7 @@ class Rule(NamedTuple):
     :param syncs: Whether the request is an entry of a list that is sent again and again. Then the same time
         leaves a person's cancel standing.
     :param is_stated: Whether the caller has named the time, so that naming it again is a repeat.
+    :param max_items: How many requests make a burst due.
     """
 
     if_waiting: str = "add"
@@ -29,6 +30,7 @@ class Rule(NamedTuple):
     collect: bool = False
     syncs: bool = False
     is_stated: bool = False
+    max_items: int | None = None
 
     @property
     def is_additive(self) -> bool:

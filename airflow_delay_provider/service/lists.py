@@ -38,10 +38,12 @@ def record_of(request: Request, rule: Rule, is_stated: bool) -> bytes:
     options, data = request.options, request.continuation_data
     # Where each run counts, one with other data is another run.
     series = f"{request.target_dag_id}/{request.client_id}/{request.key}/{data if rule.is_additive else ''}"
-    has_flow = options.rate or options.expires_after or rule.max_wait
+    has_flow = options.rate or options.expires_after or rule.max_wait or rule.max_items
     flow = (rule, request.throttle, options.dump()) if has_flow else ""
+    # Stored records of 0.3.0 were made of a rule without this field.
+    flow_text = str(flow).replace(", max_items=None", "")
     at = is_stated and receipts.part_for(request.scheduled_at)
-    return packed(series, f"{at} {rule.if_waiting} {flow} {data}")
+    return packed(series, f"{at} {rule.if_waiting} {flow_text} {data}")
 
 
 class Records:

@@ -50,7 +50,7 @@ def options_of(flow: Flow, **more: Any) -> Options:
 
 
 def rule_of(flow: Flow, syncs: bool = False, is_stated: bool = False) -> Rule:
-    return Rule(flow.if_waiting, flow.max_wait, flow.collect, syncs, is_stated)
+    return Rule(flow.if_waiting, flow.max_wait, flow.collect, syncs, is_stated, flow.max_items)
 
 
 def _plan(terms: Terms, attempt: Attempt, now: datetime, follows_a_try: bool) -> Deadline:

@@ -52,6 +52,7 @@ def test_a_literal_mistake_is_raised_by_partial(arguments, code):
         ({"throttle": Throttle("mail/{{ params.tenant }}", limit=0, per="1m")}, "from 1 to 100000"),
         ({"throttle": Throttle("mail", limit=5, per="often")}, "per"),
         ({"key": "k", "debounce": Debounce(max_wait="-1m")}, "max_wait"),
+        ({"key": "k", "debounce": Debounce(max_items=0)}, "from 1 to 100000"),
         ({"key": "k", "debounce": Debounce(collect="all")}, "True or False"),
         ({"key": "k", "debounce": True, "if_waiting": "keep"}, "Give one"),
         ({"key": "k", "debounce": Debounce(collect=True), "data": {"collected": 1}}, "Rename it"),
