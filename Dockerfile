@@ -1,4 +1,4 @@
-FROM apache/airflow:3.3.2
+FROM apache/airflow:3.4.1
 
 COPY --chown=airflow:0 pyproject.toml README.md LICENSE /opt/delay-provider/
 COPY --chown=airflow:0 airflow_delay_provider /opt/delay-provider/airflow_delay_provider

@@ -47,9 +47,7 @@ def sources(tmp_path_factory):
     return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{(folder / 'repository').as_uri()}"}
 
 
-@pytest.mark.parametrize(
-    "version", [*(pytest.param(each, marks=pytest.mark.variant) for each in ("3.2", "3.3")), "3.4"]
-)
+@pytest.mark.parametrize("version", [pytest.param("3.2", marks=pytest.mark.variant), "3.3", "3.4"])
 def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
     install, sources, request, tmp_path, version
 ):
@@ -104,9 +102,6 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
         assert missing.reason.startswith("MISSING_TARGET_DAG")
         assert airflow.trigger("delay_monitor").await_end() == "success"
         assert airflow.await_status(airflow.trigger("onboarding"), "waiting").key == "customer/17"
-        if version == "3.3":
-            # The other modules run the rest on this line of releases.
-            return
         late_cancels.assert_late_cancels_stop_work_behind_a_full_pool(airflow)
         if version == "3.4":
             late_cancels.assert_a_draining_target_gets_no_runs(airflow)
