@@ -1,4 +1,7 @@
-"""Coded errors. A message names the value, the cause and the fix, and holds no password or payload."""
+"""The errors that users see, each with a code that ``docs/errors.md`` lists.
+
+A message names the value, the cause and the fix, and holds no password or payload.
+"""
 
 
 class DelayError(Exception):
@@ -71,6 +74,12 @@ class LedgerNotShared(LedgerError):
     code = "LEDGER_NOT_SHARED"
 
 
+class StatementRefused(DelayError):
+    """The ledger is up, and our SQL is wrong. It is no ``LedgerError``, because tasks wait those out."""
+
+    code = "STATEMENT_REFUSED"
+
+
 class DelayNotFound(DelayError):
     code = "DELAY_NOT_FOUND"
 
@@ -99,3 +108,17 @@ class MissingDispatcher(DelayError):
 
 class RunRefused(DelayError):
     code = "RUN_REFUSED"
+
+
+def describe_error(error: BaseException) -> str:
+    """Name any error in a way that is safe to store and to show.
+
+    The text of most errors could quote a delay's data, so only their type is given. The errors that a changed
+    Airflow causes speak of names in the code, and those names are what a reader needs.
+    """
+    if isinstance(error, DelayError):
+        return str(error)
+    if isinstance(error, ImportError | AttributeError | TypeError):
+        first_line = str(error).partition("\n")[0]
+        return f"{type(error).__name__}: {first_line:.200}"
+    return type(error).__name__

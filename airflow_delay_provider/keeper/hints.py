@@ -23,7 +23,7 @@ def pause_after(began: float, is_hurried: bool) -> float:
     return min(max((time.monotonic() - began) * (5 if is_hurried else 150), 0.5), LONGEST_PAUSE_SECONDS)
 
 
-class Switched:
+class HintSwitch:
     """Runs a job while the hints are on. With them off, it takes back what an earlier keeper has written."""
 
     def __init__(self, hint: Hint) -> None:

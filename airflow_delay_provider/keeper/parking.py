@@ -16,7 +16,7 @@ from uuid import UUID
 
 from airflow_delay_provider.keeper import hints
 from airflow_delay_provider.ledger.model import utcnow
-from airflow_delay_provider.runtime import airflow_db, scheduler
+from airflow_delay_provider.runtime import airflow_db, compat, scheduler
 from airflow_delay_provider.runtime.scheduler import Run, Tasks
 
 log = logging.getLogger(__name__)
@@ -143,7 +143,7 @@ class Parker:
         self._versions, self._looked_at, self._woken = versions, now, to_front
         is_hurried = self._give_slots_back(runs, parked, asleep, dags)
         self._has_hints = bool(asleep or parked or to_front or self._lifted)
-        if scheduler.PUTS_BACKFILLS_LAST and (asleep or parked):
+        if compat.PUTS_BACKFILLS_LAST and (asleep or parked):
             is_hurried |= _advance_backfills(runs, parked, asleep, dags)
         return hints.pause_after(began, is_hurried)
 

@@ -13,8 +13,17 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
+import sqlalchemy as sa
+
 from airflow_delay_provider import settings
-from airflow_delay_provider.errors import DelayError, InvalidData, LedgerError, RunRefused
+from airflow_delay_provider.errors import (
+    DelayError,
+    InvalidData,
+    LedgerError,
+    RunRefused,
+    StatementRefused,
+    describe_error,
+)
 from airflow_delay_provider.ledger import delayed_runs, obstacles, queries, throttles
 from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger
 from airflow_delay_provider.ledger.model import Delay
@@ -68,7 +77,7 @@ class _Lease:
         return self.ends
 
 
-def _start(ledger: Ledger, target: airflow_db.Dag, leased: list[Delay], lease_ends: float) -> None:
+def _start(ledger: Ledger, target: airflow_db.DagRow, leased: list[Delay], lease_ends: float) -> None:
     data = queries.data_of(ledger, [row.id for row in leased])
     started, untried, turn_ends = [], list(leased), time.monotonic() + _TURN_SECONDS
     try:
@@ -158,16 +167,14 @@ class Starter:
         """Start a batch of the target's runs, or record why not. Tell whether there is more to do."""
         try:
             return self._start_batch(ledger, target_id, queue)
-        except LedgerError:
+        except (LedgerError, StatementRefused):
             raise
         except DelayError as error:
             cause, reason = Cause.BROKEN, str(error)
         except Exception as error:
-            # Its text could quote the data.
-            cause, reason = (
-                Cause.OUTAGE,
-                f"Airflow could not start the run ({type(error).__name__}). Check its database.",
-            )
+            is_database = isinstance(error, sa.exc.SQLAlchemyError)
+            fix = "Check its database." if is_database else "Try a run by hand. If it starts, report this."
+            cause, reason = Cause.OUTAGE, f"Airflow could not start the run ({describe_error(error)}). {fix}"
         if self._note(ledger, target_id, cause, reason):
             log.warning("The delayed runs of %s are tried again. %s", target_id, reason)
         elif (known := self._obstacles.get(target_id)) and delayed_runs.give_up(

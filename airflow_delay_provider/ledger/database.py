@@ -1,4 +1,6 @@
-"""Connections, transactions and the clock, with database failures turned into coded errors.
+"""Connections, transactions and the clock: what every other module of the ledger reads and writes through.
+
+A failure of the database leaves here as a coded error, which ``failures`` chooses.
 
 Every change locks its rows by id, checks its guard on what it locked, and writes in the same
 transaction. So of two racing changes one wins, and the other sees the winner's row.
@@ -19,8 +21,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 import sqlalchemy as sa
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random
 
-from airflow_delay_provider.errors import InvalidTableStructure, LedgerUnavailable, MissingTable
-from airflow_delay_provider.ledger import bulk
+from airflow_delay_provider.errors import InvalidTableStructure, MissingTable
+from airflow_delay_provider.ledger import bulk, failures
 from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.model import Delay, Status, utcnow
 from airflow_delay_provider.ledger.schema import REVISION, Instant, delays, history, metadata, revision_of
@@ -36,7 +38,7 @@ SELECT_DELAYS = sa.select(*(delays.c[name] for name in Delay._fields))
 # How long to wait for a lock, and for a server that has gone silent.
 LOCK_SECONDS = 4
 SILENCE_SECONDS = 30
-# After this, a server takes the locks of a client that has frozen. MySQL cannot.
+# A server ends a transaction that is silent for this long, so a client that freezes loses its locks.
 IDLE_SECONDS = 10
 
 # SET LOCAL, because PgBouncer keeps no setting of a session.
@@ -46,7 +48,7 @@ _BEGIN = {
     f"SET LOCAL idle_in_transaction_session_timeout = '{IDLE_SECONDS}s'",
     "mysql": "BEGIN",
 }
-# Longer than the 0.1 s at which SQLite polls, by enough for a busy machine.
+# SQLite's writers poll for its lock every 0.1 s. A gap this long lets one in, also on a busy machine.
 _GAP_SECONDS = 0.15
 _CLOCKS = {"postgresql": "clock_timestamp()", "mysql": "UTC_TIMESTAMP(6)"}
 
@@ -77,6 +79,7 @@ def check_tables(connection: sa.Connection) -> None:
 
 
 def refuse_foreign_table(connection: sa.Connection) -> None:
+    """Raise if another program has a table of the name ``workflow_delays``."""
     if (inspector := sa.inspect(connection)).has_table(delays.name):
         _require_columns(inspector, delays.name, ["dag_id", "run_id", "task_id", "map_index"])
 
@@ -91,25 +94,43 @@ def _require_columns(inspector: sa.Inspector, table: str, names: Iterable[str]) 
 
 
 @contextmanager
-def atomic(connection: sa.Connection) -> Iterator[None]:
-    connection.exec_driver_sql(_BEGIN[connection.dialect.name])
+def _ending_if_frozen(connection: sa.Connection) -> Iterator[None]:
+    """Have MySQL or MariaDB hang up on a client that goes silent, which frees that client's locks.
+
+    ``wait_timeout`` does not know whether a transaction is open. Left in force, it would also end each
+    connection that rests in the pool, so it is set for one transaction at a time.
+    """
+    connection.exec_driver_sql(f"SET wait_timeout = {IDLE_SECONDS}")
     try:
         yield
-        connection.exec_driver_sql("COMMIT")
-    except BaseException:
-        # If this fails the connection is gone, and its transaction with it.
+    finally:
+        # If this fails the connection is gone, which does not undo a commit.
         with suppress(sa.exc.SQLAlchemyError):
-            connection.exec_driver_sql("ROLLBACK")
-        raise
+            connection.exec_driver_sql("SET wait_timeout = DEFAULT")
+
+
+@contextmanager
+def atomic(connection: sa.Connection) -> Iterator[None]:
+    """Run the block as one transaction. Outside of this, each statement commits by itself."""
+    with _ending_if_frozen(connection) if connection.dialect.name == "mysql" else nullcontext():
+        connection.exec_driver_sql(_BEGIN[connection.dialect.name])
+        try:
+            yield
+            connection.exec_driver_sql("COMMIT")
+        except BaseException:
+            # If this fails the connection is gone, and its transaction with it.
+            with suppress(sa.exc.SQLAlchemyError):
+                connection.exec_driver_sql("ROLLBACK")
+            raise
 
 
 def _prepare_mysql(connection: Any, _: object) -> None:
     # MySQL's default level locks the gaps between rows, and neighbours then deadlock.
     connection.query("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-    # MariaDB alone reads the comment. It would stop using an index for an IN list of 1,000 values.
+    # Only MariaDB reads what is inside /*M! */. Without that setting, it stops using an index for an IN list
+    # of 1,000 values or more.
     connection.query(
-        f"SET innodb_lock_wait_timeout = {LOCK_SECONDS} "
-        f"/*M!100318 , in_predicate_conversion_threshold = 0, idle_transaction_timeout = {IDLE_SECONDS} */"
+        f"SET innodb_lock_wait_timeout = {LOCK_SECONDS} /*M!100318 , in_predicate_conversion_threshold = 0 */"
     )
 
 
@@ -119,7 +140,11 @@ def _prepare_sqlite(connection: Any, _: object) -> None:
 
 
 def _drop_if_closed(connection: Any, *_: object) -> None:
-    """An idle connection has something to read only when its server has hung up."""
+    """Have the pool replace a connection whose server has hung up, as after a restart.
+
+    Only then does an idle connection have something to read. SQLAlchemy's ``pool_pre_ping`` would cost a
+    round trip for each use, and on a frozen server it would hang before the timer below is set.
+    """
     with selectors.DefaultSelector() as selector:
         selector.register(connection.fileno(), selectors.EVENT_READ)
         if selector.select(0):
@@ -128,13 +153,19 @@ def _drop_if_closed(connection: Any, *_: object) -> None:
 
 @contextmanager
 def _hanging_up_on_silence(connection: Any) -> Iterator[None]:
-    """A frozen server still answers TCP's keepalives. A driver's timeout would also cut a migration short."""
+    """Shut the connection's socket if the block takes over ``SILENCE_SECONDS``, which makes the driver raise.
+
+    No library does this for us. A frozen server enforces no ``statement_timeout``, and its kernel still
+    answers TCP's keepalives. Postgres's drivers have no timeout for reading. MySQL's has one, but it is fixed
+    for the life of the connection, and would cut a long migration short. A signal reaches only the main
+    thread. So a timer thread is left, and one way serves both servers.
+    """
 
     def hang_up() -> None:
         with suppress(OSError, ValueError), socket.socket(fileno=os.dup(line.fileno())) as end:
             end.shutdown(socket.SHUT_RDWR)
 
-    # Taken now, because a driver need not answer a second thread while it waits.
+    # The socket is taken now, because a driver need not answer a second thread while it waits.
     with open(os.dup(connection.fileno()), "rb", buffering=0) as line:
         timer = threading.Timer(SILENCE_SECONDS, hang_up)
         timer.daemon = True
@@ -177,6 +208,7 @@ class Ledger:
 
     @contextmanager
     def connect(self, *, migrating: bool = False) -> Iterator[sa.Connection]:
+        """Lend a connection. One that is ``migrating`` has no time limit, and may find any tables."""
         is_timed = self.kind != "sqlite" and not migrating
         try:
             with (
@@ -191,10 +223,7 @@ class Ledger:
                         check_tables(connection)
                     raise
         except (sa.exc.DBAPIError, sa.exc.TimeoutError) as error:
-            raise LedgerUnavailable(
-                f"the ledger cannot be used: {_cause(error)}. "
-                "Check its server and the Connection in [delay] conn_id."
-            ) from None
+            raise failures.coded(self.kind, error) from None
 
     def read(self, query: sa.Executable) -> Sequence[Any]:
         with self.connect() as connection:
@@ -212,7 +241,10 @@ class Ledger:
 
     @contextmanager
     def taking_turns(self) -> Iterator[None]:
-        """SQLite has one lock and no queue for it: others poll every 0.1 s. So long work leaves gaps."""
+        """On SQLite, pause before a write if this process has been writing for half a second on end.
+
+        SQLite has one lock and no queue for it. Without gaps, a long purge would keep every other writer out.
+        """
         now = time.monotonic()
         if self.kind != "sqlite" or now - self._wrote_at > _GAP_SECONDS:
             self._writing_since = now
@@ -223,13 +255,8 @@ class Ledger:
         self._wrote_at = time.monotonic()
 
 
-def _cause(error: Exception) -> str:
-    # Later lines of a driver's message can quote the row.
-    return str(getattr(error, "orig", error)).strip().partition("\n")[0]
-
-
 class Transaction:
-    """The few writes that every change is made of.
+    """The few reads and writes that every change is made of. ``transactional`` hands one to a change.
 
     :param is_repeat: Whether the change has been tried before, and met a rival.
     """
@@ -310,6 +337,7 @@ Source = Ledger | Transaction
 
 
 def _changed(row: Delay, values: Mapping[str, Any]) -> Delay:
+    """Like ``row._replace(**values)``, but it passes over columns that are no fields, such as the data."""
     return Delay._make(map(values.get, Delay._fields, row))
 
 
@@ -318,15 +346,8 @@ def without_data(columns: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in columns.items() if name != "continuation_data"}
 
 
-def _lost_a_race(error: BaseException) -> bool:
-    """Tell whether the transaction met a rival's insert or a deadlock, and so wrote nothing."""
-    if not isinstance(error, sa.exc.DBAPIError):
-        return False
-    return isinstance(error, sa.exc.IntegrityError) or "deadlock" in str(error.orig).lower()
-
-
 _UNTIL_WON = Retrying(
-    retry=retry_if_exception(_lost_a_race),
+    retry=retry_if_exception(failures.lost_a_race),
     stop=stop_after_attempt(6),
     wait=wait_random(0, 0.05),
     reraise=True,

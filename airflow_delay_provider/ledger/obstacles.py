@@ -1,4 +1,8 @@
-"""Why the due runs of a target cannot start, said once for the target."""
+"""Why the due runs of a target DAG cannot start.
+
+The keeper records this once for the target, however many delayed runs wait for it. The lists, the checks and
+the monitor read it, to say why those are late.
+"""
 
 from datetime import datetime
 from enum import StrEnum
@@ -11,11 +15,13 @@ from airflow_delay_provider.ledger.schema import obstacles
 
 
 class Cause(StrEnum):
+    # The target is paused or draining.
     PAUSED = "paused"
+    # It has [delay] max_queued_runs runs queued.
     FULL = "full"
     # The target is missing or cannot take the run. Its runs fail after a day of this.
     BROKEN = "broken"
-    # Airflow's own database fails, which is never final.
+    # Airflow fails to create the run, in its database or in its code. No run ever fails of this.
     OUTAGE = "outage"
 
 
@@ -26,6 +32,7 @@ class Obstacle(NamedTuple):
 
 
 def current(source: Source) -> dict[str, Obstacle]:
+    """Return the obstacles by the ids of their targets."""
     columns = obstacles.c.target_dag_id, obstacles.c.cause, obstacles.c.reason, obstacles.c.since
     found = source.read(sa.select(*columns).where(obstacles.c.cause.is_not(None)))
     return {target: Obstacle(*rest) for target, *rest in found}
@@ -33,12 +40,16 @@ def current(source: Source) -> dict[str, Obstacle]:
 
 @transactional
 def note(tx: Transaction, target: str, cause: Cause | None, reason: str | None, now: datetime) -> None:
-    """Record a target's obstacle, or with no ``cause`` that it has none. ``since`` follows the cause."""
-    own = obstacles.c.target_dag_id == target
+    """Record a target's obstacle, or with no ``cause`` that it has none.
+
+    ``since`` stays as it is while only the wording of the reason changes.
+    """
+    is_own = obstacles.c.target_dag_id == target
     values = {"cause": cause and cause.value, "reason": reason, "since": now}
-    for known, since in tx.read(sa.select(obstacles.c.cause, obstacles.c.since).where(own).with_for_update()):
-        tx.execute(
-            obstacles.update().where(own).values(values | ({"since": since} if known == cause else {}))
-        )
+    found = tx.read(sa.select(obstacles.c.cause, obstacles.c.since).where(is_own).with_for_update())
+    if not found:
+        tx.insert(obstacles, {"target_dag_id": target, **values})
         return
-    tx.insert(obstacles, {"target_dag_id": target, **values})
+    if found[0].cause == cause:
+        values["since"] = found[0].since
+    tx.execute(obstacles.update().where(is_own).values(values))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import sqlalchemy as sa
+from airflow.cli.commands.db_command import cleanup_tables as cleanup_tables
 from airflow.models.dagrun import DagRun
 from airflow.models.trigger import Trigger
 from airflow.utils import db_cleanup

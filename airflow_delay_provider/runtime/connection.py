@@ -1,8 +1,13 @@
-"""Opening the installation's ledger."""
+"""Opening the installation's ledger, from the Connection that ``[delay] conn_id`` names.
 
+Every part of the provider calls ``open_ledger``: tasks, triggers, the keeper, the page and the command line.
+"""
+
+import logging
 import os
+import re
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -14,9 +19,11 @@ from airflow.sdk.configuration import conf
 from airflow_delay_provider import settings
 from airflow_delay_provider.errors import InvalidConnection, LedgerNotShared, LedgerUnavailable
 from airflow_delay_provider.ledger.database import SILENCE_SECONDS, Ledger, Observer
+from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.ledger.schema import REVISION, revision_of
 from airflow_delay_provider.runtime import supervisor
-from airflow_delay_provider.runtime.metrics import report_changes
+
+log = logging.getLogger(__name__)
 
 SHARE_THE_LEDGER = "Set [delay] conn_id to one MySQL or Postgres Connection on every component."
 
@@ -28,31 +35,54 @@ def open_ledger() -> Ledger:
 
 @cache
 def _open(conn_id: str, _pid: int) -> Ledger:
+    """The process id is a key of the cache, so that a forked worker never uses its parent's sockets."""
     if not conn_id:
         _require_one_machine()
         home = Path(os.environ.get("AIRFLOW_HOME", "~/airflow")).expanduser()
-        return own_sqlite_ledger(home / "delays.db", report_changes)
-    first = [_lookup(conn_id)]
-    kind = first[0].conn_type
-    if kind == "sqlite":
-        path = Path(first[0].host or first[0].schema or "").expanduser()
-        if not path.is_absolute():
-            raise InvalidConnection(f"the Connection {conn_id!r} names no file. Set its host to a full path.")
-        return Ledger("sqlite", _sqlite_connector(path), report_changes)
-    if kind not in ("mysql", "postgres"):
-        raise InvalidConnection(
-            f"the Connection {conn_id!r} is of type {kind!r}. The ledger needs mysql, postgres or sqlite."
-        )
+        return own_sqlite_ledger(home / "delays.db", _report_changes)
+    connection = _lookup(conn_id)
+    if connection.conn_type == "sqlite":
+        return _sqlite_ledger(conn_id, connection)
+    if connection.conn_type in ("mysql", "postgres"):
+        return _server_ledger(conn_id, connection)
+    raise InvalidConnection(
+        f"the Connection {conn_id!r} is of type {connection.conn_type!r}. "
+        "The ledger needs mysql, postgres or sqlite."
+    )
+
+
+def _sqlite_ledger(conn_id: str, connection: Any) -> Ledger:
+    path = Path(connection.host or connection.schema or "").expanduser()
+    if not path.is_absolute():
+        raise InvalidConnection(f"the Connection {conn_id!r} names no file. Set its host to a full path.")
+    return Ledger("sqlite", _sqlite_connector(path), _report_changes)
+
+
+def _server_ledger(conn_id: str, connection: Any) -> Ledger:
+    kind = connection.conn_type
     try:
         driver = import_module(f"airflow_delay_provider.runtime.{kind}")
     except ImportError as error:
         raise InvalidConnection(
             f"the Connection {conn_id!r} needs {error.name}. Install airflow-delay-provider[{kind}]."
         ) from None
-    # Each later connection looks the Connection up again, so a changed password needs no restart.
-    return Ledger(
-        driver.DIALECT, lambda: driver.connect(first.pop() if first else _lookup(conn_id)), report_changes
-    )
+    already_looked_up = [connection]
+
+    def connect() -> Any:
+        # Each connection but the first looks the Connection up again, so a changed password needs no restart.
+        return driver.connect(already_looked_up.pop() if already_looked_up else _lookup(conn_id))
+
+    return Ledger(driver.DIALECT, connect, _report_changes)
+
+
+def _report_changes(outcome: str, delays: Sequence[Delay]) -> None:
+    """Count a change in the metrics. It is committed by now, so a failure here must not reach its caller."""
+    try:
+        from airflow_delay_provider.runtime import metrics
+
+        metrics.report_changes(outcome, delays)
+    except Exception as error:
+        log.warning("The metrics lack %d %s delays. %r", len(delays), outcome, error)
 
 
 def _find_connection(conn_id: str) -> Any:
@@ -76,7 +106,9 @@ def _lookup(conn_id: str) -> Any:
 
 
 def _require_one_machine() -> None:
-    executors = [name.strip() for name in str(conf.get("core", "executor")).split(",")]
+    # Commas part the executors and semicolons the teams, as in "CeleryExecutor;team_a=LocalExecutor".
+    entries = re.split("[,;]", str(conf.get("core", "executor")))
+    executors = [entry.rpartition("=")[2].strip() for entry in entries if entry.strip()]
     # A Kubernetes worker is told that its executor is the local one.
     if os.environ.get("AIRFLOW_IS_K8S_EXECUTOR_POD"):
         executors.append("KubernetesExecutor")
@@ -90,7 +122,7 @@ def _require_one_machine() -> None:
 def _sqlite_connector(path: Path) -> Callable[[], sqlite3.Connection]:
     def connect() -> sqlite3.Connection:
         try:
-            # Not opened if it exists: closing a second descriptor would drop this process's SQLite locks.
+            # Only a new file is touched: closing any descriptor of it drops this process's SQLite locks.
             if not path.exists():
                 path.touch(mode=0o600)
         except OSError as error:

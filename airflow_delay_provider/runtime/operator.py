@@ -1,16 +1,39 @@
-"""The parts of an operator that Airflow does not publish. DAG files load this, so it imports little."""
+"""The parts of an operator that Airflow does not publish, for the classes in ``operators``.
+
+DAG files load this. So it imports little, and no private name: a DAG with a delay must still import when
+Airflow has moved one. The private classes that it needs are reached through public ones, or known by shape.
+"""
 
 import functools
+from abc import ABC
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from airflow.sdk import BaseOperator, Context, XComArg
-from airflow.sdk.bases.operator import partial as partial
-from airflow.sdk.bases.skipmixin import SkipMixin as SkipMixin
-from airflow.sdk.definitions._internal.abstractoperator import AbstractOperator as AbstractOperator
-from airflow.sdk.definitions._internal.mixins import ResolveMixin as ResolveMixin
-from airflow.sdk.definitions.mappedoperator import OperatorPartial
-from airflow.sdk.definitions.xcom_arg import PlainXComArg
+from airflow.sdk import SkipMixin as SkipMixin
+
+if TYPE_CHECKING:
+    from airflow.sdk.definitions._internal.abstractoperator import AbstractOperator as AbstractOperator
+    from airflow.sdk.definitions._internal.mixins import ResolveMixin as ResolveMixin
+    from airflow.sdk.definitions.mappedoperator import OperatorPartial
+    from airflow.sdk.definitions.xcom_arg import PlainXComArg
+else:
+    PlainXComArg = type(XComArg(None))
+
+    class AbstractOperator(ABC):  # noqa: B024
+        """For ``isinstance``: a task, whether it is mapped or not."""
+
+        @classmethod
+        def __subclasshook__(cls, other: type) -> bool:
+            return hasattr(other, "task_type")
+
+    class ResolveMixin(ABC):  # noqa: B024
+        """For ``isinstance``: what gets its value when the task runs, such as an XComArg or a DAG's param."""
+
+        @classmethod
+        def __subclasshook__(cls, other: type) -> bool:
+            return hasattr(other, "resolve") and hasattr(other, "iter_references")
+
 
 _RETURN_VALUE = "return_value"
 # Stands for an argument that each instance of a mapped task has a value of its own for.
@@ -26,18 +49,23 @@ class Output(PlainXComArg):
 
 
 class _Field(Output):
+    """``output["email"]``, or ``output["user"]["email"]``. It is read out of the whole output."""
+
     def __init__(self, parent: Output, name: str) -> None:
         super().__init__(parent.operator, name)
         self._parent = parent
-        # `delay` is an XCom of its own.
+        # `output["delay"]` is no field of the output, but an XCom of its own.
         self._is_xcom = name == "delay" and type(parent) is Output
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A copy of the base class would keep only that class's own fields.
+        # Airflow copies arguments, and the base class's way of copying would lose `_parent`.
         return _Field, (self._parent, self.key)
 
     def __str__(self) -> str:
-        return super().__str__() if self._is_xcom else f"{str(self._parent)[:-3]}[{self.key!r}] }}}}"
+        """Return a template, as in ``{{ task_instance.xcom_pull(...)['email'] }}``, for use in f-strings."""
+        if self._is_xcom:
+            return super().__str__()
+        return str(self._parent).removesuffix(" }}") + f"[{self.key!r}]" + " }}"
 
     def resolve(self, context: Mapping[str, Any]) -> Any:
         whole = self._parent.resolve(context)
@@ -46,6 +74,7 @@ class _Field(Output):
         except KeyError:
             if isinstance(self._parent, _Field):
                 raise
+            # The output has no such field, so the key may name another XCom of the task.
             return super().resolve(context)
 
     def _pick(self, whole: Any) -> Any:
@@ -64,7 +93,11 @@ def keys_read_downstream(operator: Any) -> set[str]:
 
 
 class LenientRendering(BaseOperator):
-    """Keeps a failure to render ``lenient_fields`` for the moment when they turn out to be needed."""
+    """An operator that keeps a failure to render its ``lenient_fields`` in ``rendering_error``.
+
+    Airflow renders templates at every launch. A delay that resumes after a month needs none of them, and must
+    not fail because a Variable has been deleted meanwhile. Only arming raises the error.
+    """
 
     lenient_fields: Iterable[str] = ()
     rendering_error: Exception | None = None
@@ -86,7 +119,7 @@ class LenientRendering(BaseOperator):
         super()._do_render_template_fields(parent, strict, context, jinja_env, seen_oids)
         try:
             for name in lenient:
-                # A mapped argument is a value, and no template.
+                # Airflow lists the values that came from expand() as seen. They are data, and no templates.
                 if id(value := getattr(self, name)) not in seen_oids:
                     setattr(self, name, self.render_field(name, value, context, jinja_env, seen_oids))
             self.check_rendered()
@@ -103,6 +136,12 @@ class LenientRendering(BaseOperator):
         if callable(value):
             return value(context=context, jinja_env=jinja_env)
         return self.render_template(value, context, jinja_env, seen)
+
+
+def partial(operator_class: type[BaseOperator], **kwargs: Any) -> "OperatorPartial":
+    """Call Airflow's own ``partial`` for a class that overrides it."""
+    unexpanded: OperatorPartial = vars(BaseOperator)["partial"].__get__(None, operator_class)(**kwargs)
+    return unexpanded
 
 
 def written_argument(task: Any, name: str) -> Any:
@@ -138,10 +177,10 @@ def succeed_as_if_skipped(operator: BaseOperator) -> None:
     operator._post_execute_hook = None
 
 
-def with_finished_graph(unexpanded: OperatorPartial, prepare: Callable[[Any], None]) -> OperatorPartial:
+def with_finished_graph(unexpanded: "OperatorPartial", prepare: Callable[[Any], None]) -> "OperatorPartial":
     """Have Airflow call ``prepare`` with the mapped task. It calls no ``prepare_template`` for one."""
 
-    class Partial(OperatorPartial):
+    class Partial(type(unexpanded)):  # type: ignore[misc]
         __slots__ = ()
 
         def _expand(self, *args: Any, **kwargs: Any) -> Any:

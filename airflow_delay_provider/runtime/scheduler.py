@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 import sqlalchemy as sa
-from airflow import __version__ as airflow_version
 from airflow.callbacks.database_callback_sink import DatabaseCallbackSink
 from airflow.configuration import conf
 from airflow.models.backfill import BackfillDagRun
@@ -29,8 +28,6 @@ from airflow_delay_provider.runtime import airflow_db
 
 # How far back a run is stamped to wake it.
 _BEHIND = timedelta(seconds=90)
-# From 3.4 on, backfill runs take their turn with all others.
-PUTS_BACKFILLS_LAST = tuple(map(int, airflow_version.split(".")[:2])) < (3, 4)
 
 
 class Run(NamedTuple):
@@ -224,7 +221,7 @@ def queued_runs(dag_ids: Collection[str]) -> dict[str, int]:
     )
 
 
-def set_limit(dag: airflow_db.Dag, limit: int, is_reached: bool) -> None:
+def set_limit(dag: airflow_db.DagRow, limit: int, is_reached: bool) -> None:
     """Change a DAG's ``max_active_runs`` until its next parse, unless it has changed since it was read."""
     with airflow_db.writing() as session:
         same = sa.and_(

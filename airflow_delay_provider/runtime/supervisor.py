@@ -1,65 +1,81 @@
-"""What tasks and triggers ask of Airflow through their supervisor.
+"""What tasks and triggers ask of Airflow through their supervisor, the process that has started them.
 
 These messages are not a documented API, so they all stand here, and are tested on every supported version.
+A DAG file that uses ``DelayHook`` loads this, so each function imports the messages that it sends.
 """
 
+import sys
 from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from airflow.sdk.bases.skipmixin import XCOM_SKIPMIXIN_FOLLOWED, XCOM_SKIPMIXIN_KEY, XCOM_SKIPMIXIN_SKIPPED
 from airflow.sdk.exceptions import AirflowRuntimeError
-from airflow.sdk.execution_time import comms, task_runner
-from airflow.sdk.execution_time.xcom import XCom
 
 from airflow_delay_provider.ledger.database import batched
 from airflow_delay_provider.ledger.model import Attempt, Delay
 
+# Stands for the state of a task instance that no longer exists.
 GONE = "gone"
 FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
 # Run ids travel in a URL, and can have 250 characters each.
 _RUNS_PER_REQUEST = 40
 
 
+def _channel() -> Any:
+    """Return the line to the supervisor, if any. A process that has not loaded the task runner has none."""
+    task_runner = sys.modules.get("airflow.sdk.execution_time.task_runner")
+    return getattr(task_runner, "SUPERVISOR_COMMS", None)
+
+
+def _send(message: Any) -> Any:
+    return _channel().send(message)
+
+
 def is_present() -> bool:
     """Tell whether this is a task or a trigger, which may not read Airflow's database."""
-    return bool(getattr(task_runner, "SUPERVISOR_COMMS", None))
+    return bool(_channel())
 
 
 def is_inline() -> bool:
     """Tell whether this task runs under ``dag.test()``, where nothing else runs while it is deferred."""
     from airflow.sdk.execution_time.supervisor import InProcessSupervisorComms
 
-    return isinstance(task_runner.SUPERVISOR_COMMS, InProcessSupervisorComms)
+    return isinstance(_channel(), InProcessSupervisorComms)
 
 
-def _send(message: Any) -> Any:
-    return task_runner.SUPERVISOR_COMMS.send(message)
+def _states_by_run(dag_id: str, task_id: str, run_ids: list[str]) -> dict[str, dict[int, str | None]]:
+    """Return, for each run that has the task, the states of its instances by map index."""
+    from airflow.sdk.execution_time.comms import GetTaskStates
+
+    def map_index(name: str) -> int:
+        # Airflow names the instances of the task `wait` as `wait_0` and `wait_1`, or just as `wait`.
+        return -1 if name == task_id else int(name.rpartition("_")[2])
+
+    answer = _send(GetTaskStates(dag_id=dag_id, task_ids=[task_id], run_ids=run_ids))
+    return {
+        run_id: {map_index(name): state for name, state in states.items()}
+        for run_id, states in answer.task_states.items()
+    }
 
 
 def task_states(delays: Collection[Delay]) -> dict[int, str | None]:
     """Return the state of each delay's task instance, or ``GONE``."""
-    runs_of = defaultdict(set)
+    by_task = defaultdict(list)
     for delay in delays:
-        runs_of[delay.dag_id, delay.task_id].add(delay.run_id)
-    found: dict[tuple[str, str, str], dict[str, str | None]] = {}
-    for (dag_id, task_id), runs in runs_of.items():
-        for run_ids in batched(runs, _RUNS_PER_REQUEST):
-            answer = _send(comms.GetTaskStates(dag_id=dag_id, task_ids=[task_id], run_ids=run_ids))
-            found |= {(dag_id, task_id, run_id): states for run_id, states in answer.task_states.items()}
-    return {
-        delay.id: found.get((delay.dag_id, delay.task_id, delay.run_id), {}).get(
-            delay.task_id if delay.map_index < 0 else f"{delay.task_id}_{delay.map_index}", GONE
-        )
-        for delay in delays
-    }
+        by_task[delay.dag_id, delay.task_id].append(delay)
+    found = {}
+    for (dag_id, task_id), of_the_task in by_task.items():
+        by_run = {}
+        for run_ids in batched({delay.run_id for delay in of_the_task}, _RUNS_PER_REQUEST):
+            by_run.update(_states_by_run(dag_id, task_id, run_ids))
+        for delay in of_the_task:
+            found[delay.id] = by_run.get(delay.run_id, {}).get(delay.map_index, GONE)
+    return found
 
 
 def instance_states(dag_id: str, run_id: str, task_id: str) -> dict[int, str | None]:
     """Return the states of a task's instances by map index. One that is not mapped, or not yet, has -1."""
-    request = comms.GetTaskStates(dag_id=dag_id, task_ids=[task_id], run_ids=[run_id])
-    states = _send(request).task_states.get(run_id, {})
-    return {-1 if name == task_id else int(name.rpartition("_")[2]): state for name, state in states.items()}
+    return _states_by_run(dag_id, task_id, [run_id]).get(run_id, {})
 
 
 def states_of(dag_id: str, run_id: str, task_ids: Collection[str]) -> dict[str, dict[int, str | None]]:
@@ -68,47 +84,68 @@ def states_of(dag_id: str, run_id: str, task_ids: Collection[str]) -> dict[str, 
 
 
 def skip_tasks(tasks: list[tuple[str, int]]) -> None:
+    """Skip task instances of this run, each named by its task id and its map index."""
+    from airflow.sdk.execution_time.comms import SkipDownstreamTasks
+
     if tasks:
-        _send(comms.SkipDownstreamTasks(tasks=list(tasks)))
+        _send(SkipDownstreamTasks(tasks=list(tasks)))
 
 
-def _own(attempt: Attempt) -> dict[str, Any]:
+def _xcom_owner(attempt: Attempt) -> dict[str, Any]:
     return {name: getattr(attempt, name) for name in ("dag_id", "task_id", "run_id", "map_index")}
 
 
 def announce_followed(attempt: Attempt, task_ids: Collection[str]) -> None:
     """Have the scheduler skip all other direct downstream tasks once this one has ended."""
+    from airflow.sdk.bases.skipmixin import XCOM_SKIPMIXIN_FOLLOWED, XCOM_SKIPMIXIN_KEY
+    from airflow.sdk.execution_time.xcom import XCom
+
+    announcement = {XCOM_SKIPMIXIN_FOLLOWED: sorted(task_ids)}
     # Past any XCom backend, because the scheduler reads its own table.
-    XCom._set_xcom_in_db(XCOM_SKIPMIXIN_KEY, {XCOM_SKIPMIXIN_FOLLOWED: sorted(task_ids)}, **_own(attempt))
+    XCom._set_xcom_in_db(XCOM_SKIPMIXIN_KEY, announcement, **_xcom_owner(attempt))
 
 
 def is_announced_skipped(ti: Any, upstream_id: str) -> bool:
     """Tell whether an upstream task in the same mapped group has announced that this instance is skipped."""
+    from airflow.sdk.bases.skipmixin import (
+        XCOM_SKIPMIXIN_FOLLOWED,
+        XCOM_SKIPMIXIN_KEY,
+        XCOM_SKIPMIXIN_SKIPPED,
+    )
+
     announced = ti.xcom_pull(task_ids=upstream_id, key=XCOM_SKIPMIXIN_KEY, map_indexes=ti.map_index) or {}
-    # Releases before 0.3.0 named the skipped tasks.
+    # A task that deferred under a release before 0.3.0 has listed the skipped tasks, not the followed ones.
     is_named = ti.task_id in announced.get(XCOM_SKIPMIXIN_SKIPPED, ())
     return is_named or ti.task_id not in announced.get(XCOM_SKIPMIXIN_FOLLOWED, [ti.task_id])
 
 
 def take_back_announcement(attempt: Attempt) -> None:
-    _send(comms.DeleteXCom(key=XCOM_SKIPMIXIN_KEY, **_own(attempt)))
+    """Undo ``announce_followed``."""
+    from airflow.sdk.bases.skipmixin import XCOM_SKIPMIXIN_KEY
+    from airflow.sdk.execution_time.comms import DeleteXCom
+
+    _send(DeleteXCom(key=XCOM_SKIPMIXIN_KEY, **_xcom_owner(attempt)))
 
 
 def take_back_output(attempt: Attempt, fields: Collection[str] = ()) -> None:
     """Delete the output that was pushed ahead of the deadline."""
+    from airflow.sdk.execution_time.xcom import XCom
+
     for key in ("return_value", *fields):
-        XCom.delete(key=key, **_own(attempt))
+        XCom.delete(key=key, **_xcom_owner(attempt))
 
 
 def is_any_run_live(dag_id: str, run_ids: Collection[str]) -> bool:
-    return bool(
-        _send(comms.GetDRCount(dag_id=dag_id, run_ids=list(run_ids), states=["queued", "running"])).count
-    )
+    from airflow.sdk.execution_time.comms import GetDRCount
+
+    return bool(_send(GetDRCount(dag_id=dag_id, run_ids=list(run_ids), states=["queued", "running"])).count)
 
 
 def dag_exists(dag_id: str) -> bool:
+    from airflow.sdk.execution_time.comms import GetDag
+
     try:
-        _send(comms.GetDag(dag_id=dag_id))
+        _send(GetDag(dag_id=dag_id))
     except AirflowRuntimeError as error:
         if (error.error.detail or {}).get("status_code") != 404:
             raise

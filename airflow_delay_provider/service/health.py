@@ -1,4 +1,7 @@
-"""Whether all that delays rely on is well: what ``check``, ``GET /health`` and the page show."""
+"""Whether all that delays rely on is well: what ``check``, ``GET /health`` and the page show.
+
+Each function here is one check, and ``findings`` runs them. A check that fails is a finding too.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,15 +12,15 @@ import sqlalchemy as sa
 from airflow.sdk.configuration import conf
 
 from airflow_delay_provider import settings
-from airflow_delay_provider.errors import DelayError
-from airflow_delay_provider.ledger import locks, obstacles, queries
+from airflow_delay_provider.errors import DelayError, describe_error
+from airflow_delay_provider.ledger import keeper_faults, locks, obstacles, queries
 from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import Ledger, check_tables
 from airflow_delay_provider.ledger.filters import EVERYTHING, IS_PAUSE, Filter, Scope
 from airflow_delay_provider.ledger.model import Status, iso
 from airflow_delay_provider.ledger.obstacles import Cause
 from airflow_delay_provider.ledger.schema import REVISION, delays
-from airflow_delay_provider.runtime import airflow_db, scheduler
+from airflow_delay_provider.runtime import airflow_db
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.service import filtering, views
 
@@ -40,7 +43,7 @@ def _ledger() -> Finding:
 def _keeper(ledger: Ledger, now: datetime) -> Finding:
     lease = locks.look(ledger, locks.KEEPER)
     if lease and lease.ends_at and lease.ends_at > now:
-        return Finding("ok", f"Active in the API server {lease.holder}.")
+        return _active_keeper(ledger, lease.holder)
     since = (
         f"None has been active since {iso(lease.ends_at)}" if lease and lease.ends_at else "None has ever run"
     )
@@ -51,7 +54,19 @@ def _keeper(ledger: Ledger, now: datetime) -> Finding:
     )
 
 
+def _active_keeper(ledger: Ledger, holder: str | None) -> Finding:
+    active = f"Active in the API server {holder}."
+    faults = [f"It cannot {job} ({cause})." for job, cause in keeper_faults.current(ledger).items()]
+    if not faults:
+        return Finding("ok", active)
+    fix = "Read that server's log. If this began with an upgrade of Airflow, upgrade the provider."
+    return Finding("fault", " ".join([active, *faults, fix]))
+
+
 def _hints() -> Finding:
+    # Imported here, so that if it cannot load, the other checks still run.
+    from airflow_delay_provider.runtime import scheduler
+
     if not settings.scheduler_hints():
         return Finding("ok", "Off, by [delay] scheduler_hints.")
     if unexpected := scheduler.what_is_unexpected():
@@ -153,6 +168,9 @@ def _attempt(check: Callable[[], Finding]) -> Finding:
     except sa.exc.SQLAlchemyError as error:
         cause = f"Airflow's own database cannot be read ({type(error).__name__})."
         return Finding("fault", f"{cause} Run `airflow db check` and `airflow db migrate`.")
+    except Exception as error:
+        fix = "If this began with an upgrade of Airflow, upgrade the provider."
+        return Finding("fault", f"This check cannot run ({describe_error(error)}). {fix}")
 
 
 def findings(scope: Scope = EVERYTHING, outage: DelayError | None = None) -> dict[str, Finding]:

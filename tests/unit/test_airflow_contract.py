@@ -124,7 +124,7 @@ def test_a_task_instances_id_is_a_uuid7():
 
 
 def test_the_scheduler_orders_by_last_scheduling_decision_and_puts_backfills_last_when_we_think_so():
-    from airflow_delay_provider.runtime.scheduler import PUTS_BACKFILLS_LAST
+    from airflow_delay_provider.runtime.compat import PUTS_BACKFILLS_LAST
 
     source = inspect.getsource(find("airflow.models.dagrun:DagRun.get_running_dag_runs_to_examine"))
     assert "last_scheduling_decision" in source.partition("order_by")[2]

@@ -1,0 +1,75 @@
+"""The keeper's jobs, which ``loop`` runs. To add one, give it a module and a line in ``JOBS``.
+
+A job's module is imported only inside its loader. So if it cannot load, as when Airflow has dropped a name
+that it needs, that job alone stops.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from airflow_delay_provider.keeper.follower import Follower
+
+# Does one round of a job, and returns the seconds until the next.
+Round = Callable[[], float]
+Loader = Callable[[], Round]
+
+
+def _resume_tasks() -> Round:
+    from airflow_delay_provider.keeper.resuming import Resumer
+
+    return Resumer().work
+
+
+def _start_runs() -> Round:
+    from airflow_delay_provider.keeper.starting import Starter
+
+    return Starter().work
+
+
+def _postdate_triggers() -> Round:
+    from airflow_delay_provider.keeper.postdating import postdate_triggers
+
+    return postdate_triggers
+
+
+def _park_runs() -> Round:
+    from airflow_delay_provider.keeper.hints import HintSwitch
+    from airflow_delay_provider.keeper.parking import Parker
+
+    return HintSwitch(Parker()).work
+
+
+def _shelve_triggers() -> Round:
+    from airflow_delay_provider.keeper.hints import HintSwitch
+    from airflow_delay_provider.keeper.shelving import Shelver
+
+    return HintSwitch(Shelver()).work
+
+
+def _assign_teams() -> Round:
+    from airflow_delay_provider.keeper.teams import assign_teams
+
+    return assign_teams
+
+
+@cache
+def _follower() -> "Follower":
+    """Two jobs share it: one counts the fired delays, and the other paces itself by that count."""
+    from airflow_delay_provider.keeper.follower import Follower
+
+    return Follower()
+
+
+# A name completes the sentence "The keeper cannot ...", in the log and in `airflow delays check`.
+JOBS: dict[str, Loader] = {
+    "resume tasks": _resume_tasks,
+    "start runs": _start_runs,
+    "postdate triggers": _postdate_triggers,
+    "park runs": _park_runs,
+    "shelve triggers": _shelve_triggers,
+    "assign teams": _assign_teams,
+    "follow fired delays": lambda: _follower().work,
+    "count stalled delays": lambda: _follower().count,
+}
