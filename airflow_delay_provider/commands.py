@@ -1,6 +1,8 @@
-"""The filter and each command, declared once. The hook, REST and the CLI only translate into these.
+"""The filter and each command, declared once. The hook, REST and the command line only translate into these.
 
-A field's annotation gives its type for the hook's callers, and its ``Takes`` explains and reads it.
+A command is a ``TypedDict``. A field's annotation gives its type for the hook's callers, and its ``Takes``
+explains and reads it. ``web.inputs`` makes the bodies of REST from these, and ``cli.definition`` the flags.
+Every ``airflow`` command loads this module, so it imports little.
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -10,7 +12,7 @@ from typing import Annotated, Any, NamedTuple, Required, TypedDict, cast, get_ar
 
 from airflow_delay_provider import flow
 from airflow_delay_provider.errors import InvalidArgument, InvalidDelayAmount, InvalidWindow
-from airflow_delay_provider.flow import Debounce, Throttle, read_flag, read_if_waiting, read_length
+from airflow_delay_provider.flow import read_flag, read_length
 from airflow_delay_provider.timing.amounts import span
 from airflow_delay_provider.timing.moments import check_horizon, parse_moment
 from airflow_delay_provider.timing.text import printed, quote, tidy
@@ -25,6 +27,7 @@ from airflow_delay_provider.values import (
     parse_reason,
     parse_text,
 )
+from airflow_delay_provider.wait import Wait
 
 MAX_IDS = 500
 # Overdue, held and throttled are parts of waiting. Stalled is a part of waiting and of executed.
@@ -34,7 +37,11 @@ Given = dict[str, Any]
 
 
 class Takes(NamedTuple):
-    """What a field means, and the function of its name and value that reads it. Moments have none."""
+    """How a field is explained and read.
+
+    :param read: Takes the field's name and value. Without one, the value is a moment in the command's zone.
+    :param is_list: Whether it is a list of such moments.
+    """
 
     help: str
     read: Callable[[str, Any], Any] | None = None
@@ -45,11 +52,12 @@ def read_id(value: object, of: str = "delay") -> int:
     text = printed(value)
     if not text.isdecimal() or len(text) > 100:
         raise InvalidArgument(f"{quote(value)} is no {of} id. Pass a number, or a key as key=.")
-    # The largest that a database takes, and that no row has.
+    # A larger number would make the database fail. This one is simply not found.
     return min(int(text), 2**63 - 1)
 
 
 def _listed(values: Any) -> Iterable[Any]:
+    """Take one value in place of a list of them."""
     return values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
 
 
@@ -92,6 +100,7 @@ def _zone(name: str, value: object) -> tzinfo:
 
 
 def _by(parse: Callable[[Any], Any]) -> Callable[[str, Any], Any]:
+    """Make a reader of a function that needs no name of the field."""
     return lambda _, value: parse(value)
 
 
@@ -198,22 +207,15 @@ class Hold(Change, Reach, Length, total=False):
     until: Annotated[Moment | None, Takes("When the hold ends, such as '2031-03-04 09:00'")]
 
 
-class Schedule(Request, Length, total=False):
-    """Give ``at`` or a length of time, unless there is a ``time_of_day`` or a ``throttle``."""
+class Schedule(Request, Zoned, total=False):
+    """Give ``at`` or a length of time, unless there is a ``time_of_day``, a ``window`` or a ``throttle``."""
 
+    # `fields_of` adds the arguments of `wait.Wait`.
     target_dag_id: Required[Annotated[str, Takes("The DAG to run", _dag)]]
     key: Required[Annotated[str | int, Takes("Names the run among those of its target and client", _key)]]
-    at: Annotated[Moment | None, Takes("When to start it, such as '2031-03-04 09:00'")]
-    time_of_day: Annotated[str | None, Takes("A wall time, such as 09:00 or '9am Europe/Madrid'", _as_given)]
+    at: Annotated[Moment | None, Takes("When to start it. As until, but at once if it has passed", _as_given)]
     data: Data
     client_id: Annotated[int | str | None, Takes("The tenant. Default: [delay] client_id", _client)]
-    if_waiting: Annotated[
-        str | None, Takes("replace (default), keep or add, if the key waits", read_if_waiting)
-    ]
-    debounce: Annotated[Debounce | bool | None, Takes("Replace, with a cap or a digest", _as_given)]
-    throttle: Annotated[Throttle | None, Takes("The throttle that it takes its turn in", _as_given)]
-    expires_after: Annotated[timedelta | str | None, Takes("Cancel it once it is this late", read_length)]
-    lookback: Annotated[timedelta | str | None, Takes("Cancels of up to this long ago reach it", read_length)]
 
 
 class Field(NamedTuple):
@@ -224,20 +226,30 @@ class Field(NamedTuple):
 
 @cache
 def fields_of(command: Any) -> dict[str, Field]:
+    """Return a command's fields by name, with those that it inherits."""
     found = {}
     for name, hint in get_type_hints(command, include_extras=True).items():
         is_required = get_origin(hint) is Required
         annotation, takes = get_args(get_args(hint)[0] if is_required else hint)
         found[name] = Field(annotation, takes, is_required)
+    return found | _fields_of_a_wait() if command is Schedule else found
+
+
+def _fields_of_a_wait() -> dict[str, Field]:
+    """These stay as they were given, because each one's meaning depends on the others. See ``wait.read``."""
+    found = {}
+    for name, hint in get_type_hints(Wait, include_extras=True).items():
+        annotation, help_text = get_args(hint)
+        found[name] = Field(annotation, Takes(help_text, _as_given), is_required=False)
     return found
 
 
 def _read_field(name: str, value: Any, takes: Takes, zone: tzinfo) -> Any:
     if takes.read:
         return takes.read(name, value)
-    return (
-        [parse_moment(each, zone) for each in _listed(value)] if takes.is_list else parse_moment(value, zone)
-    )
+    if takes.is_list:
+        return [parse_moment(each, zone) for each in _listed(value)]
+    return parse_moment(value, zone)
 
 
 def read(command: Any, given: Mapping[str, Any], zone: tzinfo) -> Given:
@@ -250,6 +262,7 @@ def read(command: Any, given: Mapping[str, Any], zone: tzinfo) -> Given:
     present = {name: value for name, value in given.items() if value is not None}
     zone = _zone("timezone", present["timezone"]) if "timezone" in present else zone
     values = {name: _read_field(name, value, known[name].takes, zone) for name, value in present.items()}
+    # A flag that is off counts as not given, and so does the status "all", which is read as None.
     return {name: value for name, value in values.items() if value is not None and value is not False}
 
 
@@ -261,14 +274,11 @@ def by_id(given: Mapping[str, Any], delay_id: int | None) -> Given:
 
 
 def deadline(given: Given, now: datetime) -> datetime | timedelta:
-    """Return the moment that a command states or counts to, or with ``extend`` the length of time to add."""
+    """Return a reschedule's new deadline or a hold's end, or with ``extend`` the length of time to add."""
     ways = given.keys() & {"until", "duration", "delay_amount"}
     is_extension = "extend" in given
-    if (
-        len(ways) != 1
-        or ("until" in ways and is_extension)
-        or ("delay_unit" in given and ways != {"delay_amount"})
-    ):
+    has_stray_unit = "delay_unit" in given and "delay_amount" not in given
+    if len(ways) != 1 or has_stray_unit or ("until" in ways and is_extension):
         raise InvalidDelayAmount(
             "give one of a time, a duration, or delay_amount with delay_unit. A time cannot extend."
         )

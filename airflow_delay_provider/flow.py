@@ -1,4 +1,8 @@
-"""The arguments of flow control, and their checks. DAG files load this, so it imports little."""
+"""Flow control: ``Throttle``, ``Debounce``, and the reading of the arguments that say when a delay may go.
+
+``wait.read`` calls ``read`` for every interface. The readers of single values also serve ``commands``.
+DAG files load this module, so it imports little.
+"""
 
 import json
 import re
@@ -49,7 +53,11 @@ class Debounce:
 
 
 class Flow(NamedTuple):
-    """The arguments, once they are read. ``debounce`` has become ``if_waiting="replace"``."""
+    """The arguments once they are read, with ``Debounce`` and ``Throttle`` taken apart.
+
+    ``debounce`` has become ``if_waiting="replace"``, and ``throttle`` is the throttle's name. Each field goes
+    to the field of the same name in the ledger's ``Options``, ``Rate``, ``Rule`` or ``Request``.
+    """
 
     if_waiting: str
     max_wait: timedelta | None = None
@@ -63,9 +71,6 @@ class Flow(NamedTuple):
     max_items: int | None = None
 
 
-ARGUMENTS = ("if_waiting", "debounce", "throttle", "expires_after", "lookback", "signals")
-
-
 def read_length(name: str, value: object) -> timedelta:
     if not (length := parse_duration(value, name, InvalidDelayAmount).total):
         raise InvalidDelayAmount(f"{name} is {quote(value)}. Give a length of time greater than zero.")
@@ -73,10 +78,9 @@ def read_length(name: str, value: object) -> timedelta:
 
 
 def read_whole(name: str, value: object, least: int = 0, most: int = 2**31 - 1) -> int:
-    if (
-        not (whole := re.fullmatch(r"([+-]?[0-9]{1,10})(\.0)?", printed(value)))
-        or not least <= int(whole[1]) <= most
-    ):
+    # pandas turns a column of whole numbers with a gap into floats, so 5.0 is taken too.
+    whole = re.fullmatch(r"([+-]?[0-9]{1,10})(\.0)?", printed(value))
+    if not whole or not least <= int(whole[1]) <= most:
         raise InvalidArgument(f"{name} is {quote(value)}. Give a whole number from {least} to {most}.")
     return int(whole[1])
 
@@ -88,7 +92,7 @@ def read_flag(name: str, value: object) -> bool:
 
 
 def _rendered_flag(value: object) -> object:
-    """A template gives text."""
+    """Turn the text "True" or "False", which is what a template gives, into a boolean."""
     return {"true": True, "false": False}.get(tidy(value), value) if isinstance(value, str) else value
 
 
@@ -98,74 +102,107 @@ def read_if_waiting(name: str, value: object) -> str:
     return tidy(value)
 
 
-def _as_mapping(kind: type, value: object, example: str) -> dict[str, Any]:
-    """Take the class or a mapping of its fields, which is what JSON and XComs can carry."""
-    name, known = kind.__name__.lower(), [field.name for field in fields(kind)]
-    given = vars(value) if isinstance(value, kind) else value
-    if not isinstance(given, Mapping):
-        raise InvalidArgument(f"{name} is {quote(value)}. Pass {example}.")
-    if unknown := [each for each in given if each not in known]:
-        raise InvalidArgument(f"{name} has no field {quote(unknown[0])}. Use {', '.join(known)}.")
-    return {each: given.get(each) for each in known}
+class _Option(NamedTuple):
+    """How one value is read into a field of ``Flow``. Messages call it by its ``label``."""
+
+    field: str
+    label: str
+    read: Callable[[str, Any], object]
 
 
-def read(given: Mapping[str, Any], default: str, is_known: Callable[[object], bool] = lambda _: True) -> Flow:
+def _count_up_to(most: int) -> Callable[[str, object], int]:
+    return lambda name, value: read_whole(name, value, 1, most)
+
+
+# By the name of the argument, or of the field of `Debounce` or `Throttle`.
+_PLAIN = {
+    "if_waiting": _Option("if_waiting", "if_waiting", read_if_waiting),
+    "expires_after": _Option("expires_after", "expires_after", read_length),
+    "lookback": _Option("lookback", "lookback", read_length),
+    "signals": _Option("signals", "signals", _count_up_to(MAX_SIGNALS)),
+}
+_OF_DEBOUNCE = {
+    "max_wait": _Option("max_wait", "the debounce's max_wait", read_length),
+    "collect": _Option(
+        "collect", "the debounce's collect", lambda name, value: read_flag(name, _rendered_flag(value))
+    ),
+    "max_items": _Option("max_items", "the debounce's max_items", _count_up_to(MAX_ITEMS)),
+}
+_OF_THROTTLE = {
+    "name": _Option("throttle", "the throttle's name", parse_name),
+    "limit": _Option("limit", "the throttle's limit", _count_up_to(MAX_LIMIT)),
+    "per": _Option("per", "the throttle's per", read_length),
+}
+ARGUMENTS = (*_PLAIN, "debounce", "throttle")
+IsKnown = Callable[[object], bool]
+
+
+def read(given: Mapping[str, Any], default: str, is_known: IsKnown = lambda _: True) -> Flow:
     """Read the arguments of flow control among ``given``.
 
     :param default: What ``if_waiting`` is if neither it nor ``debounce`` is given.
-    :param is_known: Tells the values to check. At parse time, templates are passed over.
+    :param is_known: Tells the values to check. While a DAG is parsed, templates are passed over.
     """
-    found: dict[str, Any] = {}
-
-    def take(field: str, name: str, value: object, reader: Callable[[str, object], object]) -> None:
-        if value is not None and is_known(value):
-            found[field] = reader(name, value)
-
-    take("if_waiting", "if_waiting", given.get("if_waiting"), read_if_waiting)
-    take("expires_after", "expires_after", given.get("expires_after"), read_length)
-    take("lookback", "lookback", given.get("lookback"), read_length)
-    take(
-        "signals",
-        "signals",
-        given.get("signals"),
-        lambda name, value: read_whole(name, value, 1, MAX_SIGNALS),
-    )
+    found = _read_options(_PLAIN, given, is_known)
     debounce, throttle = _rendered_flag(given.get("debounce")), given.get("throttle")
-    if isinstance(debounce, Debounce | Mapping) or (
-        debounce is not False and debounce is not None and is_known(debounce)
-    ):
+    if debounce is not False and _can_be_taken_apart(debounce, Debounce, is_known):
         if found.setdefault("if_waiting", "replace") != "replace":
             raise InvalidArgument(
                 f"debounce means if_waiting='replace', not {found['if_waiting']!r}. Give one."
             )
-        example = "True, False or Debounce(max_wait='10m', collect=True)"
-        parts = _as_mapping(Debounce, {} if debounce is True else debounce, example)
-        take("max_wait", "the debounce's max_wait", parts["max_wait"], read_length)
-        take("collect", "the debounce's collect", _rendered_flag(parts["collect"]), read_flag)
-        take(
-            "max_items",
-            "the debounce's max_items",
-            parts["max_items"],
-            lambda name, value: read_whole(name, value, 1, MAX_ITEMS),
-        )
-    if isinstance(throttle, Throttle | Mapping) or (throttle is not None and is_known(throttle)):
-        example = "Throttle('mail', limit=5, per='1m')"
-        parts = _as_mapping(Throttle, throttle, example)
-        if missing := [name for name, value in parts.items() if value is None]:
-            raise InvalidArgument(f"throttle has no {missing[0]}. Pass {example}.")
-        take("throttle", "the throttle's name", parts["name"], parse_name)
-        take(
-            "limit",
-            "the throttle's limit",
-            parts["limit"],
-            lambda name, value: read_whole(name, value, 1, MAX_LIMIT),
-        )
-        take("per", "the throttle's per", parts["per"], read_length)
-    return Flow(default)._replace(**found)
+        found |= _read_options(_OF_DEBOUNCE, _parts_of_debounce(debounce), is_known)
+    if _can_be_taken_apart(throttle, Throttle, is_known):
+        found |= _read_options(_OF_THROTTLE, _parts_of_throttle(throttle), is_known)
+    return Flow(**{"if_waiting": default, **found})
+
+
+def _read_options(
+    options: Mapping[str, _Option], given: Mapping[str, Any], is_known: IsKnown
+) -> dict[str, Any]:
+    found = {}
+    for name, option in options.items():
+        value = given.get(name)
+        if value is not None and is_known(value):
+            found[option.field] = option.read(option.label, value)
+    return found
+
+
+def _can_be_taken_apart(value: object, kind: type, is_known: IsKnown) -> bool:
+    """A ``Throttle`` whose name is a template has other fields to check. An XCom in its place has none."""
+    return value is not None and (isinstance(value, (kind, Mapping)) or is_known(value))
+
+
+def _parts_of_debounce(value: object) -> Mapping[str, Any]:
+    example = "True, False or Debounce(max_wait='10m', collect=True)"
+    return {} if value is True else _parts(Debounce, value, example)
+
+
+def _parts_of_throttle(value: object) -> Mapping[str, Any]:
+    example = "Throttle('mail', limit=5, per='1m')"
+    parts = _parts(Throttle, value, example)
+    for name in _OF_THROTTLE:
+        if parts.get(name) is None:
+            raise InvalidArgument(f"throttle has no {name}. Pass {example}.")
+    return parts
+
+
+def _parts(kind: type, value: object, example: str) -> Mapping[str, Any]:
+    """Take an instance of ``kind``, or a mapping of its fields, which is what JSON and XComs can carry."""
+    if isinstance(value, kind):
+        return vars(value)
+    name, known = kind.__name__.lower(), [field.name for field in fields(kind)]
+    if not isinstance(value, Mapping):
+        raise InvalidArgument(f"{name} is {quote(value)}. Pass {example}.")
+    if unknown := [each for each in value if each not in known]:
+        raise InvalidArgument(f"{name} has no field {quote(unknown[0])}. Use {', '.join(known)}.")
+    return value
 
 
 def check_data(data: str, flow: Flow, has_on_signal: bool) -> None:
     """Raise if the delay's output would overwrite a field of its data, which is given as JSON."""
     added = {"signal": has_on_signal, "signals": flow.signals > 1, "collected": flow.collect}
-    for name in (name for name, is_added in added.items() if is_added and name in json.loads(data)):
-        raise InvalidData(f"data has a field {name!r}, which the delay's output would overwrite. Rename it.")
+    for name, is_added in added.items():
+        if is_added and name in json.loads(data):
+            raise InvalidData(
+                f"data has a field {name!r}, which the delay's output would overwrite. Rename it."
+            )

@@ -1,4 +1,8 @@
-"""The commands and their arguments. Every ``airflow`` command loads this, so it imports little."""
+"""The ``airflow delays`` commands and their flags. Airflow finds them through ``provider_info``.
+
+Most flags are made from the fields in ``commands``. Every ``airflow`` command loads this module, so it
+imports little: ``handlers``, which does the work, is loaded only when a command runs.
+"""
 
 from typing import Any
 
@@ -16,14 +20,14 @@ from airflow.cli.cli_config import (
 )
 
 from airflow_delay_provider import commands
+from airflow_delay_provider.cli.compounds import PARTS
 
 _SHORT = {"dag_id": ("-d",)}
-# What a field needs beyond a flag with a text.
+# The fields whose flags take something other than one text.
 _FORMS: dict[str, dict[str, Any]] = {
     "ids": {"nargs": "+", "metavar": "ID"},
     "if_due_at": {"nargs": "+", "metavar": "TIME"},
     "data": {"metavar": "JSON", "help": "The data as JSON, or - to read it from stdin"},
-    "debounce": {"action": "store_true", "help": "Keep only the newest, as --if-waiting replace does"},
 }
 
 
@@ -31,18 +35,30 @@ def _arg(*flags: str, **options: object) -> Arg:
     return Arg(flags, **options)
 
 
+def _flag(name: str, field: commands.Field, default: str | None = None) -> Arg:
+    options: dict[str, Any] = {"help": field.takes.help, "required": field.is_required}
+    if field.annotation is bool:
+        options["action"] = "store_true"
+    if default:
+        options |= {"default": default, "help": f"{field.takes.help}. Default: {default}"}
+    return _arg(*_SHORT.get(name, ()), f"--{name.replace('_', '-')}", **options | _FORMS.get(name, {}))
+
+
 def _flags(command: Any, **defaults: str) -> list[Arg]:
     """Return a flag for each field of a command."""
-    flags = []
-    for name, (annotation, takes, is_required) in commands.fields_of(command).items():
-        options: dict[str, Any] = {"help": takes.help, "required": is_required}
-        if annotation is bool:
-            options["action"] = "store_true"
-        if name in defaults:
-            options |= {"default": defaults[name], "help": f"{takes.help}. Default: {defaults[name]}"}
-        flags.append(
-            _arg(*_SHORT.get(name, ()), f"--{name.replace('_', '-')}", **options | _FORMS.get(name, {}))
-        )
+    return [_flag(name, field, defaults.get(name)) for name, field in commands.fields_of(command).items()]
+
+
+def _schedule_flags() -> list[Arg]:
+    fields = commands.fields_of(commands.Schedule)
+    flags = [_flag(name, field) for name, field in fields.items() if name not in PARTS]
+    flags.append(
+        _arg("--debounce", action="store_true", help="Keep only the newest, as --if-waiting replace does")
+    )
+    for parts in PARTS.values():
+        for part in parts.values():
+            action = "store_true" if part.is_switch else "store"
+            flags.append(_arg(part.flag, action=action, default=None, help=part.help))
     return flags
 
 
@@ -59,14 +75,7 @@ _LIST = (
 _ACTION = (_ID, *_flags(commands.Action), *_ASKS)
 _RESCHEDULE = (_ID, *_flags(commands.Reschedule), *_ASKS)
 _SIGNAL = (_ID, *_flags(commands.Signal), *_ASKS)
-_SCHEDULE = (
-    *_flags(commands.Schedule),
-    _arg("--limit", help="How many delays of the --throttle may end within --per"),
-    _arg("--per", help="The span of the --throttle, such as 1m"),
-    _arg("--max-wait", help="Debounce, and cap the wait from the first request of the burst"),
-    _arg("--collect", action="store_true", help="Debounce, and list the data of the whole burst"),
-    _OUTPUT,
-)
+_SCHEDULE = (*_schedule_flags(), _OUTPUT)
 _HOLD = (*_flags(commands.Hold), *_ASKS)
 _RELEASE = (_arg("id", help="The hold's id"), *_flags(commands.Request), *_ASKS)
 _HOLDS = (_arg("--ended", action="store_true", help="Also list those that have ended"), _OUTPUT)

@@ -15,6 +15,7 @@ from typing import Any, cast
 from airflow.utils.cli import suppress_logs_and_warning
 
 from airflow_delay_provider import commands
+from airflow_delay_provider.cli import compounds
 from airflow_delay_provider.cli.output import (
     FOR_PROGRAMS,
     inert,
@@ -72,9 +73,12 @@ def _caller() -> Caller:
     return Caller(f"system user {getpass.getuser()}")
 
 
-def _read(command: Any, args: Namespace, **special: Any) -> Given:
-    given = {name: getattr(args, name) for name in commands.fields_of(command)}
-    return filtering.read(command, given | ({"data": _data(args)} if "data" in given else {}) | special)
+def _read(command: Any, args: Namespace, **assembled: Any) -> Given:
+    """Read a command from its flags. ``assembled`` has the fields that are made of several flags."""
+    given = {name: getattr(args, name) for name in commands.fields_of(command) if name not in assembled}
+    if "data" in given:
+        given["data"] = _data(args)
+    return filtering.read(command, given | assembled)
 
 
 def _filter(args: Namespace) -> Filter:
@@ -208,14 +212,7 @@ def signal(args: Namespace) -> None:
 
 @_command
 def schedule(args: Namespace) -> None:
-    throttle = {"name": args.throttle, "limit": args.limit, "per": args.per}
-    debounce = {"max_wait": args.max_wait, "collect": args.collect}
-    given = _read(
-        commands.Schedule,
-        args,
-        throttle=throttle if set(throttle.values()) != {None} else None,
-        debounce=debounce if args.max_wait is not None or args.collect else args.debounce,
-    )
+    given = _read(commands.Schedule, args, **compounds.assembled(args))
     team = airflow_db.teams_that_tasks_know().get(given["target_dag_id"])
     outcome, delay_id, delay, repeat = scheduling.schedule_one(open_ledger(), given, _caller(), team)
     shown = delay_records([delay])[0] if delay else {"id": delay_id}

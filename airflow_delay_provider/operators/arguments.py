@@ -1,18 +1,13 @@
-"""The operators' keyword arguments, so that editors complete them and type checkers catch slips.
+"""The keyword arguments of Airflow's ``BaseOperator``, so that editors complete them on our operators.
 
-Nothing imports this at run time. A test holds it to the constructors' signatures.
+``base`` adds a delay's own. A test holds them all to the constructors' signatures.
 """
 
 from collections.abc import Mapping, Sequence
-from datetime import datetime, time, timedelta
+from datetime import datetime, timedelta
 from typing import Any, Required, TypedDict
 
-from airflow.sdk import DAG, TaskGroup, XComArg
-
-from airflow_delay_provider.flow import Debounce, Throttle
-from airflow_delay_provider.runtime.operator import AbstractOperator
-from airflow_delay_provider.timing.window import Window
-from airflow_delay_provider.values import Moment
+from airflow.sdk import DAG, TaskGroup
 
 
 class TaskArguments(TypedDict, total=False):
@@ -73,34 +68,3 @@ class TaskArguments(TypedDict, total=False):
     logger_name: str | None
     allow_nested_operators: bool
     render_template_as_native_obj: bool | None
-
-
-class DelayArguments(TaskArguments, total=False):
-    """Those of ``BaseDelayOperator``, which explains them."""
-
-    delay_amount: float | str | XComArg | None
-    delay_unit: str | XComArg | None
-    duration: timedelta | str | XComArg | None
-    until: Moment | XComArg | None
-    time_of_day: time | str | XComArg | None
-    if_past: str | XComArg
-    window: Window | Mapping[str, Any] | XComArg | None
-    business_time: bool
-    jitter: timedelta | str | XComArg | None
-    data: Any
-    client_id: int | str | XComArg | None
-    key: str | int | XComArg | None
-    debounce: Debounce | bool | XComArg | None
-    if_waiting: str | XComArg | None
-    throttle: Throttle | XComArg | None
-    expires_after: timedelta | str | XComArg | None
-    lookback: timedelta | str | XComArg | None
-
-
-class PartialArguments(DelayArguments, total=False):
-    """``partial()`` takes the arguments of either operator."""
-
-    next_module: str | AbstractOperator | XComArg | None
-    on_signal: str | AbstractOperator | XComArg | None
-    signals: int | str | XComArg | None
-    trigger_dag_id: str | XComArg

@@ -1,25 +1,34 @@
-"""The arguments that both operators share, and their checks at parse time."""
+"""``BaseDelayOperator``: the arguments that both operators share, their checks, and their rendering.
+
+The checks run while the DAG is parsed, on the values that are no templates. On the worker, ``launch`` reads
+the rendered values through the same functions. DAG files load this module, so it imports nothing of the
+ledger.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
 from datetime import time, timedelta
 from types import FunctionType
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from airflow.sdk import Context, XComArg
 
-from airflow_delay_provider import flow
+from airflow_delay_provider import flow, wait
 from airflow_delay_provider.errors import InvalidArgument
 from airflow_delay_provider.flow import Debounce, Throttle
-from airflow_delay_provider.runtime.operator import LenientRendering, Output, ResolveMixin, partial
+from airflow_delay_provider.operators.arguments import TaskArguments
+from airflow_delay_provider.runtime.operator import (
+    AbstractOperator,
+    LenientRendering,
+    Output,
+    ResolveMixin,
+    partial,
+)
 from airflow_delay_provider.timing.days_off import without_calendars
 from airflow_delay_provider.timing.deadline import TimeRules, check
 from airflow_delay_provider.timing.window import Window
 from airflow_delay_provider.values import Moment, encode_data, parse_client_id, parse_key, parse_shared_key
 
-if TYPE_CHECKING:
-    from airflow_delay_provider.operators.arguments import PartialArguments
-
+# The arguments that have fields of their own, each of which may be a template.
 _COMPOUNDS = (Window, Debounce, Throttle)
 
 
@@ -35,18 +44,17 @@ def is_literal(value: object) -> bool:
     return not isinstance(value, ResolveMixin | FunctionType)
 
 
-def time_rules(arguments: Mapping[str, Any]) -> TimeRules:
-    return TimeRules(**{field.name: arguments.get(field.name, field.default) for field in fields(TimeRules)})
-
-
-def read_flow(arguments: Mapping[str, Any], is_known: Callable[[object], bool] = lambda _: True) -> flow.Flow:
-    found = flow.read(arguments, "add", is_known)
-    if found.signals > 1 and arguments.get("on_signal") is None:
+def read_wait(
+    arguments: Mapping[str, Any], is_known: Callable[[object], bool] = lambda _: True
+) -> tuple[TimeRules, flow.Flow]:
+    rules, wanted = wait.read(arguments, "add", is_known)
+    if wanted.signals > 1 and arguments.get("on_signal") is None:
         raise InvalidArgument("signals needs on_signal. Name the task that runs once they have come.")
-    return found
+    return rules, wanted
 
 
 def read_key(arguments: Mapping[str, Any], wanted: flow.Flow) -> str | None:
+    """Read the key, which is needed if other delays or signals find this delay by it."""
     is_shared = wanted.if_waiting != "add" or arguments.get("on_signal") is not None
     return (parse_shared_key if is_shared else parse_key)(arguments.get("key"))
 
@@ -57,13 +65,15 @@ def _with_own_limits(arguments: Mapping[str, Any]) -> dict[str, Any]:
     backoff = {"retry_exponential_backoff": 2.0, "max_retry_delay": timedelta(minutes=5)}
     steady = {"retry_exponential_backoff": 0, "max_retry_delay": None}
     limits = {"retries": 20, "max_active_tis_per_dag": None, "max_active_tis_per_dagrun": None}
+    # A `retry_delay` that is given to the delay itself is meant as it stands.
     pace = steady if "retry_delay" in arguments else {**backoff, "retry_delay": timedelta(seconds=5)}
     return {**limits, **pace, **arguments}
 
 
 def check_literals(arguments: Mapping[str, Any]) -> None:
-    wanted = read_flow(arguments, is_literal)
-    check(time_rules(arguments), is_literal)
+    """Raise for each mistake in the arguments that are no templates, so that the DAG fails to import."""
+    rules, wanted = read_wait(arguments, is_literal)
+    check(rules, is_literal)
     if is_literal(data := arguments.get("data")):
         flow.check_data(encode_data(data), wanted, arguments.get("on_signal") is not None)
     if is_literal(arguments.get("key")):
@@ -73,7 +83,7 @@ def check_literals(arguments: Mapping[str, Any]) -> None:
 
 
 def _with_stand_ins(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Add a template for each needed argument that ``expand()`` may still bring."""
+    """Stand a template in for each argument that ``partial()`` lacks, since ``expand()`` may bring it."""
     needed = ["key"]
     if all(arguments.get(name) is None for name in ("duration", "until")):
         needed += ["delay_amount", "delay_unit"]
@@ -82,10 +92,41 @@ def _with_stand_ins(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {**dict.fromkeys(needed, "{{ later }}"), **arguments}
 
 
+class DelayArguments(TaskArguments, total=False):
+    """The arguments of ``BaseDelayOperator``, as type checkers see them in its subclasses."""
+
+    delay_amount: float | str | XComArg | None
+    delay_unit: str | XComArg | None
+    duration: timedelta | str | XComArg | None
+    until: Moment | XComArg | None
+    time_of_day: time | str | XComArg | None
+    if_past: str | XComArg
+    window: Window | Mapping[str, Any] | XComArg | None
+    business_time: bool
+    jitter: timedelta | str | XComArg | None
+    data: Any
+    client_id: int | str | XComArg | None
+    key: str | int | XComArg | None
+    debounce: Debounce | bool | XComArg | None
+    if_waiting: str | XComArg | None
+    throttle: Throttle | XComArg | None
+    expires_after: timedelta | str | XComArg | None
+    lookback: timedelta | str | XComArg | None
+
+
+class PartialArguments(DelayArguments, total=False):
+    """``partial()`` takes the arguments of either operator."""
+
+    next_module: str | AbstractOperator | XComArg | None
+    on_signal: str | AbstractOperator | XComArg | None
+    signals: int | str | XComArg | None
+    trigger_dag_id: str | XComArg
+
+
 class BaseDelayOperator(LenientRendering):
     """A task that arms one delay. Give one of ``delay_amount``, ``duration`` and ``until``.
 
-    With a ``time_of_day`` or a ``throttle``, all three may be left out.
+    With a ``time_of_day``, a ``window`` or a ``throttle``, all three may be left out.
 
     :param delay_amount: A positive number, counted from the moment that the task first runs.
     :param delay_unit: ``seconds``, ``minutes``, ``hours`` or ``days``.
@@ -109,24 +150,12 @@ class BaseDelayOperator(LenientRendering):
     """
 
     template_fields: Sequence[str] = (
-        "delay_amount",
-        "delay_unit",
-        "duration",
-        "until",
-        "time_of_day",
-        "if_past",
-        "window",
-        "jitter",
-        "data",
-        "client_id",
-        "key",
-        "debounce",
-        "if_waiting",
-        "throttle",
-        "expires_after",
-        "lookback",
+        # `business_time` decides which other arguments are valid, so it has to be known as the DAG is parsed.
+        *(name for name in wait.ARGUMENTS if name != "business_time"),
+        *("data", "client_id", "key"),
     )
-    # An armed delay needs none of its templates, but Airflow renders them at every launch.
+    # Airflow renders these again when the task resumes. By then the delay is armed and needs none of them,
+    # so a template that no longer renders must not fail it.
     lenient_fields = (*template_fields, "next_module", "on_signal", "signals", "trigger_dag_id")
     template_fields_renderers = {"data": "json"}  # noqa: RUF012
     ui_color = "#fdebc8"
@@ -181,13 +210,12 @@ class BaseDelayOperator(LenientRendering):
     @classmethod
     def partial(cls, **kwargs: "Unpack[PartialArguments]") -> Any:
         check_literals(_with_stand_ins(kwargs))
-        # Airflow finds an XComArg inside a mapping, but not inside an object.
-        opened = {
-            name: dict(vars(value))
-            for name, value in kwargs.items()
-            if isinstance(value, _COMPOUNDS) and any(XComArg.iter_xcom_references(vars(value)))
-        }
-        return partial(cls, **_with_own_limits({**kwargs, **opened}))
+        arguments: dict[str, Any] = dict(kwargs)
+        for name, value in kwargs.items():
+            # Airflow finds an XComArg inside a mapping, but not inside an object.
+            if isinstance(value, _COMPOUNDS) and any(XComArg.iter_xcom_references(vars(value))):
+                arguments[name] = dict(vars(value))
+        return partial(cls, **_with_own_limits(arguments))
 
     @property
     def output(self) -> Output:
@@ -206,6 +234,7 @@ class BaseDelayOperator(LenientRendering):
         return None if text == "None" else text
 
     def render_field(self, name: str, value: Any, context: Context, jinja_env: Any, seen: set[int]) -> Any:
+        """Render one argument. A key and a throttle's name stay text, also in a DAG of native objects."""
         if name == "key" and self._is_native_template(value):
             return self._as_text(value, context)
         parts = vars(value) if isinstance(value, Throttle) else value
@@ -213,6 +242,7 @@ class BaseDelayOperator(LenientRendering):
             rest = self.render_template(parts | {"name": None}, context, jinja_env, seen)
             return type(value)(**rest | {"name": self._as_text(parts["name"], context)})
         if name == "window" and isinstance(value, dict) and "holidays" in value:
+            # A calendar is a dict that fills itself on demand, and Airflow would render it to an empty one.
             value = value | {"holidays": without_calendars(value["holidays"])}
         return super().render_field(name, value, context, jinja_env, seen)
 

@@ -11,7 +11,7 @@ from airflow_delay_provider.operators.guarding import guard_next_tasks
 from airflow_delay_provider.runtime.operator import AbstractOperator, with_finished_graph
 
 if TYPE_CHECKING:
-    from airflow_delay_provider.operators.arguments import DelayArguments, PartialArguments
+    from airflow_delay_provider.operators.base import DelayArguments, PartialArguments
 
 
 def _as_id(task: Any) -> Any:

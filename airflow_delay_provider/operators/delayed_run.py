@@ -9,7 +9,7 @@ from airflow_delay_provider.operators.base import BaseDelayOperator, is_literal
 from airflow_delay_provider.values import parse_dag_id
 
 if TYPE_CHECKING:
-    from airflow_delay_provider.operators.arguments import DelayArguments
+    from airflow_delay_provider.operators.base import DelayArguments
 
 
 class DelayedRunOperator(BaseDelayOperator):

@@ -11,7 +11,7 @@ from jinja2 import TemplateError
 
 from airflow_delay_provider.errors import DelayError, InvalidArgument, LedgerUnavailable, MissingTable
 from airflow_delay_provider.ledger.model import Delay, iso
-from airflow_delay_provider.operators.base import BaseDelayOperator, read_flow, read_key, time_rules
+from airflow_delay_provider.operators.base import BaseDelayOperator, read_key, read_wait
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.runtime.context import attempt_of, is_retry, zone_of
 from airflow_delay_provider.runtime.operator import keys_read_downstream
@@ -52,8 +52,8 @@ def arm(
             raise InvalidArgument(f"a template cannot be rendered: {error}. Mend it.")
         if error:
             raise error
-        wanted = read_flow(vars(operator))
-        rules, zone, key = time_rules(vars(operator)), zone_of(operator.dag), read_key(vars(operator), wanted)
+        rules, wanted = read_wait(vars(operator))
+        zone, key = zone_of(operator.dag), read_key(vars(operator), wanted)
         return planning.Terms(rules, zone, operator.data, operator.client_id, key, wanted, **own_terms())
 
     return planning.arm(open_ledger(), attempt_of(context), terms, is_retry=is_retry(context))

@@ -1,7 +1,10 @@
-"""From an operator's rendered arguments to its row."""
+"""Arms an operator's delay: from its rendered arguments to its row. ``operators.launch`` calls ``arm``.
+
+``options_of`` and ``rule_of`` hand flow control to the ledger, for ``run_arguments`` too.
+"""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from datetime import datetime, tzinfo
 from typing import Any, NamedTuple
@@ -42,15 +45,19 @@ class Armed(NamedTuple):
     now: datetime
 
 
+def _fields_among(flow: Flow, names: Container[str]) -> dict[str, Any]:
+    return {name: value for name, value in flow._asdict().items() if name in names}
+
+
 def options_of(flow: Flow, **more: Any) -> Options:
-    rate = Rate(limit=flow.limit, per=flow.per) if flow.throttle else None
-    return Options(
-        signals=flow.signals, expires_after=flow.expires_after, lookback=flow.lookback, rate=rate, **more
-    )
+    """Return what the row keeps: each field of ``flow`` that ``Options`` has too, and ``more``."""
+    rate = Rate(**_fields_among(flow, Rate.model_fields)) if flow.throttle else None
+    return Options(**_fields_among(flow, Options.model_fields), rate=rate, **more)
 
 
 def rule_of(flow: Flow, syncs: bool = False, is_stated: bool = False) -> Rule:
-    return Rule(flow.if_waiting, flow.max_wait, flow.collect, syncs, is_stated, flow.max_items)
+    """Return what the request does to the other delays of its key."""
+    return Rule(**_fields_among(flow, Rule._fields), syncs=syncs, is_stated=is_stated)
 
 
 def _plan(terms: Terms, attempt: Attempt, now: datetime, follows_a_try: bool) -> Deadline:

@@ -1,25 +1,33 @@
-"""Reads the arguments of a delayed run by key, for ``scheduling``. Nothing here touches the ledger.
+"""Turns the arguments of a delayed run by key into a request for the ledger. ``scheduling`` calls it.
 
-A request's ``stated_at`` is the time that the caller named. Its ``scheduled_at`` is the deadline, which a
-window or jitter can put later.
+A request has two times. ``scheduled_at`` is its deadline. ``stated_at`` is the time that the caller named,
+which with the key identifies the run. A list that is sent every night has to name the same time every night:
+
+| The run has | It states |
+|---|---|
+| ``at`` or ``until`` | That time, at its ``time_of_day``. A window and jitter move only the deadline. |
+| Only a ``time_of_day``, in a list | The next such time at which its window is open |
+| A length of time, or only a window or a throttle | No time, so ``Rule.is_stated`` is false |
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import datetime, timedelta, tzinfo
+from datetime import datetime, tzinfo
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple, cast
+from operator import attrgetter
+from typing import Any, NamedTuple
 
-from airflow_delay_provider import commands, flow, settings
+from airflow_delay_provider import flow, settings, wait
 from airflow_delay_provider.commands import Given
 from airflow_delay_provider.errors import InvalidArgument, InvalidDelayAmount
-from airflow_delay_provider.flow import Debounce, Flow, Throttle
+from airflow_delay_provider.flow import Flow
 from airflow_delay_provider.ledger.model import Request, utcnow
 from airflow_delay_provider.ledger.options import Options
 from airflow_delay_provider.ledger.series import Rule
 from airflow_delay_provider.service.filtering import default_zone
 from airflow_delay_provider.service.planning import options_of, rule_of
-from airflow_delay_provider.timing.deadline import TimeRules, plan
-from airflow_delay_provider.timing.moments import check_horizon, parse_moment
+from airflow_delay_provider.timing.deadline import Deadline, TimeRules, plan, read_jitter, stated_moment
+from airflow_delay_provider.timing.moments import parse_moment
 from airflow_delay_provider.values import (
     Moment,
     encode_data,
@@ -28,16 +36,16 @@ from airflow_delay_provider.values import (
     parse_key,
     parse_shared_key,
 )
+from airflow_delay_provider.wait import Wait
 
 
-@dataclass(frozen=True, kw_only=True)
-class DelayedRun:
-    """A run to start later. The arguments from ``time_of_day`` on are those of the operators.
+@dataclass(kw_only=True, unsafe_hash=True)
+class DelayedRun(Wait):
+    """A run to start later. It also takes the time rules and the flow control of the operators.
 
     :param dag_id: The DAG to run.
     :param key: Names the run among those that the calling task schedules for that DAG and client.
-    :param at: When to start it. Without an offset, in the calling DAG's zone. If it has passed, at once. With
-        a ``time_of_day`` or a ``throttle`` it may be left out.
+    :param at: When to start it. This is ``until``, except that a time which has passed is due at once.
     :param data: The run's ``conf``, to which ``delayInfo`` is added.
     :param client_id: The tenant. Default: ``[delay] client_id``.
     :param if_waiting: Default: that of the call.
@@ -48,37 +56,76 @@ class DelayedRun:
     at: Moment | None = None
     data: Any = None
     client_id: int | str | None = None
-    time_of_day: str | None = None
-    if_waiting: Literal["replace", "keep", "add"] | None = None
-    debounce: Debounce | bool | None = None
-    throttle: Throttle | None = None
-    expires_after: timedelta | str | None = None
-    lookback: timedelta | str | None = None
 
 
-def _deadline(
-    at: datetime | None, rules: dict[str, Any], flow: Flow, now: datetime, zone: tzinfo
-) -> datetime:
-    """Return the time of a run that is scheduled ``at`` a moment, or by a length or a time of day."""
-    if at:
-        check_horizon(at, now)
-        if rules and rules.keys() != {"time_of_day"}:
-            raise InvalidDelayAmount("give one of at, a duration, or delay_amount with delay_unit.")
-    if "time_of_day" in rules:
-        # Counted from the stated time even once that has passed, so that it is the same every night.
-        start = min(now, at - timedelta(days=1)) if at else now
-        return plan(TimeRules(until=at, **rules), now=start, zone=zone, seed="").at
-    if rules:
-        return cast(datetime, commands.deadline(rules, now))
-    if not (at or flow.throttle):
-        raise InvalidDelayAmount("there is no time. Give at, a duration, a time_of_day or a throttle.")
-    return at or now
+class _Times(NamedTuple):
+    """When a run is to start. ``window`` is the text that the ledger stores of its window."""
+
+    scheduled_at: datetime
+    stated_at: datetime
+    is_stated: bool
+    window: str | None = None
+
+
+def _wait_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the arguments that were given, with ``at`` spelled as the operators would spell it."""
+    arguments = {name: value for name, value in given.items() if value is not None}
+    if "at" not in arguments:
+        return arguments
+    for other in ("until", "duration", "delay_amount"):
+        if other in arguments:
+            raise InvalidDelayAmount(f"at and {other} each say when the run starts. Give one of them.")
+    return {"until": arguments["at"], "if_past": "continue", **arguments}
+
+
+def _seed(target: str, client_id: int, key: str) -> str:
+    """Return what decides a run's jitter. It is the same every night, so the deadline does not wander."""
+    return f"{target}/{client_id}/{key}"
+
+
+def _times(rules: TimeRules, now: datetime, zone: tzinfo, seed: str) -> _Times:
+    deadline = plan(rules, now=now, zone=zone, seed=seed)
+    # A time that has passed stays the deadline unless something moves it, so late runs start oldest first.
+    scheduled_at = deadline.asked if deadline.at == now else deadline.at
+    return _Times(scheduled_at, deadline.asked, rules.until is not None, deadline.window)
+
+
+def _daily_times(rules: TimeRules, now: datetime, zone: tzinfo, seed: str) -> _Times:
+    """Return the times of a listed run that has only a time of day.
+
+    Say jitter has put today's 09:00 at 09:20, and the list is sent at 09:05 every day. If the list then named
+    tomorrow's 09:00, it would replace the run every day. So it names today's until that deadline has come.
+    """
+
+    def first_after(moment: datetime) -> Deadline:
+        return plan(rules, now=moment, zone=zone, seed=seed)
+
+    deadline = first_after(now - read_jitter(rules.jitter))
+    while deadline.at <= now:
+        deadline = first_after(deadline.opening)
+    # The lists of Friday, Saturday and Sunday night all mean Monday 09:00, if the window shuts at weekends.
+    return _Times(deadline.at, deadline.opening, True, deadline.window)
+
+
+def _has_only_a_time_of_day(rules: TimeRules) -> bool:
+    waits = (rules.until, rules.duration, rules.delay_amount)
+    return rules.time_of_day is not None and all(each is None for each in waits)
+
+
+def _check_key_and_data(key: str, data: str, wanted: Flow, is_debounced: object) -> None:
+    flow.check_data(data, wanted, has_on_signal=False)
+    if is_debounced:
+        parse_shared_key(key)
 
 
 @lru_cache(maxsize=256)
-def _shared(wanted: Flow, is_stated: bool) -> tuple[Options, Rule]:
+def _options_and_rule(wanted: Flow, is_stated: bool, window: str | None) -> tuple[Options, Rule]:
     """The runs of a list mostly have the same options, which are then built and stored once."""
-    return options_of(wanted), rule_of(wanted, syncs=True, is_stated=is_stated)
+    return options_of(wanted, time_window=window), rule_of(wanted, syncs=True, is_stated=is_stated)
+
+
+_wait_values = attrgetter(*wait.ARGUMENTS)
+_NO_WAIT_VALUES = _wait_values(Wait())
 
 
 class ListReader:
@@ -94,20 +141,30 @@ class ListReader:
         self._client_id = parse_client_id(settings.client_id())
 
     def read(self, run: DelayedRun, now: datetime) -> tuple[Request, Rule]:
-        usual, client_id, zone = self._usual, self._client_id, self._zone
         target, key, data = parse_dag_id(run.dag_id), parse_key(run.key), encode_data(run.data)
         if key is None:
             raise InvalidArgument("key is empty. Give each run a key, which keeps a repeat from doubling it.")
-        wanted = usual
-        if (run.if_waiting, run.debounce, run.throttle, run.expires_after, run.lookback) != (None,) * 5:
-            flow.check_data(data, wanted := flow.read(vars(run), usual.if_waiting), False)
-            key = parse_shared_key(key) if run.debounce else key
-        rules = {} if run.time_of_day is None else {"time_of_day": run.time_of_day}
-        at = _deadline(None if run.at is None else parse_moment(run.at, zone), rules, wanted, now, zone)
-        client_id = client_id if run.client_id is None else parse_client_id(run.client_id)
-        # A list that is sent again before its time of day comes names the same time.
-        options, rule = _shared(wanted, run.at is not None or (bool(rules) and wanted.if_waiting != "add"))
-        return Request(now, at, data, client_id, options, key, "", target, wanted.throttle, at), rule
+        client_id = self._client_id if run.client_id is None else parse_client_id(run.client_id)
+
+        if run.at is not None and _wait_values(run) == _NO_WAIT_VALUES:
+            # Most runs have only `at`, and a list has a million of them. No rule can move such a time.
+            scheduled_at = stated_at = stated_moment(run.at, now, self._zone)
+            wanted, is_stated, window = self._usual, True, None
+        else:
+            rules, wanted = wait.read(_wait_arguments(vars(run)), self._usual.if_waiting)
+            _check_key_and_data(key, data, wanted, run.debounce)
+            # Under "add", each request for "the next 09:00" is one more run, and not a repeat.
+            is_daily = _has_only_a_time_of_day(rules) and wanted.if_waiting != "add"
+            times = (_daily_times if is_daily else _times)(
+                rules, now, self._zone, _seed(target, client_id, key)
+            )
+            scheduled_at, stated_at, is_stated, window = times
+
+        options, rule = _options_and_rule(wanted, is_stated, window)
+        request = Request(
+            now, scheduled_at, data, client_id, options, key, "", target, wanted.throttle, stated_at
+        )
+        return request, rule
 
 
 class SingleRun(NamedTuple):
@@ -121,23 +178,46 @@ class SingleRun(NamedTuple):
     content: Given
 
 
+# Stored receipts hold a digest of the content, which always had these fields, also at their defaults.
+_ALWAYS_CONTENT = (
+    *("if_waiting", "max_wait", "collect", "throttle", "limit", "per"),
+    *("expires_after", "lookback", "signals"),
+)
+
+
+def _content(given: Given, wanted: Flow, zone: tzinfo) -> Given:
+    """Return the request with its values as they were read, so that ``90m`` and ``1h30m`` are one request."""
+    content = {name: value for name, value in given.items() if name not in flow.ARGUMENTS}
+    for name, value in wanted._asdict().items():
+        if name in _ALWAYS_CONTENT or value != Flow._field_defaults[name]:
+            content[name] = value
+    for name in content.keys() & {"at", "until"}:
+        content[name] = parse_moment(content[name], zone)
+    # In business time, 48h and 2d are different waits.
+    if "duration" in content and "business_time" not in content:
+        content["duration"] = flow.read_length("duration", content["duration"])
+    if "jitter" in content:
+        content["jitter"] = read_jitter(content["jitter"])
+    return content
+
+
 def read_single(given: Given, actor: str, now: datetime) -> SingleRun:
     """Read the command ``Schedule``, which ``actor`` has sent."""
-    wanted, target = flow.read(given, "replace"), given["target_dag_id"]
-    rules: dict[str, Any] = {
-        name: given[name]
-        for name in ("duration", "delay_amount", "delay_unit", "time_of_day")
-        if name in given
-    }
-    at = _deadline(given.get("at"), rules, wanted, now, given.get("timezone") or default_zone())
-    client_id, data = given.get("client_id", parse_client_id(settings.client_id())), given.get("data", "{}")
-    flow.check_data(data, wanted, False)
-    if given.get("debounce"):
-        parse_shared_key(given["key"])
-    options = options_of(wanted, asked_by=actor, asked_at=utcnow())
-    request = Request(now, at, data, client_id, options, given["key"], "", target, wanted.throttle, at)
-    content = {name: value for name, value in given.items() if name not in flow.ARGUMENTS} | wanted._asdict()
-    if wanted.max_items is None:
-        # Stored receipts hold a digest of the content, and those of 0.3.0 were made without this field.
-        del content["max_items"]
-    return SingleRun(request, rule_of(wanted, is_stated="at" in given), content)
+    target, key, data = given["target_dag_id"], given["key"], given.get("data", "{}")
+    client_id = given.get("client_id", parse_client_id(settings.client_id()))
+    zone = given.get("timezone") or default_zone()
+    rules, wanted = wait.read(_wait_arguments(given), "replace")
+    _check_key_and_data(key, data, wanted, given.get("debounce"))
+    times = _times(rules, now, zone, _seed(target, client_id, key))
+    request = Request(
+        created_at=now,
+        scheduled_at=times.scheduled_at,
+        stated_at=times.stated_at,
+        continuation_data=data,
+        client_id=client_id,
+        options=options_of(wanted, time_window=times.window, asked_by=actor, asked_at=utcnow()),
+        key=key,
+        target_dag_id=target,
+        throttle=wanted.throttle,
+    )
+    return SingleRun(request, rule_of(wanted, is_stated=times.is_stated), _content(given, wanted, zone))

@@ -4,12 +4,14 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from airflow_delay_provider.flow import Flow
 from airflow_delay_provider.ledger import items, queries
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.holds import Hold
 from airflow_delay_provider.ledger.model import Delay, Event, Status
 from airflow_delay_provider.runtime.masking import masked
 from airflow_delay_provider.service.standing import Scene, waiting_because, what_next
+from airflow_delay_provider.values import encode_data
 
 View = dict[str, Any]
 
@@ -28,6 +30,12 @@ _AS_STORED = (
 )
 
 
+def _options(delay: Delay) -> View:
+    """Return the flow control that the row keeps, without defaults. Lengths of time are in ISO 8601."""
+    stored = delay.options.model_dump(include={*Flow._fields, "rate"}, exclude_defaults=True)
+    return dict(json.loads(encode_data(stored)))
+
+
 def _view(delay: Delay, scene: Scene) -> View:
     standing = scene.standing(delay)
     hold, cover = standing.hold, standing.cover
@@ -36,6 +44,7 @@ def _view(delay: Delay, scene: Scene) -> View:
         "delay_amount": delay.delay_amount,
         "delay_unit": delay.options.delay_unit,
         "signals_needed": delay.options.signals if delay.on_signal else None,
+        "options": _options(delay),
         "collects": delay.digest is not None,
         "overdue": standing.is_late and not standing.is_throttled,
         "throttled": standing.is_throttled,

@@ -1,4 +1,9 @@
-"""From an operator's time arguments to a deadline."""
+"""From the time rules of a wait to its deadline.
+
+``plan`` applies the rules in a fixed order: the wait, the time of day, the window, and then the jitter.
+Every interface arms its delays through it. The operators also call ``check`` while a DAG is parsed, and the
+ledger calls ``reopening`` when a delay is late and its window may have closed.
+"""
 
 import json
 import math
@@ -6,6 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta, tzinfo
 from hashlib import sha256
+from typing import NamedTuple
 
 from airflow_delay_provider.errors import (
     InvalidArgument,
@@ -34,12 +40,14 @@ from airflow_delay_provider.timing.zones import find_zone
 
 _WINDOW_FIELDS = tuple(field.name for field in fields(Window))
 _ZERO = timedelta()
+_DRAWS = 2**32
+# Where `check`, which may not look at the clock, begins its search for an open day.
 _ANY_DAY = datetime(2026, 1, 1, tzinfo=UTC)
 
 
 @dataclass(frozen=True)
 class TimeRules:
-    """The time arguments as they were given."""
+    """The time rules as they were given. ``wait.Wait`` explains them."""
 
     delay_amount: object = None
     delay_unit: object = None
@@ -53,19 +61,32 @@ class TimeRules:
     throttle: object = None
     """Only whether there is one matters here: the wait may then be left out."""
     expires_after: object = None
-    """Likewise: an ``until`` that has passed then stays the deadline, so that its lateness counts."""
+    """Only whether there is one matters here: a passed ``until`` then stays the deadline."""
 
 
 @dataclass(frozen=True)
 class Deadline:
     at: datetime
+    asked: datetime
+    """The end of the wait, before the window and the jitter. It may have passed."""
+    opening: datetime
+    """The end of the wait after the window, and before the jitter."""
     amount: int | float
-    """With ``unit``, the wait that was asked for, before the window and the jitter."""
+    """With ``unit``, the length of the wait that was asked for."""
     unit: str
     notes: tuple[str, ...] = ()
     """Why the deadline moved, and what its calendars leave out."""
     window: str | None = None
     """What ``reopening`` reads. Ledgers hold this text for years: add keys, and never change one."""
+
+
+class _End(NamedTuple):
+    """Where the wait and the time of day lead. The fields are those of ``Deadline``."""
+
+    asked: datetime
+    amount: int | float
+    unit: str
+    notes: list[str]
 
 
 def check(rules: TimeRules, is_known: Callable[[object], bool]) -> None:
@@ -80,86 +101,129 @@ def check(rules: TimeRules, is_known: Callable[[object], bool]) -> None:
 
     _check_combination(rules)
     if rules.delay_amount is not None:
-        if known(rules.delay_amount):
-            parse_amount(rules.delay_amount)
-        if rules.delay_unit is None or known(rules.delay_unit):
-            parse_unit(rules.delay_unit)
-            if known(rules.delay_amount):
-                span(rules.delay_amount, rules.delay_unit)
+        _check_amount(rules, known)
     if rules.duration is not None and known(rules.duration):
-        _duration(rules)
+        _read_duration(rules)
     if rules.until is not None and known(rules.until):
         parse_moment(rules.until, UTC)
     if known(rules.if_past):
         _continues_if_past(rules.if_past)
     if known(rules.jitter):
-        _jitter(rules.jitter)
+        read_jitter(rules.jitter)
+    _check_calendar(rules, known)
+
+
+def _check_amount(rules: TimeRules, known: Callable[[object], bool]) -> None:
+    if known(rules.delay_amount):
+        parse_amount(rules.delay_amount)
+    if rules.delay_unit is None or known(rules.delay_unit):
+        parse_unit(rules.delay_unit)
+        if known(rules.delay_amount):
+            span(rules.delay_amount, rules.delay_unit)
+
+
+def _check_calendar(rules: TimeRules, known: Callable[[object], bool]) -> None:
+    """Check the time of day, the known fields of the window, and that it is ever open at that time."""
     time_of_day = rules.time_of_day if known(rules.time_of_day) else None
     own_zone = None if time_of_day is None else parse_time_of_day(time_of_day)[1]
-    if rules.window is not None and (isinstance(rules.window, Window | Mapping) or known(rules.window)):
-        given = vars(_window(rules.window))
-        window = Window(**{name: value for name, value in given.items() if known(value)})
-        schedule, daily = _calendar(window, time_of_day, UTC)
-        if schedule and daily and (own_zone is None or known(given["timezone"])):
-            daily.first_open(daily.first_from(_ANY_DAY), schedule)
+    if rules.window is None or not (isinstance(rules.window, Window | Mapping) or known(rules.window)):
+        return
+    given = vars(_as_window(rules.window))
+    window = Window(**{name: value for name, value in given.items() if known(value)})
+    schedule, daily = _read_calendar(window, time_of_day, UTC)
+    # Whether 09:00 in Tokyo is inside the hours depends on the window's zone, which may be a template.
+    if schedule and daily and (own_zone is None or known(given["timezone"])):
+        daily.first_open(daily.first_from(_ANY_DAY), schedule)
 
 
 def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadline:
-    """The deadline of a delay that starts at ``now``, in a DAG whose timetable's zone is ``zone``."""
+    """Return the deadline of a wait that starts at ``now``.
+
+    :param zone: That of the times which name none, such as the DAG's.
+    :param seed: Decides the jitter, so that a retry gets the same deadline.
+    """
     _check_combination(rules)
     now = parse_moment(now, UTC)
-    continues, jitter = _continues_if_past(rules.if_past), _jitter(rules.jitter)
-    schedule, daily = _calendar(rules.window, rules.time_of_day, zone)
-    notes: list[str] = []
+    continues, jitter = _continues_if_past(rules.if_past), read_jitter(rules.jitter)
+    schedule, daily = _read_calendar(rules.window, rules.time_of_day, zone)
 
     if rules.duration is not None or rules.delay_amount is not None:
-        length, amount, unit = _length(rules, now)
-        at = _end_of(length, now, schedule if rules.business_time else None, daily)
-        if schedule and rules.business_time:
-            notes += ["Only the window's open time counts", *schedule.reasons(now, at)]
-        if daily:
-            notes.append(f"The time of day is {daily}")
-    elif rules.until is None and not daily:
-        at, amount, unit = now, 0, "seconds"
+        end = _after_length(rules, now, schedule, daily)
+    elif rules.until is not None:
+        # A date without a zone is the date where the time of day is kept, or else where the window is.
+        calendar = daily or schedule
+        stated = stated_moment(rules.until, now, calendar.zone if calendar else zone)
+        end = _at_moment(daily.first_from_date(stated) if daily else stated, now, continues)
+    elif daily:
+        end = _at_moment(daily.first_from(now + MICROSECOND), now, continues)
     else:
-        if daily and rules.until is None:
-            at = daily.first_from(now + MICROSECOND)
-        else:
-            at = _stated(rules.until, now, schedule.zone if schedule else zone, daily)
-        if at <= now:
-            if not continues:
-                raise InvalidExecutionTime(
-                    f"until is {at.isoformat()}, which has passed. Give a later time, or if_past='continue'."
-                )
-            notes.append(f"{at.isoformat()} has already passed")
-            at = now if rules.expires_after is None else at
-        amount, unit = as_amount(timedelta(seconds=max(0, math.ceil((at - now).total_seconds()))))
+        # A window or a throttle stands alone.
+        end = _End(now, 0, "seconds", [])
 
-    if schedule:
-        due, at = at, _first_open(at, schedule, daily)
-        if not rules.business_time:
-            notes += schedule.reasons(due, at)
-    draw = int.from_bytes(sha256(seed.encode(errors="backslashreplace")).digest()[:4])
-    at, jitter_notes = _spread(at, schedule, jitter, draw)
-    stored = _store(schedule, daily, jitter, draw) if schedule else None
-    return Deadline(at, amount, unit, (*notes, *jitter_notes), stored)
+    # A time that has passed is due now. With an expiry it stays, since the expiry counts from the deadline.
+    due = end.asked if rules.expires_after is not None else max(end.asked, now)
+    opening = _first_open(due, schedule, daily) if schedule else due
+    closures = schedule.reasons(due, opening) if schedule and not rules.business_time else []
+    draw = _draw(seed) if jitter else 0
+    at, jitter_notes = _spread(opening, schedule, jitter, draw)
+    return Deadline(
+        at=at,
+        asked=end.asked,
+        opening=opening,
+        amount=end.amount,
+        unit=end.unit,
+        notes=(*end.notes, *closures, *jitter_notes),
+        window=_store(schedule, daily, jitter, draw) if schedule else None,
+    )
+
+
+def stated_moment(value: object, now: datetime, zone: tzinfo) -> datetime:
+    """Read the moment at which a wait is to end."""
+    moment = parse_moment(value, zone)
+    check_horizon(moment, now)
+    return moment
+
+
+def _at_moment(moment: datetime, now: datetime, continues_if_past: bool) -> _End:
+    if moment > now:
+        whole_seconds = timedelta(seconds=math.ceil((moment - now).total_seconds()))
+        return _End(moment, *as_amount(whole_seconds), [])
+    if not continues_if_past:
+        raise InvalidExecutionTime(
+            f"until is {moment.isoformat()}, which has passed. Give a later time, or if_past='continue'."
+        )
+    return _End(moment, 0, "seconds", [f"{moment.isoformat()} has already passed"])
+
+
+def _after_length(
+    rules: TimeRules, now: datetime, schedule: Schedule | None, daily: TimeOfDay | None
+) -> _End:
+    length, amount, unit = _read_length(rules, now)
+    open_time = schedule if rules.business_time else None
+    at = _end_of(length, now, open_time, daily)
+    notes = ["Only the window's open time counts", *open_time.reasons(now, at)] if open_time else []
+    if daily:
+        notes.append(f"The time of day is {daily}")
+    return _End(at, amount, unit, notes)
+
+
+def _end_of(length: Duration, now: datetime, open_time: Schedule | None, daily: TimeOfDay | None) -> datetime:
+    """Return when a wait from ``now`` ends. With ``open_time``, only that window's open time counts."""
+    days, part_of_day = divmod(length.days, DAY)
+    if daily and not part_of_day and not length.clock:
+        # Whole days to a time of day are days on the calendar: "1d" to 09:00 is ten hours from 23:00.
+        start = daily.within_its_day(now)
+        if open_time:
+            return daily.first_from_date(open_time.opening_after(start, days))
+        return daily.days_after(start, days)
+    at = open_time.add_open_time(now, length.days, length.clock) if open_time else now + length.total
+    return daily.first_from(at) if daily else at
 
 
 def reopening(window: str, now: datetime) -> tuple[datetime, tuple[str, ...]] | None:
-    """None if the stored ``window`` is open at ``now``; else when to fire instead, and why."""
+    """Return None if the stored ``window`` is open at ``now``, and else when to fire instead, and why."""
     now = parse_moment(now, UTC)
-    try:
-        stored = json.loads(window)
-        given = Window(**{name: stored[name] for name in _WINDOW_FIELDS})
-        jitter, draw = timedelta(seconds=stored["jitter"]), int(stored["draw"])
-        if not (_ZERO <= jitter <= MAX_SPAN and 0 <= draw < 2**32):
-            raise ValueError("the jitter is out of range")
-        daily = None
-        if kept := stored.get("time_of_day"):
-            daily = TimeOfDay(timedelta(seconds=kept["seconds"]) % DAY, find_zone(kept["timezone"]))
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
-        raise InvalidWindow(f"The stored window {quote(window)} is damaged. Reschedule the delay.") from error
-    schedule = Schedule.restore(given)
+    schedule, daily, jitter, draw = _restore(window)
     opening = _first_open(now, schedule, daily)
     if opening == now:
         return None
@@ -167,31 +231,14 @@ def reopening(window: str, now: datetime) -> tuple[datetime, tuple[str, ...]] | 
     return at, (*schedule.reasons(now, opening), *jitter_notes)
 
 
-def _calendar(window: object, time_of_day: object, zone: tzinfo) -> tuple[Schedule | None, TimeOfDay | None]:
-    """The window and the time of day. One that names no zone takes the other's, and else ``zone``."""
+def _read_calendar(
+    window: object, time_of_day: object, zone: tzinfo
+) -> tuple[Schedule | None, TimeOfDay | None]:
+    """Read the window and the time of day. One that names no zone takes the other's, or else ``zone``."""
     clock, own_zone = (None, None) if time_of_day is None else parse_time_of_day(time_of_day)
-    schedule = None if window is None else Schedule.parse(_window(window), own_zone or zone)
+    schedule = None if window is None else Schedule.parse(_as_window(window), own_zone or zone)
     zone = own_zone or (schedule.zone if schedule else zone)
     return schedule, None if clock is None else TimeOfDay(clock, zone)
-
-
-def _stated(until: object, now: datetime, zone: tzinfo, daily: TimeOfDay | None) -> datetime:
-    """The moment ``until``, or the first time of day from it."""
-    at = parse_moment(until, daily.zone if daily else zone)
-    check_horizon(at, now)
-    # The first days of the calendar have no day before them, and have passed in any case.
-    return daily.first_from(at) if daily and at.year > 1 else at
-
-
-def _end_of(length: Duration, now: datetime, open_time: Schedule | None, daily: TimeOfDay | None) -> datetime:
-    """When a wait from ``now`` ends. With ``open_time``, only that window's open time counts."""
-    days, part_of_day = divmod(length.days, DAY)
-    if daily and not part_of_day and not length.clock:
-        return (
-            daily.first_from(open_time.opening_after(now, days)) if open_time else daily.days_after(now, days)
-        )
-    at = open_time.add_open_time(now, length.days, length.clock) if open_time else now + length.total
-    return daily.first_from(at) if daily else at
 
 
 def _first_open(moment: datetime, schedule: Schedule, daily: TimeOfDay | None) -> datetime:
@@ -199,28 +246,57 @@ def _first_open(moment: datetime, schedule: Schedule, daily: TimeOfDay | None) -
 
 
 def _store(schedule: Schedule, daily: TimeOfDay | None, jitter: timedelta, draw: int) -> str:
+    """Return all that it takes to find the next opening later, without the DAG."""
     stored = schedule.as_fields() | {"jitter": jitter.total_seconds(), "draw": draw}
     if daily:
         stored["time_of_day"] = {"seconds": daily.since_midnight.total_seconds(), "timezone": str(daily.zone)}
     return json.dumps(stored, separators=(",", ":"))
 
 
+def _restore(window: str) -> tuple[Schedule, TimeOfDay | None, timedelta, int]:
+    """Read back what ``_store`` has written."""
+    try:
+        stored = json.loads(window)
+        given = Window(**{name: stored[name] for name in _WINDOW_FIELDS})
+        jitter, draw = timedelta(seconds=stored["jitter"]), int(stored["draw"])
+        if not (_ZERO <= jitter <= MAX_SPAN and 0 <= draw < _DRAWS):
+            raise ValueError("the jitter is out of range")
+        daily = None
+        if kept := stored.get("time_of_day"):
+            daily = TimeOfDay(timedelta(seconds=kept["seconds"]) % DAY, find_zone(kept["timezone"]))
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        raise InvalidWindow(f"The stored window {quote(window)} is damaged. Reschedule the delay.") from error
+    return Schedule.restore(given), daily, jitter, draw
+
+
+def _draw(seed: str) -> int:
+    """Return a number below ``_DRAWS`` that looks random, and is always the same for one seed."""
+    return int.from_bytes(sha256(seed.encode(errors="backslashreplace")).digest()[:4])
+
+
 def _spread(
     at: datetime, schedule: Schedule | None, jitter: timedelta, draw: int
 ) -> tuple[datetime, list[str]]:
-    """Add ``draw`` / 2**32 of the jitter, or of the time to the window's closing if that is less."""
+    """Add the share ``draw / _DRAWS`` of the jitter, or of the time until the window closes, if less."""
     room = schedule.open_for(at, jitter) if schedule else jitter
-    added = room // MICROSECOND * draw // 2**32 * MICROSECOND
+    added = room // MICROSECOND * draw // _DRAWS * MICROSECOND
     return at + added, [f"Jitter adds {describe(added)}"] if added else []
 
 
 def _check_combination(rules: TimeRules) -> None:
+    """Raise unless the rules give exactly one wait, with only the arguments that go with it."""
     given = [name for name in ("delay_amount", "duration", "until") if getattr(rules, name) is not None]
-    given = given or [name for name in ("time_of_day", "throttle") if getattr(rules, name) is not None][:1]
-    if len(given) != 1:
+    if len(given) > 1:
         raise InvalidDelayAmount(
-            f"Give exactly one of delay_amount, duration and until; got {' and '.join(given) or 'none'}."
-            + ("" if given else " A time_of_day or a throttle may also stand alone.")
+            f"Give exactly one of delay_amount, duration and until; got {' and '.join(given)}."
+        )
+    given = given or [
+        name for name in ("time_of_day", "window", "throttle") if getattr(rules, name) is not None
+    ]
+    if not given:
+        raise InvalidDelayAmount(
+            "Give exactly one of delay_amount, duration and until; got none. "
+            "A time_of_day, a window or a throttle may also stand alone."
         )
     if rules.delay_unit is not None and rules.delay_amount is None:
         raise InvalidDelayAmount(f"delay_unit goes with delay_amount, not with {given[0]}. Leave it out.")
@@ -234,11 +310,11 @@ def _check_combination(rules: TimeRules) -> None:
         )
 
 
-def _length(rules: TimeRules, now: datetime) -> tuple[Duration, int | float, str]:
+def _read_length(rules: TimeRules, now: datetime) -> tuple[Duration, int | float, str]:
     """The wait of ``duration`` or ``delay_amount``, with its amount and unit."""
     if rules.duration is not None:
-        length = _duration(rules)
-        # 48 open hours are not two open days.
+        length = _read_duration(rules)
+        # 48 open hours are not two open days, so they are not reported as days.
         amount, unit = as_amount(length.total, UNITS[:-1] if rules.business_time and length.clock else UNITS)
     else:
         amount, unit = parse_amount(rules.delay_amount), parse_unit(rules.delay_unit)
@@ -251,7 +327,7 @@ def _length(rules: TimeRules, now: datetime) -> tuple[Duration, int | float, str
     return length, amount, unit
 
 
-def _duration(rules: TimeRules) -> Duration:
+def _read_duration(rules: TimeRules) -> Duration:
     length = parse_duration(rules.duration, "duration", InvalidDelayAmount)
     problem = f"duration is {quote(rules.duration)}"
     if not length.total:
@@ -266,7 +342,7 @@ def _duration(rules: TimeRules) -> Duration:
     return length
 
 
-def _jitter(value: object) -> timedelta:
+def read_jitter(value: object) -> timedelta:
     return _ZERO if value is None else parse_duration(value, "jitter", InvalidArgument).total
 
 
@@ -276,7 +352,7 @@ def _continues_if_past(value: object) -> bool:
     return tidy(value) == "continue"
 
 
-def _window(value: object) -> Window:
+def _as_window(value: object) -> Window:
     if isinstance(value, Window):
         return value
     if not isinstance(value, Mapping):

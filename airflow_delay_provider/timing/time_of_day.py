@@ -1,11 +1,16 @@
-"""``time_of_day``: a time on the wall clock, and the instants at which the clock shows it."""
+"""``time_of_day``: a time on the wall clock, and the instants at which the clock shows it.
+
+``deadline`` reads one with ``parse_time_of_day``, and moves the end of a wait on to it.
+"""
 
 import re
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta, tzinfo
+from functools import lru_cache
 from itertools import count
 
 from airflow_delay_provider.errors import InvalidExecutionTime, InvalidWindow
+from airflow_delay_provider.timing.amounts import MICROSECOND
 from airflow_delay_provider.timing.moments import CLOCK, ZONE, from_wall_clock, may_be_range, read_clock
 from airflow_delay_provider.timing.schedule import Schedule
 from airflow_delay_provider.timing.text import quote, tidy
@@ -29,11 +34,43 @@ class TimeOfDay:
         return from_wall_clock(datetime.combine(day, time()) + self.since_midnight, self.zone)
 
     def days_after(self, moment: datetime, days: int) -> datetime:
-        return self.on(moment.astimezone(self.zone).date() + days * DAY)
+        """Its instant so many days on the calendar after the date of ``moment``."""
+        return self.on(self._date_of(moment) + days * DAY)
 
     def first_from(self, moment: datetime) -> datetime:
+        """Its first instant at or after ``moment``."""
         # Yesterday's can fall on today: 24:00 does, and so does a 23:30 that the clocks skip.
         return next(at for days in count(-1) if (at := self.days_after(moment, days)) >= moment)
+
+    def first_from_date(self, moment: datetime) -> datetime:
+        """As ``first_from``, for a moment that may stand for a date by being its beginning."""
+        # The first days of the calendar have no day before them, and have passed in any case.
+        if moment.year == 1:
+            return moment
+        # A date means its own 23:30, and not that of the evening before, which the clocks have skipped.
+        begins_a_date = self._date_of(moment - MICROSECOND) != self._date_of(moment)
+        if begins_a_date and self.within_its_day(moment) != moment:
+            return self.days_after(moment, 0)
+        return self.first_from(moment)
+
+    def within_its_day(self, moment: datetime) -> datetime:
+        """Return ``moment``, or the end of the day before if a clock change has made that day run over.
+
+        In Nuuk the clocks go from Saturday 23:00 to Sunday 00:00, so Saturday's 23:30 comes on Sunday at
+        00:30. A wait of one day that begins then must end on Sunday at 23:30, and not on Monday.
+        """
+        yesterdays = self.days_after(moment, -1)
+        # Where a whole day was skipped, as in Samoa in 2011, yesterday's time is today's, and nothing ran
+        # over.
+        has_run_over = self._date_of(yesterdays) == self._date_of(moment) and yesterdays < self.days_after(
+            moment, 0
+        )
+        if has_run_over and moment < yesterdays + (DAY - self.since_midnight):
+            return from_wall_clock(datetime.combine(self._date_of(moment), time()), self.zone) - MICROSECOND
+        return moment
+
+    def _date_of(self, moment: datetime) -> date:
+        return moment.astimezone(self.zone).date()
 
     def first_open(self, moment: datetime, schedule: Schedule) -> datetime:
         """``moment`` if the window is open then, else the first such time at which it is."""
@@ -50,6 +87,10 @@ class TimeOfDay:
 
 def parse_time_of_day(value: object) -> tuple[timedelta, tzinfo | None]:
     """The time since midnight, and the zone if it names one. It is written as in a moment, after the date."""
+    return _parse_text(value) if type(value) is str else _parse(value)
+
+
+def _parse(value: object) -> tuple[timedelta, tzinfo | None]:
     problem = f"time_of_day is {quote(value)}"
     text = value.replace(tzinfo=None).isoformat() if isinstance(value, time) else tidy(value)
     match = re.fullmatch(CLOCK + ZONE, text)
@@ -69,3 +110,7 @@ def parse_time_of_day(value: object) -> tuple[timedelta, tzinfo | None]:
         raise InvalidExecutionTime(f"{problem}: {error}. {_FIX}") from None
     except InvalidWindow as error:
         raise InvalidExecutionTime(f"{problem}: {error.detail}") from None
+
+
+# Every run of a long list has the same text. Objects are not cached: 09:00 in any two named zones is equal.
+_parse_text = lru_cache(maxsize=256)(_parse)

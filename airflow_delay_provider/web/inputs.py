@@ -1,10 +1,11 @@
 """What the REST API takes: the commands as JSON. ``commands`` reads the values, as for every other caller."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from datetime import date, time, timedelta
 from functools import reduce
 from operator import or_
 from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Union, get_args, get_origin
 
 from fastapi import Header
 from pydantic import (
@@ -26,6 +27,7 @@ from airflow_delay_provider.ledger.filters import Filter, Scope
 from airflow_delay_provider.ledger.queries import SORT_COLUMNS
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.service import filtering
+from airflow_delay_provider.timing.window import Window
 from airflow_delay_provider.web.chart import Span
 
 MAX_PAGE_SIZE = 500
@@ -48,9 +50,17 @@ class ThrottleBody(_Strict):
 class DebounceBody(_Strict):
     max_wait: str | None = None
     collect: StrictBool = False
+    max_items: StrictInt | str | None = None
 
 
-# A date or a timedelta travels as text, which each field that takes one also takes.
+class WindowBody(_Strict):
+    days: str | list[str] | None = None
+    hours: str | list[str] | dict[str, str | list[str]] | None = None
+    timezone: str | None = None
+    holidays: str | list[str] | None = None
+
+
+# What a body takes for each type of a command's field.
 _AS_JSON: dict[Any, Any] = {
     str: str,
     int: StrictInt,
@@ -60,16 +70,22 @@ _AS_JSON: dict[Any, Any] = {
     Any: Any,
     Throttle: ThrottleBody,
     Debounce: DebounceBody,
+    Window: WindowBody,
 }
+# JSON has no dates or times, and each field that takes one also takes text. `WindowBody` is the mapping.
+_ONLY_IN_PYTHON = (date, time, timedelta, Mapping)
 
 
 def _as_json(annotation: Any) -> Any:
-    if get_origin(annotation) is Iterable:
+    origin = get_origin(annotation)
+    if origin is Iterable:
         return list[_as_json(get_args(annotation)[0])]  # type: ignore[misc]
-    if isinstance(annotation, UnionType):
-        return reduce(
-            or_, (_as_json(each) for each in get_args(annotation) if each in _AS_JSON or get_origin(each))
-        )
+    if origin is Literal:
+        # The command's reader takes any letter case, and names the choices if the text is none of them.
+        return str
+    if origin in (Union, UnionType):
+        choices = [each for each in get_args(annotation) if (get_origin(each) or each) not in _ONLY_IN_PYTHON]
+        return reduce(or_, map(_as_json, choices))
     return _AS_JSON[annotation]
 
 
@@ -96,15 +112,14 @@ class Body(_Strict):
 
 
 def _body(command: Any) -> Any:
-    fields: dict[str, Any] = {
-        name: (
+    """Make the model of a command's JSON."""
+    fields: dict[str, Any] = {}
+    for name, (annotation, takes, is_required) in commands.fields_of(command).items():
+        default = False if annotation is bool else None
+        fields[name] = (
             _as_json(annotation),
-            Field(
-                ... if is_required else False if annotation is bool else None, description=f"{takes.help}."
-            ),
+            Field(... if is_required else default, description=f"{takes.help}."),
         )
-        for name, (annotation, takes, is_required) in commands.fields_of(command).items()
-    }
     model = create_model(f"{command.__name__}Body", __base__=Body, __doc__=command.__doc__, **fields)
     model.command = command
     return model

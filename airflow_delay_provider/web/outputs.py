@@ -62,6 +62,9 @@ class DelayRow(BaseModel):
     signals_needed: int | None
     signals_received: int
     throttle: str | None
+    options: dict[str, Any] = Field(
+        description="Its flow control, such as `lookback`, where not the default."
+    )
     collects: bool = Field(description="It carries a digest.")
     expires_at: datetime | None
     target_dag_id: str | None = Field(description="The DAG that a delayed run starts.")

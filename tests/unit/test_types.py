@@ -8,8 +8,7 @@ from pathlib import Path
 from airflow.sdk import BaseOperator
 
 from airflow_delay_provider import DelayedRunOperator, DelayOperator
-from airflow_delay_provider.operators.arguments import PartialArguments
-from airflow_delay_provider.operators.base import BaseDelayOperator
+from airflow_delay_provider.operators.base import BaseDelayOperator, PartialArguments
 from tests.support import ROOT
 
 
