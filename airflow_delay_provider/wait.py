@@ -1,6 +1,6 @@
 """The arguments that describe a wait, declared once, and the function that reads them.
 
-Both operators, ``DelayedRun``, REST and the command line take these arguments, and all of them call ``read``.
+Both operators, ``DelayedRun``, REST and the command line take these arguments, and read them here.
 DAG files load this module, so it imports little.
 
 To add an argument:
@@ -55,6 +55,10 @@ ARGUMENTS = tuple(field.name for field in fields(Wait))
 _TIME_RULES = tuple(field.name for field in fields(TimeRules))
 
 
+def time_rules(arguments: Mapping[str, Any]) -> TimeRules:
+    return TimeRules(**{name: arguments[name] for name in _TIME_RULES if name in arguments})
+
+
 def read(
     arguments: Mapping[str, Any], if_waiting: str, is_known: Callable[[object], bool] = lambda _: True
 ) -> tuple[TimeRules, Flow]:
@@ -65,5 +69,4 @@ def read(
     :param if_waiting: The default of that argument.
     :param is_known: Tells the values that can be checked. While a DAG is parsed, templates cannot.
     """
-    rules = TimeRules(**{name: arguments[name] for name in _TIME_RULES if name in arguments})
-    return rules, flow.read(arguments, if_waiting, is_known)
+    return time_rules(arguments), flow.read(arguments, if_waiting, is_known)

@@ -1,4 +1,8 @@
-"""``DelayHook``."""
+"""``DelayHook``, by which tasks and scripts see and steer delays.
+
+It only translates: ``commands`` reads the arguments, ``service`` does the work, and ``records`` shapes the
+answer.
+"""
 
 import builtins
 import getpass
@@ -10,7 +14,7 @@ from airflow.sdk import BaseHook
 
 from airflow_delay_provider import commands, flow
 from airflow_delay_provider.errors import InvalidArgument
-from airflow_delay_provider.hooks.records import Changed, ChangedMany, Record, records
+from airflow_delay_provider.hooks.records import Changed, Record, records
 from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.filters import Scope
 from airflow_delay_provider.ledger.holds import Hold
@@ -22,11 +26,12 @@ from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.service.filtering import read
 from airflow_delay_provider.service.run_arguments import DelayedRun
 
+# A hold's scope is stored JSON that lists DAGs, which means nothing to a caller.
 _HOLD_FIELDS = [name for name in Hold._fields if name != "scope"]
 
 
 class AnsweredHold(Hold):
-    """A hold, as a type checker is to see the answer to a request about it."""
+    """What ``hold`` and ``release`` return, for type checkers. At run time it is a ``Record``."""
 
     repeat: bool
 
@@ -35,8 +40,8 @@ class DelayHook(BaseHook):
     """The installation's delays. In a task under ``[core] multi_team``, those of the task's team.
 
     An action takes a delay's id, or a ``key``, or with ``all=True`` any filter. It returns the delays that it
-    changed; with ``all`` their rows are read only when asked for. By id, one that comes too late raises
-    ``DELAY_CONFLICT``. Every change takes a ``request_id``. In a task it needs none: a retry repeats nothing.
+    changed. By id, one that comes too late raises ``DELAY_CONFLICT``. Every change takes a ``request_id``.
+    In a task it needs none: a retry repeats nothing.
     ``commands`` explains the arguments.
 
     :param actor: Who the history names. Default: the running task, else the system user.
@@ -62,16 +67,19 @@ class DelayHook(BaseHook):
         return records(queries.search(open_ledger(), matching, limit=most, offset=skipped))
 
     def get(self, delay_id: int | str) -> Delay:
+        """Return a delay without its data, or raise ``DELAY_NOT_FOUND``."""
         delay = queries.get(open_ledger(), commands.read_id(delay_id))
         if not self._caller().scope.covers(delay):
             raise queries.not_found(delay.id)
         return records([delay])[0]
 
     def data(self, delay_id: int | str) -> dict[str, Any]:
+        """Return the data that a delay was given."""
         found = self.get(delay_id).id
         return dict(json.loads(queries.data_of(open_ledger(), [found])[found]))
 
     def history(self, delay_id: int | str) -> builtins.list[Event]:
+        """Return what has happened to a delay, oldest first."""
         return views.history(open_ledger(), self.get(delay_id))
 
     def resume(self, delay_id: int | str | None = None, **command: Unpack[commands.Action]) -> Changed:
@@ -101,10 +109,9 @@ class DelayHook(BaseHook):
             self.log.info("These matches did not change: %s.", dict(report.missed))
         if report.remembered:
             self.log.info("The %s is remembered for the runs that were triggered before it.", action)
-        if "all" in given:
-            return ChangedMany(report)
-        actions.raise_if_missed(report, action, one)
-        return Changed(report, report.changed)
+        if "all" not in given:
+            actions.raise_if_missed(report, action, one)
+        return Changed(report)
 
     def schedule_runs(
         self,

@@ -1,41 +1,44 @@
-"""What the hook returns. Each is a list or a mapping to Airflow, so a task can return it."""
+"""What ``DelayHook`` returns: real lists of real dicts, so that a task can return them as its XCom."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 from typing import Any, cast
 
 from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.service.actions import Report
 
+# The keys of a delay as a mapping. Its other columns are only attributes.
 _COLUMNS = (
-    *(
-        "id",
-        "kind",
-        "status",
-        "key",
-        "client_id",
-        "workflow_id",
-        "delay_node_id",
-        "dag_id",
-        "run_id",
-        "task_id",
-    ),
-    *("map_index", "created_at", "scheduled_at", "executed_at", "closed_at", "next_module", "error_message"),
-    *("target_dag_id", "throttle"),
+    *("id", "kind", "status", "key", "client_id"),
+    *("workflow_id", "delay_node_id", "dag_id", "run_id", "task_id", "map_index"),
+    *("created_at", "scheduled_at", "executed_at", "closed_at"),
+    *("next_module", "error_message", "target_dag_id", "throttle"),
 )
 
 
 class Record(dict[str, Any]):
-    """A row, which is also the mapping of some of its fields. The mapping is what arrives through an XCom."""
+    """A delay or a hold: it has the row's attributes, and is the mapping of some of them.
+
+    The mapping is what arrives through an XCom. To a type checker, the hook returns the row itself.
+
+    :param more: Further values, which are both keys and attributes.
+    """
+
+    __slots__ = ("_row",)
 
     def __init__(self, row: Any, fields: Iterable[str] = _COLUMNS, **more: Any) -> None:
         super().__init__({name: getattr(row, name) for name in fields}, **more)
-        vars(self).update(more, _row=row)
+        self._row = row
 
     def __getattr__(self, name: str) -> Any:
-        # A copy is asked for attributes before it has its row.
-        return getattr(vars(self).get("_row"), name)
+        # `copy` and `pickle` ask a new object for attributes before they have given it its row.
+        if name == "_row":
+            raise AttributeError(name)
+        if name in self and not hasattr(self._row, name):
+            return self[name]
+        return getattr(self._row, name)
 
     def __eq__(self, other: object) -> bool:
+        """A record equals its row, another record of that row, and its own mapping."""
         return bool(self._row == getattr(other, "_row", other)) or super().__eq__(other) is True
 
     def __ne__(self, other: object) -> bool:
@@ -57,35 +60,10 @@ class Changed(list[Delay]):
     :ivar missed: How many matches did not change, by cause.
     """
 
-    def __init__(self, report: Report, rows: Iterable[Delay] = ()) -> None:
-        super().__init__(records(rows))
-        self.remembered, self.repeat, self.missed = report.remembered, report.repeat, dict(report.missed)
-
-
-class ChangedMany(Changed):
-    """Any number of them, whose rows are read on use."""
-
     def __init__(self, report: Report) -> None:
-        super().__init__(report)
-        self._rows = report.changed
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __iter__(self) -> Iterator[Delay]:
-        return (row for batch in self._rows.batches() for row in records(batch))
-
-    def __getitem__(self, index: Any) -> Any:
-        return records(self._rows[index]) if isinstance(index, slice) else Record(self._rows[index])
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, list) and len(self) == len(other) and list(self) == list(other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
-
-    def __repr__(self) -> str:
-        return f"<{len(self):,} delays>"
-
-    __contains__, __reversed__ = Sequence.__contains__, Sequence.__reversed__
-    index, count = Sequence.index, Sequence.count  # type: ignore[assignment]
+        # Every row is read now. Python and many libraries read a list's items directly, so a list that
+        # fetched them on demand would look empty to `+`, to `copy()` and to encoders of JSON.
+        super().__init__(records(report.changed))
+        self.remembered = report.remembered
+        self.repeat = report.repeat
+        self.missed = dict(report.missed)

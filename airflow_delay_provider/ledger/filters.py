@@ -1,8 +1,15 @@
-"""The one filter of reads, actions, holds and notices, and a caller's scope."""
+"""Which rows a read or an action is about: the ``Filter`` that a caller gives, within the caller's ``Scope``.
+
+``service.filtering`` makes a filter from a command, and ``queries`` runs it. Each field is declared together
+with its SQL, because a field that added no condition would make a cancel take every row.
+"""
+
+# `_narrows` and `_supports` return `dataclasses.field(...)`, which this rule cannot see.
+# ruff: noqa: RUF009
 
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Any
@@ -111,8 +118,43 @@ class Scope:
 
 
 EVERYTHING = Scope()
-# The fields of a filter that no caller names.
-NOT_NAMED = {"scope", "held_until", "prefix_is_wide"}
+
+# The condition that a field adds, from the filter and the field's value.
+Sql = Callable[["Filter", Any], Condition]
+
+
+def _narrows(sql: Sql) -> Any:
+    """Declare a field of ``Filter`` with its SQL."""
+    return field(default=None, metadata={"sql": sql})
+
+
+def _supports(default: object) -> Any:
+    """Declare a field of ``Filter`` that no caller gives, and that only other code reads."""
+    return field(default=default, metadata={"sql": None})
+
+
+def _equals(column: str) -> Sql:
+    return lambda where, value: where.column(column) == value
+
+
+def _armed_by_or_starts(where: "Filter", dag_id: str) -> Condition:
+    return (where.column("dag_id") == dag_id) | (where.column("target_dag_id") == dag_id)
+
+
+def _fires_from(where: "Filter", moment: datetime) -> Condition:
+    is_later, is_held = delays.c.scheduled_at >= moment, (where.held_until or {}).get(moment)
+    if is_held is None or where.status not in (None, Status.WAITING):
+        return is_later
+    return is_later | ((where.column("status") == Status.WAITING.value) & is_held)
+
+
+def _fires_before(where: "Filter", moment: datetime) -> Condition:
+    # The first part follows from the second, and is there so that the index of deadlines is used.
+    return (delays.c.scheduled_at < moment) & ~_fires_from(where, moment)
+
+
+def _is_in_state(where: "Filter", state: Mapping[str, Condition]) -> Condition:
+    return sa.or_(*((where.column("status") == status) & rest for status, rest in state.items()))
 
 
 @dataclass(frozen=True)
@@ -124,32 +166,32 @@ class Filter:
     :param prefix_is_wide: Whether so many keys have the prefix that it is not narrow.
     """
 
-    status: str | None = None
-    ids: tuple[int, ...] | None = None
-    dag_id: str | None = None
-    target_dag_id: str | None = None
-    run_id: str | None = None
-    task_id: str | None = None
-    map_index: int | None = None
-    key: str | None = None
-    key_prefix: str | None = None
-    client_id: int | None = None
-    throttle: str | None = None
-    due_from: datetime | None = None
-    due_before: datetime | None = None
-    fires_from: datetime | None = None
-    fires_before: datetime | None = None
-    armed_before: datetime | None = None
-    state: Mapping[str, Condition] | None = None
-    held_until: Mapping[datetime, Condition] | None = None
-    prefix_is_wide: bool = False
-    scope: Scope = EVERYTHING
+    status: str | None = _narrows(_equals("status"))
+    ids: tuple[int, ...] | None = _narrows(lambda _, ids: among(delays.c.id, ids))
+    dag_id: str | None = _narrows(_armed_by_or_starts)
+    target_dag_id: str | None = _narrows(_equals("target_dag_id"))
+    run_id: str | None = _narrows(_equals("run_id"))
+    task_id: str | None = _narrows(_equals("task_id"))
+    map_index: int | None = _narrows(_equals("map_index"))
+    key: str | None = _narrows(_equals("key"))
+    key_prefix: str | None = _narrows(lambda _, prefix: starts_with(delays.c.key, prefix))
+    client_id: int | None = _narrows(_equals("client_id"))
+    throttle: str | None = _narrows(_equals("throttle"))
+    due_from: datetime | None = _narrows(lambda _, moment: delays.c.scheduled_at >= moment)
+    due_before: datetime | None = _narrows(lambda _, moment: delays.c.scheduled_at < moment)
+    fires_from: datetime | None = _narrows(_fires_from)
+    fires_before: datetime | None = _narrows(_fires_before)
+    armed_before: datetime | None = _narrows(lambda _, moment: delays.c.created_at < moment)
+    state: Mapping[str, Condition] | None = _narrows(_is_in_state)
+
+    held_until: Mapping[datetime, Condition] | None = _supports(None)
+    prefix_is_wide: bool = _supports(False)
+    scope: Scope = _supports(EVERYTHING)
 
     @property
     def named(self) -> set[str]:
         """The fields that narrow it, apart from the scope."""
-        given = {field.name for field in fields(self) if getattr(self, field.name) is not None}
-        return given - NOT_NAMED
+        return {name for name in _SQL if getattr(self, name) is not None}
 
     @property
     def is_narrow(self) -> bool:
@@ -160,38 +202,12 @@ class Filter:
         return is_stalled or by_prefix or bool(self.named & {"ids", "key", "throttle", "run_id"})
 
     def column(self, name: str) -> sa.ColumnElement[Any]:
+        """Return a column to compare. A narrow filter hides the indexes that would serve it worse."""
         is_wide = name in ("status", "dag_id", "target_dag_id")
         return unindexed(delays.c[name]) if is_wide and self.is_narrow else delays.c[name]
 
-    def _fires_from(self, moment: datetime) -> Condition:
-        is_later, is_held = delays.c.scheduled_at >= moment, (self.held_until or {}).get(moment)
-        if is_held is None or self.status not in (None, Status.WAITING):
-            return is_later
-        return is_later | ((self.column("status") == Status.WAITING.value) & is_held)
-
     def conditions(self) -> list[Condition]:
-        exact = ("status", "target_dag_id", "run_id", "task_id", "map_index", "key", "client_id", "throttle")
-        found = [self.column(name) == value for name in exact if (value := getattr(self, name)) is not None]
-        if self.ids is not None:
-            found.append(among(delays.c.id, self.ids))
-        if self.dag_id is not None:
-            found.append(sa.or_(*(self.column(name) == self.dag_id for name in ("dag_id", "target_dag_id"))))
-        if self.key_prefix is not None:
-            found.append(starts_with(delays.c.key, self.key_prefix))
-        if self.due_from is not None:
-            found.append(delays.c.scheduled_at >= self.due_from)
-        if self.due_before is not None:
-            found.append(delays.c.scheduled_at < self.due_before)
-        if self.fires_from is not None:
-            found.append(self._fires_from(self.fires_from))
-        if self.fires_before is not None:
-            found += [delays.c.scheduled_at < self.fires_before, ~self._fires_from(self.fires_before)]
-        if self.armed_before is not None:
-            found.append(delays.c.created_at < self.armed_before)
-        if self.state is not None:
-            found.append(
-                sa.or_(*((self.column("status") == each) & rest for each, rest in self.state.items()))
-            )
+        found = [sql(self, value) for name, sql in _SQL.items() if (value := getattr(self, name)) is not None]
         return found + self.scope.conditions(self.column("dag_id"))
 
     def by_status(self) -> "list[Filter]":
@@ -220,3 +236,7 @@ class Filter:
         # It has no order across holds. Asked for one, planners would search another index to its end.
         held = query.where(delays.c.set_aside_by > 0).order_by(None)
         return [*parts, *(query.where(delays.c.set_aside_by == by).limit(most) for by in (0, THROTTLE)), held]
+
+
+# A field that is declared with neither `_narrows` nor `_supports` fails here, as the module is imported.
+_SQL: dict[str, Sql] = {each.name: each.metadata["sql"] for each in fields(Filter) if each.metadata["sql"]}

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from datetime import datetime, tzinfo
 from typing import Any
 
@@ -16,13 +16,14 @@ from airflow_delay_provider.commands import Given
 from airflow_delay_provider.ledger import holds, obstacles, queries
 from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.filters import EVERYTHING, NOT_NAMED, Condition, Filter, Scope, is_set
+from airflow_delay_provider.ledger.filters import EVERYTHING, Condition, Filter, Scope, is_set
 from airflow_delay_provider.ledger.model import Delay, Status
 from airflow_delay_provider.ledger.schema import delays
 
 # A delay is shown as the first of these that it is.
 _DERIVED = ("stalled", "overdue", "throttled", "held")
-_FIELDS = {field.name for field in fields(Filter)} - {"state", *NOT_NAMED}
+# A field of the command that `Filter` lacks makes `resolve` fail. Passed over, it would match every row.
+_FIELDS = commands.fields_of(commands.Where).keys() - commands.fields_of(commands.Zoned).keys()
 
 
 def default_zone() -> tzinfo:

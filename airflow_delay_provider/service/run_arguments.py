@@ -74,7 +74,7 @@ def _wait_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
         return arguments
     for other in ("until", "duration", "delay_amount"):
         if other in arguments:
-            raise InvalidDelayAmount(f"at and {other} each say when the run starts. Give one of them.")
+            raise InvalidDelayAmount(f"give one of at and {other}, since each says when the run starts.")
     return {"until": arguments["at"], "if_past": "continue", **arguments}
 
 
@@ -124,8 +124,10 @@ def _options_and_rule(wanted: Flow, is_stated: bool, window: str | None) -> tupl
     return options_of(wanted, time_window=window), rule_of(wanted, syncs=True, is_stated=is_stated)
 
 
-_wait_values = attrgetter(*wait.ARGUMENTS)
-_NO_WAIT_VALUES = _wait_values(Wait())
+# These pick a run's values in one step, so that a list of a million can pass over those that are not given.
+_time_values = attrgetter(*(name for name in wait.ARGUMENTS if name not in flow.ARGUMENTS))
+_flow_values = attrgetter(*(name for name in wait.ARGUMENTS if name in flow.ARGUMENTS))
+_NO_TIME_VALUES, _NO_FLOW_VALUES = _time_values(Wait()), _flow_values(Wait())
 
 
 class ListReader:
@@ -146,19 +148,23 @@ class ListReader:
             raise InvalidArgument("key is empty. Give each run a key, which keeps a repeat from doubling it.")
         client_id = self._client_id if run.client_id is None else parse_client_id(run.client_id)
 
-        if run.at is not None and _wait_values(run) == _NO_WAIT_VALUES:
-            # Most runs have only `at`, and a list has a million of them. No rule can move such a time.
-            scheduled_at = stated_at = stated_moment(run.at, now, self._zone)
-            wanted, is_stated, window = self._usual, True, None
-        else:
-            rules, wanted = wait.read(_wait_arguments(vars(run)), self._usual.if_waiting)
+        wanted = self._usual
+        if _flow_values(run) != _NO_FLOW_VALUES:
+            wanted = flow.read(vars(run), wanted.if_waiting)
             _check_key_and_data(key, data, wanted, run.debounce)
+
+        if run.at is not None and _time_values(run) == _NO_TIME_VALUES:
+            # No rule moves such a time, so there is nothing to plan.
+            scheduled_at = stated_at = stated_moment(run.at, now, self._zone)
+            is_stated, window = True, None
+        else:
+            rules = wait.time_rules(_wait_arguments(vars(run)))
             # Under "add", each request for "the next 09:00" is one more run, and not a repeat.
             is_daily = _has_only_a_time_of_day(rules) and wanted.if_waiting != "add"
-            times = (_daily_times if is_daily else _times)(
+            plan_times = _daily_times if is_daily else _times
+            scheduled_at, stated_at, is_stated, window = plan_times(
                 rules, now, self._zone, _seed(target, client_id, key)
             )
-            scheduled_at, stated_at, is_stated, window = times
 
         options, rule = _options_and_rule(wanted, is_stated, window)
         request = Request(

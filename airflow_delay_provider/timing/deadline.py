@@ -295,7 +295,7 @@ def _check_combination(rules: TimeRules) -> None:
     ]
     if not given:
         raise InvalidDelayAmount(
-            "Give exactly one of delay_amount, duration and until; got none. "
+            "there is no time. Give exactly one of delay_amount, duration and until, or a run's at. "
             "A time_of_day, a window or a throttle may also stand alone."
         )
     if rules.delay_unit is not None and rules.delay_amount is None:

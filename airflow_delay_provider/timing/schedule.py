@@ -1,10 +1,16 @@
-"""A parsed window and its arithmetic. Every instant here is a plain ``datetime`` in UTC."""
+"""A window once it is read, and its arithmetic: when it next opens, and what time counts as business time.
 
+``deadline`` is its caller. Every instant here is a plain ``datetime`` in UTC. All the arithmetic walks
+through ``_stretches``, which alone deals with clock changes.
+"""
+
+import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta, tzinfo
-from itertools import takewhile
+from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
 
 from airflow_delay_provider.errors import InvalidDelayAmount, InvalidWindow
@@ -42,10 +48,11 @@ class Schedule:
 
     @classmethod
     def parse(cls, window: Window, default_zone: tzinfo) -> "Schedule":
-        zone = find_zone(default_zone) if window.timezone is None else parse_zone(window.timezone)
-        days_off = parse_holidays(window.holidays)
-        days_off.refuse_misleading()
-        return cls(*parse_week(window.days, window.hours), zone, days_off)
+        """Read a window as its user wrote it."""
+        # Every run of a long list has the same window. Texts are safe to cache, as lists and dicts are not.
+        is_all_text = all(value is None or type(value) is str for value in vars(window).values())
+        zone = find_zone(default_zone) if window.timezone is None else None
+        return _parse_cached(window, zone) if is_all_text else _parse(window, zone)
 
     @classmethod
     def restore(cls, stored: Window) -> "Schedule":
@@ -87,11 +94,18 @@ class Schedule:
         moment = self.next_open(moment)
         day = next(self._stretches(moment, limit)).day
         if whole_days:
+            # Whole days keep the time on the wall clock: from Friday 15:00, one day is Monday 15:00.
             first, day = day, self._add_open_days(day, whole_days, limit.date())
             moment = from_wall_clock(self._wall_clock(moment) + (day - first), self.zone)
-        length = sum((end - start) // MICROSECOND for start, end in self.hours[day.weekday()])
-        share = -(-part_of_day // MICROSECOND * length // (DAY // MICROSECOND))
-        left = clock + share * MICROSECOND
+        return self._after_open_time(moment, clock + self._share_of_hours(day, part_of_day), limit)
+
+    def _share_of_hours(self, day: date, part_of_day: timedelta) -> timedelta:
+        """Return the same part of that day's open hours, rounded up: half a day of 09:00-17:00 is 4 hours."""
+        open_microseconds = sum((end - start) // MICROSECOND for start, end in self.hours[day.weekday()])
+        part = Fraction(part_of_day // MICROSECOND, DAY // MICROSECOND)
+        return math.ceil(part * open_microseconds) * MICROSECOND
+
+    def _after_open_time(self, moment: datetime, left: timedelta, limit: datetime) -> datetime:
         for stretch in self._stretches(moment, limit):
             if stretch.is_open:
                 if left < stretch.end - stretch.start:
@@ -108,15 +122,24 @@ class Schedule:
 
     def reasons(self, start: datetime, end: datetime) -> list[str]:
         """Why the window is closed between two instants, in a few sentences."""
-        found: dict[str, None] = {}
-        for stretch in takewhile(lambda _: len(found) <= MAX_REASONS, self._stretches(start, end)):
-            hours = self._hours_on(stretch.day.weekday())
-            if (stretch.in_hours or not hours) and (reason := self._why_closed(stretch.day)):
-                found[reason] = None
-            elif not stretch.in_hours and stretch.start == start:
-                found[f"{self._wall_clock(start):%H:%M} is outside the hours {hours} ({self.zone})"] = None
-        more = ["More days are closed"] if len(found) > MAX_REASONS else []
-        return [*list(found)[:MAX_REASONS], *more, *self.days_off.gaps(self._wall_clock(end).year)]
+        found: list[str] = []
+        for stretch in self._stretches(start, end):
+            reason = self._reason_for(stretch, is_first=stretch.start == start)
+            if reason and reason not in found:
+                found.append(reason)
+            if len(found) > MAX_REASONS:
+                found[MAX_REASONS:] = ["More days are closed"]
+                break
+        return [*found, *self.days_off.gaps(self._wall_clock(end).year)]
+
+    def _reason_for(self, stretch: _Stretch, is_first: bool) -> str | None:
+        """Name a closed day. Every night is outside the hours, so that is said only of the first stretch."""
+        hours = self._hours_on(stretch.day.weekday())
+        if (stretch.in_hours or not hours) and (reason := self._why_closed(stretch.day)):
+            return reason
+        if is_first and not stretch.in_hours:
+            return f"{self._wall_clock(stretch.start):%H:%M} is outside the hours {hours} ({self.zone})"
+        return None
 
     def _hours_on(self, weekday: int) -> str:
         return ", ".join(map(str, self.hours[weekday]))
@@ -151,13 +174,16 @@ class Schedule:
 
     def _locate(self, today: date, clock: timedelta) -> tuple[date, bool, timedelta]:
         """The day that a time belongs to, whether it is in that day's hours, and how long that stays so."""
+        # At 05:00 the range 22:00-06:00 of yesterday is still running, so yesterday is looked at first.
         for day, elapsed in ((today - DAY, clock + DAY), (today, clock)):
             for start, end in self.hours[day.weekday()]:
                 if elapsed < end:
-                    return day, start <= elapsed, (end if start <= elapsed else start) - elapsed
+                    has_begun = start <= elapsed
+                    return day, has_begun, (end if has_begun else start) - elapsed
         return today, False, DAY - clock
 
     def _stop_at_clock_change(self, start: datetime, end: datetime) -> datetime:
+        """Return ``end``, or the instant before it at which the zone changes its offset."""
         offset = start.astimezone(self.zone).utcoffset()
 
         def has_changed(microseconds: int) -> bool:
@@ -165,5 +191,15 @@ class Schedule:
 
         if end.astimezone(self.zone).utcoffset() == offset:
             return end
-        # zoneinfo does not list its transitions.
+        # zoneinfo does not list its transitions, so a binary search finds the microsecond.
         return start + bisect_left(range((end - start) // MICROSECOND), True, key=has_changed) * MICROSECOND
+
+
+def _parse(window: Window, default_zone: tzinfo | None) -> Schedule:
+    zone = default_zone or parse_zone(window.timezone)
+    days_off = parse_holidays(window.holidays)
+    days_off.refuse_misleading()
+    return Schedule(*parse_week(window.days, window.hours), zone, days_off)
+
+
+_parse_cached = lru_cache(maxsize=256)(_parse)

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from airflow_delay_provider import commands
 from airflow_delay_provider.commands import Given
 from airflow_delay_provider.errors import DelayNotFound, Forbidden, LedgerError
-from airflow_delay_provider.ledger import steering
+from airflow_delay_provider.ledger import receipts, steering
 from airflow_delay_provider.runtime import airflow_db
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.service import actions, scheduling
@@ -31,7 +31,7 @@ def _audit(action: str, report: Report, body: Body, rights: Rights, **more: bool
             only = changed[0] if len(changed) == 1 else None
         more |= {"repeat": True} if report.repeat else {}
         facts = {"count": len(changed), "changed_ids": changed.ids[:20].tolist()}
-        rights.audit(action, body.facts() | facts | more, only)
+        rights.audit(action, body.facts(), facts | more, only)
 
 
 def _answer(action: str, report: Report, body: Body, given: Given, rights: Rights) -> Changed:
@@ -68,21 +68,44 @@ def _one(action: str, delay_id: int, body: Body, request_id: str | None, rights:
     return _answer(action, report, body, given, rights)
 
 
+def _raise_if_all_forbidden(preview: Report, rights: Rights) -> None:
+    forbidden = [each for each, cause in preview.missed_ids.items() if cause == "forbidden"]
+    if forbidden and not preview.changed:
+        right = rights.missing_to_steer(rights.get(forbidden[0]))
+        raise Forbidden(f"steering these delays needs the right to {right}.")
+
+
+def _check_rights(action: str, given: Given, rights: Rights) -> None:
+    """Refuse an action before it begins, since its first step uses up its request id.
+
+    The same request then works once the right is granted. A repeat is not judged again: it gets its answer.
+    """
+    ledger, caller = open_ledger(), rights.caller
+    if caller.scope.includes(rights.sees):
+        return
+    if "request_id" in given and receipts.find(ledger, caller.name_of(action, given["request_id"]), 0):
+        return
+    preview = actions.steer(ledger, action, given | {"dry_run": True}, caller, rights.sees)
+    _raise_if_all_forbidden(preview, rights)
+
+
 def _many(
     action: str, body: Body, request_id: str | None, rights: Rights, request: Request
 ) -> Changed | Response:
     given = body.read(request_id)
+    is_dry = "dry_run" in given
 
     def work(tell: progress.Progress | None = None) -> Changed:
+        if not is_dry:
+            _check_rights(action, given, rights)
         try:
             report = actions.steer(open_ledger(), action, given, rights.caller, rights.sees, tell)
         except actions.CutShort as error:
             _audit(action, error.report, body, rights, cut_short=True)
             raise
+        if is_dry:
+            _raise_if_all_forbidden(report, rights)
         answer = _answer(action, report, body, given, rights)
-        if answer.forbidden_ids and not answer.count:
-            right = rights.missing_to_steer(rights.get(answer.forbidden_ids[0]))
-            raise Forbidden(f"steering these delays needs the right to {right}.")
         if not given.keys() & {"all", "ids"}:
             actions.raise_if_missed(report, action)
         return answer
@@ -168,7 +191,7 @@ def schedule_run(rights: RightsDep, body: inputs.Schedule, key: RequestId = None
     )
     answer = {"id": delay_id, "outcome": outcome.value, "repeat": repeat}
     if not repeat:
-        rights.audit("schedule", body.facts() | {"id": delay_id, "outcome": outcome.value}, delay)
+        rights.audit("schedule", body.facts(), {"id": delay_id, "outcome": outcome.value}, delay)
     return (
         Scheduled.model_validate(rows([delay], rights)[0] | answer)
         if delay

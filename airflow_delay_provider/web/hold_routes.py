@@ -60,7 +60,7 @@ def preview_release(hold_id: int, rights: RightsDep) -> ReleasePreview:
 
 def _answer(action: str, answer: holding.Answer, body: inputs.Body, rights: Rights) -> AnsweredHold:
     if not answer.repeat:
-        rights.audit(action, body.facts() | {"id": answer.hold.id})
+        rights.audit(action, body.facts(), {"id": answer.hold.id})
     return AnsweredHold(**dict(_row(answer.hold, rights, Filter(scope=rights.sees))), repeat=answer.repeat)
 
 

@@ -1,4 +1,4 @@
-"""What the logged-in user may see and do, as Airflow's auth manager decides it."""
+"""What the logged-in user may see and do, as Airflow's auth manager decides it. Every route asks."""
 
 import logging
 from collections.abc import Collection
@@ -82,9 +82,22 @@ class Rights:
             return f"create runs of {delay.target_dag_id}"
         return None
 
-    def audit(self, action: str, facts: dict[str, Any], delay: Delay | None = None) -> None:
-        """Note in Airflow's audit log what the user has done."""
-        task = {name: getattr(delay, name) or None for name in ("dag_id", "run_id", "task_id") if delay}
+    def audit(
+        self, action: str, asked: dict[str, Any], done: dict[str, Any], delay: Delay | None = None
+    ) -> None:
+        """Note in Airflow's audit log what the user has done.
+
+        :param asked: The request, with its keys and reasons.
+        :param done: What came of it: counts, ids and flags.
+        :param delay: The one delay that changed, if it was just one.
+        """
+        task: dict[str, Any] = {}
+        if delay:
+            task = {name: getattr(delay, name) or None for name in ("dag_id", "run_id", "task_id")}
+            facts = asked | done
+        else:
+            # Airflow shows a line that names no DAG to every reader of the log, whichever DAGs they may see.
+            facts = {"fields": sorted(asked)} | done
         try:
             airflow_db.audit(f"delays.{action}", self.name, masked(facts), **task)
         except Exception as error:

@@ -90,7 +90,9 @@ def test_an_outcome_accounts_for_every_id(ledger):
 def test_an_actions_memory_does_not_grow_with_the_matches(ledger):
     def peak(count):
         arm_many(ledger, count, client_id=count)
-        return peak_memory(lambda: hook.cancel(client_id=count, all=True))
+        return peak_memory(
+            lambda: actions.steer(ledger, "cancel", {"client_id": count, "all": True}, Caller("admin"))
+        )
 
     assert peak(1000) * 1.5 > peak(4000)
 

@@ -1,5 +1,8 @@
 """The three actions, as every surface reaches them."""
 
+import copy
+import json
+import pickle
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -188,3 +191,15 @@ def test_a_task_reaches_only_the_delays_of_its_team(ledger, in_task, monkeypatch
         assert ids(hook.cancel(key="k")) == [ours.id]
     later = [fire(ledger, arm_for(team, "second")).status for team in ("a", "b", None)]
     assert later == ["cancelled", "waiting", "executed"]
+
+
+@on_sqlite
+def test_what_an_action_on_all_matches_returns_is_a_real_list(ledger):
+    rows = [arm(ledger, client_id=client_id) for client_id in (1, 1, 2)]
+    first, second = hook.cancel(client_id=1, all=True), hook.cancel(client_id=2, all=True)
+    assert ids(first + second) == ids(rows)
+    for same in (first.copy(), first * 1, copy.deepcopy(first), pickle.loads(pickle.dumps(first))):
+        assert ids(same) == ids(rows[:2])
+    assert [each["id"] for each in json.loads(json.dumps(first, default=str))] == ids(rows[:2])
+    first.sort(key=lambda delay: -delay.id)
+    assert (first.pop().id, len(first), first.repeat) == (rows[0].id, 1, False)

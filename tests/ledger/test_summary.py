@@ -9,10 +9,10 @@ import pytest
 from airflow_delay_provider.commands import Where, fields_of
 from airflow_delay_provider.hooks.delay import DelayHook
 from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.filters import NOT_NAMED, Filter, Scope
+from airflow_delay_provider.ledger.filters import Filter, Scope
 from airflow_delay_provider.ledger.options import Rate
 from airflow_delay_provider.service import filtering, views
-from tests.support import DAY, GRACE, HOUR, arm, attempt, end_task, fire, steer
+from tests.support import DAY, GRACE, HOUR, arm, attempt, end_task, fire, on_sqlite, steer
 
 NOON = datetime(2026, 6, 1, 12, tzinfo=UTC)
 
@@ -126,10 +126,29 @@ def test_empty_keys_sort_first_on_every_database(ledger):
         assert queries.search(ledger, Filter(), order_by="-key", limit=limit) == [keyed, empty]
 
 
-def test_the_ledgers_filter_has_each_field_of_the_commands():
-    assert {field.name for field in fields(Filter)} - {"state", *NOT_NAMED} == fields_of(Where).keys() - {
-        "timezone"
-    }
+def test_the_ledgers_filter_has_each_field_of_the_command():
+    everything = Filter(**{field.name: "given" for field in fields(Filter)})
+    assert everything.named - {"state"} == fields_of(Where).keys() - {"timezone"}
+
+
+MATCHING_NOTHING = {
+    "status": "error",
+    "ids": [10**9],
+    **dict.fromkeys(
+        ("dag_id", "target_dag_id", "run_id", "task_id", "key", "key_prefix", "throttle"), "other"
+    ),
+    **dict.fromkeys(("client_id", "map_index"), 99),
+    **dict.fromkeys(("due_from", "fires_from"), "2099-01-01"),
+    **dict.fromkeys(("due_before", "fires_before", "armed_before"), "2001-01-01"),
+}
+
+
+@on_sqlite
+@pytest.mark.parametrize("name", sorted(fields_of(Where).keys() - {"timezone"}))
+def test_each_field_of_the_filter_keeps_a_cancel_from_other_rows(ledger, name):
+    row = arm(ledger, key="k")
+    assert DelayHook().cancel(all=True, **{name: MATCHING_NOTHING[name]}) == []
+    assert queries.get(ledger, row.id).is_waiting
 
 
 def test_a_user_with_thousands_of_dags_gets_every_read(ledger, rows):

@@ -174,3 +174,26 @@ def test_it_agrees_with_zoneinfo_across_a_clock_change(name, change):
         ):
             rules = TimeRules(duration=duration, time_of_day=text)
             assert plan(rules, now=now, zone=dag_zone, seed="").at == expected, (now, rules)
+
+
+NUUK = ZoneInfo("America/Nuuk")
+
+
+@pytest.mark.parametrize("more", [{}, {"window": Window(), "business_time": True}])
+def test_a_daily_loop_keeps_every_day_when_the_clocks_skip_its_time_into_the_next_day(more):
+    rules, now = (
+        TimeRules(duration="1d", time_of_day="23:30", **more),
+        at("2031-03-27 23:30").replace(tzinfo=NUUK),
+    )
+    ends = []
+    for _ in range(4):
+        now = plan(rules, now=now + MINUTE, zone=NUUK, seed="").at
+        ends.append(f"{now.astimezone(NUUK):%d %H:%M}")
+    assert ends == ["28 23:30", "30 00:30", "30 23:30", "31 23:30"]
+
+
+@pytest.mark.parametrize(("day", "end"), [(29, "30 00:30"), (30, "30 23:30")])
+def test_a_date_means_its_own_time_of_day_also_after_one_that_was_skipped(day, end):
+    rules = TimeRules(until=date(2031, 3, day), time_of_day="23:30")
+    deadline = plan(rules, now=at("2031-03-01 00:00Z"), zone=NUUK, seed="").at
+    assert f"{deadline.astimezone(NUUK):%d %H:%M}" == end

@@ -12,6 +12,7 @@ const MOST_NAMED = 10;
 const SCHEDULED = {
   armed: "is scheduled",
   replaced: "has been moved",
+  updated: "keeps its time, and has the new data and options",
   same: "had been scheduled for this time already",
   kept: "was kept, and nothing was scheduled",
 };
@@ -66,7 +67,7 @@ function confirmSchedule() {
     preview: async (fields) => (fields.target_dag_id ? waiting(fields, (delay) => !delay.run_id, "No run waits under this key.") : []),
     run: async ({ until, ...fields }) => {
       const delay = await post("delays", withData({ ...fields, at: until }));
-      const isNew = ["armed", "replaced"].includes(delay.outcome) && delay.status === "waiting";
+      const isNew = ["armed", "replaced", "updated"].includes(delay.outcome) && delay.status === "waiting";
       return [
         isNew && !delay.paused_dag_id ? "good" : "warning",
         el("strong", {}, `${delay.id ? `#${delay.id}` : "This run"} ${SCHEDULED[delay.outcome]}`),
