@@ -1,6 +1,7 @@
 """Pause an Airflow DAG run without holding a worker.
 
-The public names load on first use, because DAG files are parsed all day long.
+These are the names that DAGs import. Each loads on first use, because DAG files are parsed all day long, and
+a DAG that has only a ``DelayOperator`` should not pay for the hook and the ledger.
 """
 
 from importlib import import_module

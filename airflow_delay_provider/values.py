@@ -1,4 +1,8 @@
-"""Checks for the values that a delay carries: its data, key, tenant and the reasons people give."""
+"""Checks the values that a delay carries: its data, its key, its tenant, and the reasons that people give.
+
+Every interface passes its input through these, so the ledger holds only what each database can store and
+Airflow can hand on. DAG files load this module, so it imports little.
+"""
 
 import json
 import re
@@ -27,11 +31,14 @@ MAX_REASON_LENGTH = 1000
 _JSON_TYPES = frozenset({dict, list, str, int, float, bool, type(None)})
 _CLIENT_IDS = range(-(2**63), 2**63)
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+# In JSON text: \u0000 after an even number of backslashes, which is a NUL and not those six characters.
 _ESCAPED_NUL = re.compile(r"(?<!\\)(?:\\\\)*\\u0000")
 # Airflow reads a mapping with one of these keys as an object to rebuild, so it would not come back equal.
 _RESERVED_KEY = re.compile(r'[{,]"(__classname__|__id__|__type|__var)":')
 _DAG_ID = re.compile(r"[\w.-]{1,250}")
+# Printable ASCII without spaces needs no cleaning, which saves time in a list of a million keys.
 _PLAIN_KEY = re.compile(r"[!-~]{1,255}")
+# What "order/{{ params.id }}" renders without an id: the word None, but not the start of "Nonetheless".
 _NONE_PART = re.compile(r"(?<![^\W_])None(?![^\W_])")
 _TOO_DEEP = f"data is nested over the limit of {MAX_DATA_DEPTH} levels, or holds itself. Flatten it."
 
@@ -43,11 +50,7 @@ def _plain(value: object, depth: int = 1) -> object:
     if value is None or isinstance(value, (str, float)):
         return value
     if isinstance(value, int):
-        if not -(2**63) <= value < 2**64:
-            raise InvalidData(
-                "data holds an integer outside -2**63 to 2**64 - 1, the limit of Airflow's messages. "
-                "Pass it as text."
-            )
+        _check_integer(value)
         return value
     if not isinstance(value, (dict, list, tuple)):
         return _plain(_convert(value), depth)
@@ -61,34 +64,49 @@ def _plain(value: object, depth: int = 1) -> object:
     return plain
 
 
-def _is_plain(data: dict[Any, Any]) -> bool:
-    """Whether ``_plain`` would only copy ``data``, which takes a second for a mebibyte of small lists."""
-    # Most data is a few texts and small numbers, and a list of runs has millions of those.
+def _is_flat(data: dict[Any, Any]) -> bool:
+    """Tell whether ``data`` has only texts and ordinary numbers, as that of most runs in a long list has."""
     for name, value in data.items():
         if type(name) is not str or not (type(value) is str or (type(value) is int and 0 <= value < 2**63)):
-            break
-    else:
-        return True
+            return False
+    return True
+
+
+def _is_plain(data: dict[Any, Any]) -> bool:
+    """Tell whether ``_plain`` would only copy ``data``, which takes a second for a mebibyte of small lists.
+
+    This looks at one level of nesting at a time, so that Python's own loops do the work.
+    """
     level: list[Any] = [data]
     for _ in range(MAX_DATA_DEPTH + 1):
         if not _JSON_TYPES.issuperset(map(type, level)):
             return False
         integers = [item for item in level if type(item) is int]
-        # This raises for an integer that is out of range.
-        _plain([min(integers, default=0), max(integers, default=0)])
+        _check_integer(min(integers, default=0))
+        _check_integer(max(integers, default=0))
         lists = [item for item in level if type(item) is list]
         mappings = [item for item in level if type(item) is dict]
         if not lists and not mappings:
             return True
-        # A list that holds itself twice would double with each level.
-        is_endless = sum(map(len, chain(lists, mappings))) > MAX_DATA_BYTES
-        if is_endless or not {str}.issuperset(map(type, chain.from_iterable(mappings))):
+        # A list that holds itself twice would double with each level. `_plain` finds that by its depth.
+        if sum(map(len, chain(lists, mappings))) > MAX_DATA_BYTES:
+            return False
+        if not {str}.issuperset(map(type, chain.from_iterable(mappings))):
             return False
         level = list(chain.from_iterable(chain(lists, map(dict.values, mappings))))
     raise InvalidData(_TOO_DEEP)
 
 
+def _check_integer(value: int) -> None:
+    if not -(2**63) <= value < 2**64:
+        raise InvalidData(
+            "data holds an integer outside -2**63 to 2**64 - 1, the limit of Airflow's messages. "
+            "Pass it as text."
+        )
+
+
 def _plain_key(key: object) -> str:
+    """Return a mapping's key as text, which is all that JSON has: 1 becomes "1", and a date its ISO form."""
     plain = key if isinstance(key, (str, int)) else _plain(key)
     if isinstance(plain, (dict, list)):
         raise TypeError(f"one of its keys is a {type(key).__name__}")
@@ -96,7 +114,11 @@ def _plain_key(key: object) -> str:
 
 
 def _convert(value: Any) -> object:
-    """One step toward JSON. pydantic's own would fail on numpy and NaT, and use up an iterator."""
+    """Turn an object into a value that is nearer to JSON. What it holds may need converting in turn.
+
+    pydantic's converter would fail on numpy and NaT, and use up an iterator. The types of pandas, numpy and
+    Airflow are known by name, so that this module need not import them.
+    """
     kind = type(value)
     if kind.__name__ in ("NaTType", "NAType"):
         return None
@@ -112,11 +134,7 @@ def _convert(value: Any) -> object:
         # The order of a set differs from one process to the next.
         return sorted(value, key=lambda item: (0, item) if isinstance(item, int | float) else (1, str(item)))
     if isinstance(value, timedelta):
-        from pydantic_core import to_jsonable_python
-
-        # pydantic writes 365 days as a year, which other readers take for a calendar year.
-        text = to_jsonable_python(value)
-        return re.sub(r"(\d+)Y(?:(\d+)D)?", lambda part: f"{365 * int(part[1]) + int(part[2] or 0)}D", text)
+        return _iso_duration(value)
     if hasattr(kind, "model_dump"):
         return value.model_dump(mode="json", fallback=_plain)
     if is_dataclass(kind):
@@ -125,17 +143,30 @@ def _convert(value: Any) -> object:
     if kind.__name__ in ("LazyXComSequence", "ndarray"):
         return list(value)
     if kind.__module__ == "numpy" and hasattr(value, "dtype"):
-        # item() gives nanoseconds as a bare integer, and a float32's 0.1 as 0.10000000149.
-        match value.dtype.kind:
-            case "M":
-                return None if value.item() is None else str(value)
-            case "m":
-                return value.astype("timedelta64[us]", casting="same_kind").item()
-            case "f":
-                return float(str(value))
-            case "b" | "i" | "u":
-                return value.item()
+        return _from_numpy(value)
     raise TypeError(f"it holds a {kind.__name__}")
+
+
+def _iso_duration(length: timedelta) -> str:
+    from pydantic_core import to_jsonable_python
+
+    # pydantic writes 400 days as P1Y35D, whose year other readers take for one of the calendar.
+    text = to_jsonable_python(length)
+    return re.sub(r"(\d+)Y(?:(\d+)D)?", lambda part: f"{365 * int(part[1]) + int(part[2] or 0)}D", text)
+
+
+def _from_numpy(value: Any) -> object:
+    """``item()`` alone would give nanoseconds as a bare integer, and a float32's 0.1 as 0.10000000149."""
+    match value.dtype.kind:
+        case "M":  # datetime64
+            return None if value.item() is None else str(value)
+        case "m":  # timedelta64
+            return value.astype("timedelta64[us]", casting="same_kind").item()
+        case "f":
+            return float(str(value))
+        case "b" | "i" | "u":
+            return value.item()
+    raise TypeError(f"it holds a {type(value).__name__}")
 
 
 def encode_data(data: Any) -> str:
@@ -145,7 +176,7 @@ def encode_data(data: Any) -> str:
             data = _convert(data)
         if not isinstance(data, dict):
             data = {} if data is None else {"value": data}
-        text = _encode(data if _is_plain(data) else _plain(data))
+        text = _encode(data if _is_flat(data) or _is_plain(data) else _plain(data))
         size = len(text.encode())
     except UnicodeEncodeError:
         raise InvalidData("data holds half of a surrogate pair. Pass valid Unicode text.") from None
@@ -179,6 +210,7 @@ def check_stored(text: str) -> None:
 
 
 def _text(name: str, value: object, limit: int, clean: Callable[[str], str] = str.strip) -> str | None:
+    """Read text of up to ``limit`` characters, or a number or a UUID as text. Empty text is None."""
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, (str, int, UUID, Integral)):

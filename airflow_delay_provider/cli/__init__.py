@@ -1,1 +1,1 @@
-"""``airflow delays``."""
+"""The command line, ``airflow delays``: ``definition`` declares it, and ``handlers`` carries it out."""

@@ -1,4 +1,7 @@
-"""``airflow delays db-clean``."""
+"""``airflow delays db-clean``: Airflow's own clean-up, made to pass over the runs that have not ended.
+
+``runtime.cleanup`` does the sparing. This runs Airflow's command inside it, and prints what was spared.
+"""
 
 from argparse import Namespace
 

@@ -1,4 +1,7 @@
-"""What the commands do."""
+"""What each ``airflow delays`` command does. Airflow calls the function that ``definition`` names for it.
+
+A handler reads its flags into a command, asks before a change, calls the service, and prints the answer.
+"""
 
 import getpass
 import json
@@ -46,6 +49,8 @@ MAX_OFFSET = 1_000_000_000
 
 
 def _command(run: Command) -> Command:
+    """Make a handler end with exit code 1 and a message on a coded error, and not with a traceback."""
+
     # Airflow logs to stdout, which would spoil JSON and YAML.
     @suppress_logs_and_warning
     @wraps(run)
@@ -155,7 +160,8 @@ def show(args: Namespace) -> None:
         print_records(history, args.output)
 
 
-def _what(given: Given, count: int) -> str:
+def _describe_matches(given: Given, count: int) -> str:
+    """Say what an action is about to change, for the question before it."""
     if len(given.get("ids", ())) == 1:
         delay = queries.get(open_ledger(), given["ids"][0])
         return f"delay {delay.id} ({delay.workflow_id}, {delay.delay_node_id}, due {iso(delay.scheduled_at)})"
@@ -163,29 +169,35 @@ def _what(given: Given, count: int) -> str:
     return f"every delay {f'with the key {key!r}' if key else 'that matches'} ({count:,} now)"
 
 
+def _tell_of_unchanged(report: actions.Report, is_dry: bool) -> None:
+    if is_dry:
+        tell(f"This was a dry run, so nothing was changed. {len(report.changed):,} would change.")
+    elif report.missed:
+        causes = ", ".join(f"{number:,} {cause}" for cause, number in report.missed.items())
+        tell(f"These matches did not change: {causes}.")
+    elif not report.changed:
+        tell("No waiting delay matches, so none was changed.")
+
+
 def _steer(action: str, command: Any, args: Namespace) -> None:
-    one = None if getattr(args, "id", None) is None else read_id(args.id)
+    one = None if args.id is None else read_id(args.id)
     given = commands.by_id(_read(command, args), one)
     if not given.keys() & {"ids", "key", "all"}:
         raise InvalidArgument("give a delay's id, or --key. To act on every match of a filter, add --all.")
     if not (args.yes or "dry_run" in given):
         preview = actions.steer(open_ledger(), action, given | {"dry_run": True}, _caller())
-        _confirm(f"{action.capitalize()} {_what(given, len(preview.changed))}?")
+        _confirm(f"{action.capitalize()} {_describe_matches(given, len(preview.changed))}?")
     report = actions.steer(open_ledger(), action, given, _caller(), progress=progress())
     _tell_of_repeat(report.repeat)
+    is_dry = "dry_run" in given
     if "all" in given:
-        counted = {"would_change" if "dry_run" in given else "changed": len(report.changed)}
+        # There may be millions, so they are only counted.
+        counted = {"would_change" if is_dry else "changed": len(report.changed)}
         print_record(counted | {"missed": dict(report.missed), "repeat": report.repeat}, args.output)
     else:
         actions.raise_if_missed(report, action, one)
         _print_delays(report.changed, args.output)
-        if "dry_run" in given:
-            tell(f"This was a dry run, so nothing was changed. {len(report.changed):,} would change.")
-        elif report.missed:
-            causes = ", ".join(f"{number:,} {cause}" for cause, number in report.missed.items())
-            tell(f"These matches did not change: {causes}.")
-        elif not report.changed:
-            tell("No waiting delay matches, so none was changed.")
+        _tell_of_unchanged(report, is_dry)
     if report.remembered:
         tell(f"The {action} is remembered for the runs that were triggered before it.")
 
@@ -251,8 +263,10 @@ def holds(args: Namespace) -> None:
 
 
 def _read_age(text: str) -> timedelta:
-    # Who purges by "6m" means months, and would lose all but six minutes.
-    if not re.search(r"^[^p].*(?<![a-z])m$", tidy(text)):
+    # Somebody who purges by "6m" probably means months, and would lose all but the last six minutes.
+    # "PT6M" and "6min" are clear.
+    ends_in_a_bare_m = re.search(r"^[^p].*(?<![a-z])m$", tidy(text))
+    if not ends_in_a_bare_m:
         with suppress(InvalidInput):
             return read_length("--older-than", text)
     raise InvalidArgument(

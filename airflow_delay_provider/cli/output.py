@@ -1,4 +1,7 @@
-"""Printing. Airflow's own console turns numbers into text and reads markup, so it is not used."""
+"""Prints records and messages for ``handlers``, as tables for people or as JSON or YAML for programs.
+
+Airflow's own console turns numbers into text and reads markup in a key, so it is not used.
+"""
 
 import json
 import sys

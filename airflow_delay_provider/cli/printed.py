@@ -1,4 +1,4 @@
-"""The service's views, as the commands print them."""
+"""Turns the service's view of a delay into the record that ``handlers`` prints."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -13,10 +13,12 @@ COLUMNS = ("id", "status", "scheduled_at", "due", "dag_id", "run_id", "task", "k
 
 
 def plain(view: View) -> View:
+    """Return the view with its times as text."""
     return {name: iso(value) if isinstance(value, datetime) else value for name, value in view.items()}
 
 
 def _due(view: View, now: datetime) -> str | None:
+    """Say in a few words when a delay goes, or what keeps it."""
     if view["stalled"] or view["throttled"]:
         return "stalled" if view["stalled"] else "throttled"
     if view["status"] != Status.WAITING:

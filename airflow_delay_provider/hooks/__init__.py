@@ -1,1 +1,1 @@
-"""``DelayHook``."""
+"""``DelayHook``, and the values that it returns."""

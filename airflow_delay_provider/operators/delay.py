@@ -1,4 +1,4 @@
-"""``DelayOperator``."""
+"""``DelayOperator``, which pauses its DAG run. DAG files load this, and on a worker it calls ``pause``."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack

@@ -1,4 +1,4 @@
-"""``DelayedRunOperator``."""
+"""``DelayedRunOperator``, which arms a run of another DAG and succeeds. The keeper starts that run later."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack

@@ -1,4 +1,7 @@
-"""What both operators do on a worker: arm the row, and let Airflow retry only what a retry can mend."""
+"""What both operators do on a worker: arm the row, and let Airflow retry only what a retry can mend.
+
+They import this module only as they run, so that DAG files do not load the ledger.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -29,9 +32,10 @@ class FinalDelayError(DelayError, AirflowFailException):
 
 @contextmanager
 def retrying_only_outages() -> Iterator[None]:
+    """Make every coded error final, except those of a ledger that may be back by the next try."""
     try:
         yield
-    # The tables may be about to be migrated.
+    # A missing table counts as an outage, because an upgrade may be about to migrate the ledger.
     except (LedgerUnavailable, MissingTable):
         raise
     except DelayError as error:
@@ -47,6 +51,11 @@ def describe_deadline(delay: Delay, now: datetime) -> str:
 def arm(
     operator: BaseDelayOperator, context: Context, own_terms: Callable[[], dict[str, Any]]
 ) -> planning.Armed:
+    """Return the task's delay. Its arguments are read only if no earlier try has armed it.
+
+    :param own_terms: Returns the fields of ``Terms`` that only this kind of operator has.
+    """
+
     def terms() -> planning.Terms:
         if isinstance(error := operator.rendering_error, TemplateError):
             raise InvalidArgument(f"a template cannot be rendered: {error}. Mend it.")

@@ -1,4 +1,7 @@
-"""``delay_amount`` and ``delay_unit``."""
+"""Reads ``delay_amount`` and ``delay_unit``, and turns a length of time back into an amount or into words.
+
+``deadline`` and ``commands`` read amounts here. Logs and messages use ``describe``.
+"""
 
 import math
 import re
@@ -33,7 +36,7 @@ def parse_amount(value: object) -> int | float:
         raise InvalidDelayAmount(f"delay_amount is {quote(value)}. Give a number greater than zero.")
     if number > MAX_SPAN.total_seconds():
         raise InvalidDelayAmount(f"delay_amount is {quote(value)}, over 100 years in any unit. {_LESS}")
-    # An amount too small for a float stays positive.
+    # 1e-400 would become 0.0. It stays positive, so that it is refused as too short and not as zero.
     amount = max(float(number), math.ulp(0))
     return int(amount) if amount.is_integer() else amount
 
@@ -83,7 +86,7 @@ def span(amount: object, unit: object, *, now: datetime | None = None) -> timede
 
 
 def round_up(microseconds: Fraction) -> timedelta:
-    """Never shorter than asked, except that what is too small to represent is zero."""
+    """Round up, so that a wait is never short. Under a microsecond is zero, which callers refuse."""
     return timedelta(microseconds=math.ceil(microseconds) if microseconds >= 1 else 0)
 
 
@@ -93,6 +96,7 @@ def as_amount(length: timedelta, units: tuple[str, ...] = UNITS) -> tuple[int | 
         count, rest = divmod(length, _LENGTHS[unit])
         if count and not rest:
             return count, unit
+    # Zero is 0 and not 0.0, as the other whole amounts are.
     return length.total_seconds() or 0, "seconds"
 
 

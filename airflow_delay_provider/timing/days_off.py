@@ -1,4 +1,8 @@
-"""A window's holidays. The ``holidays`` package is slow to import, so it loads only for a region."""
+"""A window's holidays: the calendars of countries, subdivisions and markets, and listed dates.
+
+``schedule`` reads them with ``parse_holidays``. ``Window`` calls ``without_calendars``, because only names
+and dates can be stored. The ``holidays`` package is slow to import, so it loads only when a region is named.
+"""
 
 import re
 import sys
@@ -37,6 +41,8 @@ _TOO_MANY = f"holidays is too long. Give at most {MAX_DATES} dates and {MAX_REGI
 
 @dataclass(frozen=True)
 class DaysOff:
+    """Holidays once they are read. A region is a code such as ``ES``, ``US-CA`` or ``NYSE``."""
+
     regions: tuple[str, ...] = ()
     dates: frozenset[date] = frozenset()
 
@@ -64,7 +70,7 @@ class DaysOff:
         for region in self.regions:
             if year > _last_year(region):
                 notes.append(f"The holidays of {region} are known only to {_last_year(region)}")
-            if region in _countries().values() and _calendar(region).subdivisions:
+            if _has_subdivisions(region):
                 notes.append(f"Only the nationwide holidays of {region} are counted")
         return notes
 
@@ -76,10 +82,7 @@ def parse_holidays(value: object) -> DaysOff:
     if value is None:
         return DaysOff()
     if isinstance(value, str):
-        if len(value) > _LONGEST_TEXT:
-            raise InvalidWindow(_TOO_MANY)
-        text = tidy(value.replace("\n", ","), _LONGEST_TEXT)
-        value = split_list(re.sub(r"(?<=\d) (?=\d{4})", ",", _PRINTED_DATE.sub(r"\1-\2-\3", text)))
+        value = _split(value)
     regions: set[str] = set()
     dates: set[date] = set()
     for item in _items(value):
@@ -92,24 +95,40 @@ def parse_holidays(value: object) -> DaysOff:
     return DaysOff(tuple(sorted(regions)), frozenset(dates))
 
 
+def _split(text: str) -> list[str]:
+    """Return the items of a text, which may be one to a line, or a list as Jinja renders it."""
+    if len(text) > _LONGEST_TEXT:
+        raise InvalidWindow(_TOO_MANY)
+    text = tidy(text.replace("\n", ","), _LONGEST_TEXT)
+    text = _PRINTED_DATE.sub(r"\1-\2-\3", text)
+    # A space alone parts two dates, but not the words of "united states".
+    return split_list(re.sub(r"(?<=\d) (?=\d{4})", ",", text))
+
+
 def without_calendars(value: object) -> object:
     """``value``, with each calendar of the ``holidays`` package as its name and the dates added to it."""
+    # If the package has not been imported, nothing can be one of its calendars.
     kind = getattr(sys.modules.get("holidays"), "HolidayBase", ())
     if not any(isinstance(item, kind) for item in _items(value)):
         return value
-    return [part for item in _items(value) for part in (_unpack(item) if isinstance(item, kind) else [item])]
+    plain: list[object] = []
+    for item in _items(value):
+        plain += _unpack(item) if isinstance(item, kind) else [item]
+    return plain
 
 
 def _unpack(calendar: Any) -> list[object]:
-    # A sum of calendars lists its parts.
+    """Return the regions that a calendar is made of, and the dates that were added to it."""
+    # A sum of calendars, such as `holidays.ES() + holidays.NYSE()`, lists its parts as `holidays`.
     names = [name for part in getattr(calendar, "holidays", [calendar]) for name in _stock_name(part)]
-    days = set(calendar)
-    known = {day for name in names for year in calendar.years for day in _holidays_of(name, year)}
-    if any(day.year in calendar.years for day in known - days):
+    own_days = set(calendar)
+    stock_days = {day for name in names for year in calendar.years for day in _holidays_of(name, year)}
+    # A day that was taken out of the calendar would come back if only its name were stored.
+    if any(day.year in calendar.years for day in stock_days - own_days):
         raise InvalidWindow(_OWN_RULES)
-    if not names and not days:
+    if not names and not own_days:
         raise InvalidWindow(f"The calendar in holidays is empty. {_FIX}")
-    return [*names, *sorted(days - known)]
+    return [*names, *sorted(own_days - stock_days)]
 
 
 def _stock_name(calendar: Any) -> list[str]:
@@ -128,6 +147,7 @@ def _stock_name(calendar: Any) -> list[str]:
 
 
 def _items(value: object) -> Collection[object]:
+    """Return the items of any list or array, or else the one value in a list."""
     if getattr(value, "ndim", None) == 0 and isinstance(value, Collection):
         raise InvalidWindow(f"holidays is an array with no dimensions. {_FIX}")
     is_list = isinstance(value, Collection) and not isinstance(value, str | bytes | range | Mapping)
@@ -141,7 +161,7 @@ def _parse_dates(item: object) -> list[date]:
             "holidays has a dict. Give list(dates) for its dates, and give a calendar to Window(), "
             "as Airflow renders one inside a dict to a plain dict."
         )
-    # Through its text, pandas' NaT is refused like anything else.
+    # A date goes through its text too, so that pandas' NaT, which is a datetime, is refused.
     day = item.replace(tzinfo=None) if isinstance(item, datetime) else item
     match = re.fullmatch(_DATES, day.isoformat()[:10] if isinstance(day, date) else printed(day))
     if match is None:
@@ -160,16 +180,23 @@ def _parse_dates(item: object) -> list[date]:
 
 @lru_cache(maxsize=256)
 def _parse_region(text: str) -> str:
+    """Return the code of a country, a subdivision or a market, however it was written."""
     countries = _countries()
-    if _letters(text) in countries and not re.fullmatch(r"\w\w[-_/ ]\w", text):
+    # Without its dash, a subdivision such as "ar-e" would spell a country: ARE is the Emirates.
+    is_subdivision = re.fullmatch(r"\w\w[-_/ ]\w", text)
+    if _letters(text) in countries and not is_subdivision:
         return countries[_letters(text)]
     if text in _markets():
         return _markets()[text]
+    # A space splits "us ca", but not "new zealand-auk".
     first, *rest = (_letters(part) for part in re.split(r"[-_/]|(?<=^..) ", text, maxsplit=1))
     if first not in countries:
         nearest = suggest(first, countries | _markets() | _NATIONS)
         raise InvalidWindow(f"No holidays are known for {quote(text)}.{nearest} {_FIX}")
-    country, wanted = countries[first], "".join(rest)
+    return _subdivision(countries[first], "".join(rest))
+
+
+def _subdivision(country: str, wanted: str) -> str:
     calendar = _calendar(country)
     codes = {code: code for code in calendar.subdivisions} | dict(calendar.subdivisions_aliases)
     regions = {_letters(name): f"{country}-{code}" for name, code in codes.items()}
@@ -196,10 +223,15 @@ def _countries() -> dict[str, str]:
 
 @cache
 def _markets() -> dict[str, str]:
-    """Every name and code of a market. Codes stay apart, as Euronext's stand for different cities."""
+    """Every name and code of a market. Each keeps its own code, since Euronext's differ by city."""
     from holidays.registry import FINANCIAL
 
     return {name.lower(): name for names in FINANCIAL.values() for name in names}
+
+
+@cache
+def _has_subdivisions(region: str) -> bool:
+    return region in _countries().values() and bool(_calendar(region).subdivisions)
 
 
 @cache

@@ -1,4 +1,8 @@
-"""Points in time, as ``until``, ``at`` and filters take them."""
+"""Reads points in time: ``until``, a run's ``at``, and the times in filters and commands.
+
+``parse_moment`` takes a Unix time, a date as HTTP writes it, or a date as people and programs write it. It
+refuses whatever has two readings. ``time_of_day`` and ``week`` share its patterns for a time on the clock.
+"""
 
 import math
 import re
@@ -13,13 +17,16 @@ from airflow_delay_provider.timing.amounts import MAX_SPAN
 from airflow_delay_provider.timing.text import printed, quote
 from airflow_delay_provider.timing.zones import OFFSET, find_zone, fixed_zone, is_in_use
 
+# All patterns match text that `tidy` has put in lower case. This one is am or pm.
 HALF = r"[ap]\.? ?m\.?"
+# "9", "9:30 pm", "093000.5" or "09:30:00+01:00".
 CLOCK = (
     r"(?P<hour>\d\d?(?!\d)|\d\d)(?::?(?P<minute>[0-5]\d)(?::?(?P<second>[0-5]\d(?:[.,]\d+)?))?)?"
     rf" ?(?P<half>{HALF})? ?(?:(?P<offset>{OFFSET})"
     # Go and JavaScript follow the offset with the zone's local name, which adds nothing to it.
     r"(?:(?<=\d{4}) (?:(?![ap]m)[a-z]{3,5}|[+-]\d+|\(.+\))(?: m=[+-][\d.]+)?)?)?"
 )
+# " europe/madrid", "[europe/madrid]" or " utc". It also matches " ist", so that the refusal can say why.
 ZONE = r"(?:(?: | ?\[!?)(?P<zone>[a-z]+/[\w/+-]+|[a-z]+(?=\])|[a-z]{3,5})\]?)?"
 
 # Not the standard library's names, which follow the locale.
@@ -35,6 +42,7 @@ _WRITTEN = (
     r"|(?P<words>(?:[a-z]{3,9}\.? \d\d?(?:st|nd|rd|th)?|\d\d?(?:st|nd|rd|th)?[ -][a-z]{3,9}\.?),?[ -]\d{4}))"
     rf"(?:(?:(?P<t> ?t ?)|,? (?:at )?){CLOCK})?{ZONE}"
 )
+# "tue, 04 mar 2031 08:00:00 gmt" and "tue mar 4 09:00:00 2031", which the standard library reads.
 _HTTP = (
     r"(?:[a-z]{3,9},? )?\d\d?[ -][a-z]{3}[ -](?:\d\d){1,2} \d\d:\d\d(?::\d\d)? (?:gmt|utc|[+-]\d{4})"
     r"|[a-z]{3} [a-z]{3} \d\d? \d\d:\d\d:\d\d (?:gmt |utc )?\d{4}"
@@ -85,48 +93,60 @@ def _unlocalized(zone: tzinfo | None) -> str | None:
 
 
 def _read(value: object) -> datetime:
+    """Read anything but a datetime. The result is naive if the value names no zone."""
     if isinstance(value, date):
         return datetime.combine(value, time())
     text, problem = printed(value), quote(value)
     if unix := re.fullmatch(_UNIX, text):
-        if isinstance(value, str) and (wall := _as_date_and_hour(text)):
-            raise InvalidExecutionTime(
-                f"{problem} is ambiguous: it may be a date or a Unix time. "
-                f"Write {wall:%Y-%m-%d %H:%M} for the date, or {text}.0 for the Unix time."
-            )
-        seconds = Fraction(f"{unix[1]}.{unix[2] or ''}{unix[3] or 0}")
-        return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=math.ceil(seconds * 1_000_000))
-    name = None
+        return _read_unix_time(unix, value)
     if re.fullmatch(_HTTP, text):
         moment = parsedate_to_datetime(text)
-        day = moment.date()
         # The library reads -0000 as no zone.
-        if text.endswith("-0000"):
-            moment = moment.replace(tzinfo=UTC)
-    elif match := re.fullmatch(_WRITTEN, text):
-        if may_be_range(match, value):
-            raise InvalidExecutionTime(
-                f"{problem} is ambiguous: the dash may mark a range or an offset. "
-                "Give one time, and put a space before an offset: 2031-03-04 09:00 -05:00."
-            )
-        day, name = _read_date(match), match["zone"]
-        zone = fixed_zone(match["offset"]) if match["offset"] else None
-        moment = datetime.combine(day, time(), zone) + read_clock(match)
-    elif re.match(r"\d\d?[-/.]\d\d?[-/.]\d{2,4}\b", text):
+        moment = moment.replace(tzinfo=UTC) if text.endswith("-0000") else moment
+        _check_offset_and_weekday(moment, moment.date(), value)
+        return moment
+    if match := re.fullmatch(_WRITTEN, text):
+        return _read_written(match, value)
+    if re.match(r"\d\d?[-/.]\d\d?[-/.]\d{2,4}\b", text):
         raise InvalidExecutionTime(f"{problem} is ambiguous: the day or the month may be first. {_FIX}")
-    else:
-        hint = " For a number of seconds, use delay_amount." if re.fullmatch(r"\d{1,9}", text) else ""
-        raise InvalidExecutionTime(f"{problem} is not a full date, nor a Unix time. {_FIX}{hint}")
+    hint = " For a number of seconds, use delay_amount." if re.fullmatch(r"\d{1,9}", text) else ""
+    raise InvalidExecutionTime(f"{problem} is not a full date, nor a Unix time. {_FIX}{hint}")
 
-    offset = moment.utcoffset()
+
+def _read_unix_time(match: re.Match[str], value: object) -> datetime:
+    if isinstance(value, str) and (wall := _as_date_and_hour(match[0])):
+        raise InvalidExecutionTime(
+            f"{quote(value)} is ambiguous: it may be a date or a Unix time. "
+            f"Write {wall:%Y-%m-%d %H:%M} for the date, or {match[0]}.0 for the Unix time."
+        )
+    whole_seconds, milliseconds, decimals = match.groups("")
+    seconds = Fraction(f"{whole_seconds}.{milliseconds}{decimals or 0}")
+    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=math.ceil(seconds * 1_000_000))
+
+
+def _read_written(match: re.Match[str], value: object) -> datetime:
+    if may_be_range(match, value):
+        raise InvalidExecutionTime(
+            f"{quote(value)} is ambiguous: the dash may mark a range or an offset. "
+            "Give one time, and put a space before an offset: 2031-03-04 09:00 -05:00."
+        )
+    day = _read_date(match)
+    zone = fixed_zone(match["offset"]) if match["offset"] else None
+    moment = datetime.combine(day, time(), zone) + read_clock(match)
+    _check_offset_and_weekday(moment, day, value)
+    return _in_named_zone(moment, match["zone"], quote(value)) if match["zone"] else moment
+
+
+def _check_offset_and_weekday(moment: datetime, day: date, value: object) -> None:
+    """``day`` is the date as it was written, which at 24:00 is the day before that of ``moment``."""
+    problem, offset, weekday = quote(value), moment.utcoffset(), printed(value)[:3]
     if offset and not is_in_use(offset):
         raise InvalidExecutionTime(f"{problem} ends in the offset {moment:%z}, which no zone has. {_FIX}")
-    if text[:3] in SHORT_NAMES and text[:3] != SHORT_NAMES[day.weekday()]:
+    if weekday in SHORT_NAMES and weekday != SHORT_NAMES[day.weekday()]:
         raise InvalidExecutionTime(
             f"{problem} has the wrong weekday: {day} is a {DAY_NAMES[day.weekday()]}. "
             "Correct the date or the weekday."
         )
-    return _in_named_zone(moment, name, problem) if name else moment
 
 
 def _as_date_and_hour(digits: str) -> datetime | None:
@@ -140,11 +160,16 @@ def _as_date_and_hour(digits: str) -> datetime | None:
 
 
 def may_be_range(match: re.Match[str], value: object) -> bool:
-    """Programs write an offset after a T, after seconds, or after a space and with a plain dash."""
-    is_exact = match.groupdict().get("t") or (match["second"] and not match["half"])
-    if is_exact or not (match["offset"] or "").startswith("-"):
+    """Tell whether the "-11:00" of "09:00-11:00" may be the end of a range, and not an offset.
+
+    Programs write an offset after a T, after seconds, or after a space and with a plain dash.
+    """
+    is_from_a_program = match.groupdict().get("t") or (match["second"] and not match["half"])
+    if is_from_a_program or not (match["offset"] or "").startswith("-"):
         return False
-    return match.string[match.start("offset") - 1] != " " or bool(re.search(r"\s[\u2013\u2014]", str(value)))
+    follows_a_space = match.string[match.start("offset") - 1] == " "
+    has_a_long_dash = re.search(r"\s[\u2013\u2014]", str(value)) is not None
+    return has_a_long_dash or not follows_a_space
 
 
 def _read_date(match: re.Match[str]) -> date:
@@ -172,7 +197,7 @@ def _in_named_zone(moment: datetime, name: str, problem: str) -> datetime:
     zone = find_zone(name)
     if moment.tzinfo is None:
         return from_wall_clock(moment, zone)
-    # A time in UTC is an instant, whichever zone it is to be shown in.
+    # "08:00Z[Europe/Berlin]" is an instant to be shown in Berlin, so only another offset can contradict.
     if moment.utcoffset() and moment.astimezone(zone).utcoffset() != moment.utcoffset():
         raise InvalidExecutionTime(
             f"{problem} has an offset that {zone} has not at that time. Give only one."

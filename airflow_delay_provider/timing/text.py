@@ -1,4 +1,4 @@
-"""Reading what people type, and quoting it back in a message."""
+"""Tidies what people type, and quotes it back in a message. Every reader of an argument uses these."""
 
 import re
 from collections.abc import Mapping
@@ -39,7 +39,7 @@ def quote(value: object) -> str:
     # Python refuses to print an integer of thousands of digits.
     if isinstance(value, int) and abs(value) >= 10**_LONGEST_QUOTE:
         return f"a number of over {_LONGEST_QUOTE} digits"
-    # A container may be a payload given to the wrong argument.
+    # A container may be private data that was given to the wrong argument, and messages end up in logs.
     if isinstance(value, Mapping | list | tuple | set) and value:
         return f"a {type(value).__name__}"
     try:
@@ -59,8 +59,8 @@ def suggest(word: str, names: Mapping[str, str]) -> str:
 
 
 def _slips(word: str) -> set[str]:
-    """Two words share one of these if they differ by one letter, or by the place of one."""
+    """Return the word with each letter left out in turn. "madird" and "madrid" then share "madid"."""
     if len(word) <= 3:
-        # With another letter, a short word is another word.
+        # "es" is no slip for "us", so in a short word only the order of the letters may be wrong.
         return {"".join(sorted(word))}
     return {word[:index] + word[index + 1 :] for index in range(len(word) + 1)}

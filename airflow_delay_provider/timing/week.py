@@ -1,4 +1,4 @@
-"""A window's ``days`` and ``hours``."""
+"""Reads a window's ``days`` and ``hours`` into the hours of each weekday, for ``schedule``."""
 
 import json
 import re
@@ -16,6 +16,7 @@ DAY = timedelta(days=1)
 # With this, a stored window fits a TEXT column.
 MAX_RANGES = 24
 
+# Every beginning of two letters or more, from "mo" to "mondays", and the single letters that are clear.
 _DAY_NUMBERS = {
     f"{name.lower()}s"[:size]: number
     for number, name in enumerate(DAY_NAMES)
@@ -23,6 +24,7 @@ _DAY_NUMBERS = {
 } | {"m": 0, "w": 2, "f": 4}
 _GROUPS = {"weekdays": "mon-fri", "weekends": "sat-sun", "weekend": "sat-sun", "daily": "mon-sun"}
 _TO = re.compile(r" ?- ?| (?:to|through) ")
+# "9", "9h", "0930", "9.30", "09:30:00" or "9 pm". The groups are the hour, the minute, and am or pm.
 _TIME = re.compile(rf"(\d\d??)(?:[:.h]?([0-5]\d)(?::00)?|h)? ?({HALF})?")
 _FIX = (
     "Write ranges on the 24-hour clock, such as '09:00-17:00', '22:00-06:00' or '09:00-13:00, 14:00-18:00'."
@@ -53,21 +55,35 @@ def parse_week(days: object, hours: object) -> tuple[frozenset[int], tuple[Hours
         with suppress(ValueError, RecursionError):
             hours = json.loads(text.replace("'", '"'))
     if isinstance(hours, Mapping) and hours:
-        pairs = [(day, _parse_hours(given)) for names, given in hours.items() for day in parse_days(names)]
-        by_day = dict(pairs)
-        if len(by_day) < len(pairs):
-            raise InvalidWindow("hours names a day twice. Give each day's ranges together.")
+        by_day = _parse_hours_by_day(hours)
         if days is not None and open_days != set(by_day):
             raise InvalidWindow("days and hours name different days. Leave days out: hours sets them.")
         open_days, week = frozenset(by_day), tuple(by_day.get(day, ()) for day in range(7))
     else:
-        week = ((Range(timedelta(), DAY),) if hours is None else _parse_hours(hours),) * 7
-    for today, tomorrow in pairwise((*week, week[0])):
-        ranges = [*((each, timedelta()) for each in today), *((each, DAY) for each in tomorrow)]
-        for (first, shift), (second, later) in pairwise(ranges):
-            if first.end + shift > second.start + later:
-                raise InvalidWindow(f"hours has {first} and {second}, which overlap. Give each time once.")
+        each_day = (Range(timedelta(), DAY),) if hours is None else _parse_hours(hours)
+        week = (each_day,) * 7
+    _check_overlaps(week)
     return open_days, week
+
+
+def _parse_hours_by_day(hours: Mapping[object, object]) -> dict[int, Hours]:
+    by_day: dict[int, Hours] = {}
+    for names, ranges in hours.items():
+        for day in parse_days(names):
+            if day in by_day:
+                raise InvalidWindow("hours names a day twice. Give each day's ranges together.")
+            by_day[day] = _parse_hours(ranges)
+    return by_day
+
+
+def _check_overlaps(week: tuple[Hours, ...]) -> None:
+    """A range can cross midnight, so each day is checked with the next, and Sunday with Monday."""
+    for today, tomorrow in pairwise((*week, week[0])):
+        # Each range goes with the time from today's midnight to that of its own day.
+        ranges = [*((each, timedelta()) for each in today), *((each, DAY) for each in tomorrow)]
+        for (first, first_midnight), (second, second_midnight) in pairwise(ranges):
+            if first_midnight + first.end > second_midnight + second.start:
+                raise InvalidWindow(f"hours has {first} and {second}, which overlap. Give each time once.")
 
 
 def parse_days(value: object) -> frozenset[int]:
@@ -83,6 +99,7 @@ def parse_days(value: object) -> frozenset[int]:
         for part in split_list(text):
             start, dash, end = _GROUPS.get(part, part).partition("-")
             first, last = _day_number(start), _day_number(end if dash else start)
+            # A range may wrap round the week, as "fri-mon" does.
             days.update((first + step) % 7 for step in range((last - first) % 7 + 1))
     if not days:
         raise InvalidWindow("days is empty, so the window never opens. Write days such as 'mon-fri'.")
@@ -102,8 +119,10 @@ def _day_number(word: str) -> int:
 
 def _parse_hours(value: object) -> Hours:
     items = value if isinstance(value, list | tuple) else [value]
-    # An item that is no text stays, as an empty one, to be refused.
-    texts = [text for item in items for text in split_list(re.sub(" and |&", ",", tidy(item, 500))) or [""]]
+    texts: list[str] = []
+    for item in items:
+        # An item that is no text becomes an empty one, which `_parse_range` refuses.
+        texts += split_list(re.sub(" and |&", ",", tidy(item, 500))) or [""]
     if not 0 < len(texts) <= MAX_RANGES:
         raise InvalidWindow(f"hours has {len(texts)} ranges for a day. Give from 1 to {MAX_RANGES}.")
     ranges: list[Range] = []
@@ -114,6 +133,7 @@ def _parse_hours(value: object) -> Hours:
 
 
 def _parse_range(text: str, previous: timedelta, problem: str) -> Range:
+    """Read one range. ``previous`` is the start of the range that was written before it."""
     edges = [_TIME.fullmatch(part) for part in _TO.split(text)]
     if len(edges) != 2 or edges[0] is None or edges[1] is None:
         raise InvalidWindow(f"{problem}. {_FIX}")
@@ -123,13 +143,15 @@ def _parse_range(text: str, previous: timedelta, problem: str) -> Range:
     except ValueError as error:
         raise InvalidWindow(f"{problem}: {error}. {_FIX}") from None
     # "9-5" hardly means twenty hours, and neither "1-5pm" nor the end of "9-12, 1-5" starts at night.
-    afternoon = any(
-        not edge[3] and len(edge[1]) == 1 and time < before < timedelta(hours=13)
-        for edge, time, before in ((first, start, previous), (last, end, start))
-    )
-    if afternoon or bool(first[3]) != bool(last[3]):
+    has_one_half = bool(first[3]) != bool(last[3])
+    if has_one_half or _may_be_afternoon(first, start, previous) or _may_be_afternoon(last, end, start):
         raise InvalidWindow(f"{problem}, which is ambiguous: a time may be am or pm. {_FIX}")
     length = DAY if end - start == DAY else (end - start) % DAY
     if not length:
         raise InvalidWindow(f"{problem}, so the window never opens. To open all day, leave hours out.")
     return Range(start % DAY, start % DAY + length)
+
+
+def _may_be_afternoon(edge: re.Match[str], time: timedelta, time_before: timedelta) -> bool:
+    """Tell whether an hour of one digit, without am or pm, goes back from a time of the morning or noon."""
+    return not edge[3] and len(edge[1]) == 1 and time < time_before < timedelta(hours=13)

@@ -1,4 +1,4 @@
-"""The window as its user writes it."""
+"""``Window``, as a DAG's author writes it. It only holds the values: ``schedule`` reads them."""
 
 from __future__ import annotations
 

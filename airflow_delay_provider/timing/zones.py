@@ -1,4 +1,8 @@
-"""Time zones by name or by offset."""
+"""Reads time zones, by name or by offset.
+
+``parse_zone`` is for what a person gives. ``find_zone`` also takes the zones that it refuses as misleading,
+because a DAG or a stored window may already have one.
+"""
 
 import re
 from datetime import UTC, timedelta, timezone, tzinfo

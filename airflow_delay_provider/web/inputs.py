@@ -1,4 +1,7 @@
-"""What the REST API takes: the commands as JSON. ``commands`` reads the values, as for every other caller."""
+"""What the REST API takes: a model of JSON for each of the ``commands``, for the routes to declare.
+
+The models check only the JSON types. ``commands`` reads the values, as it does for every other interface.
+"""
 
 from collections.abc import Iterable, Mapping
 from datetime import date, time, timedelta
@@ -95,6 +98,7 @@ class Body(_Strict):
     def read(self, request_id: str | None = None) -> Given:
         """Read the command. ``request_id`` is the header ``Idempotency-Key``."""
         command = self.command
+        # `data` is added as it is below, since a dump would copy up to a mebibyte of it.
         given = self.model_dump(include=set(commands.fields_of(command)) - {"data"}, exclude_none=True)
         if (
             request_id is not None
@@ -125,6 +129,7 @@ def _body(command: Any) -> Any:
     return model
 
 
+# A type checker cannot follow models that are made at run time.
 if TYPE_CHECKING:
     Search = Body
     OnOne = Body
