@@ -21,18 +21,28 @@ DAGS = 2_500
 CLIENTS = 50
 USUAL = {"waiting": 30, "executed": 64, "cancelled": 5, "error": 1}
 
-_NUMBERS = {
-    "sqlite": "(WITH RECURSIVE s(n) AS (SELECT {0} UNION ALL SELECT n + 1 FROM s WHERE n < {1}) "
-    "SELECT n FROM s)",
-    "postgresql": "(SELECT generate_series({0}, {1})::bigint AS n)",
-    "mysql": "(SELECT seq AS n FROM seq_{0}_to_{1})",
-}
 _FROM_NOW = {
     "sqlite": "strftime('%Y-%m-%d %H:%M:%f000', 'now', ({}) || ' seconds')",
     "postgresql": "now() + ({}) * interval '1 second'",
     "mysql": "UTC_TIMESTAMP(6) + INTERVAL ({}) SECOND",
 }
 _ANALYZE = {"postgresql": "VACUUM ANALYZE", "mysql": "ANALYZE TABLE workflow_delays"}
+
+
+def _numbers(kind: str, first: int, count: int) -> str:
+    """Return a subquery whose column ``n`` counts up from ``first``."""
+    last = first + count - 1
+    if kind == "postgresql":
+        return f"(SELECT generate_series({first}, {last})::bigint AS n)"
+    if kind == "sqlite":
+        step = f"SELECT n + 1 FROM s WHERE n < {last}"
+        return f"(WITH RECURSIVE s(n) AS (SELECT {first} UNION ALL {step}) SELECT n FROM s)"
+    # MySQL and MariaDB end a recursion after 1,000 steps, so each decimal place is a table of its ten digits.
+    digits = " UNION ALL ".join(f"SELECT {digit} AS digit" for digit in range(10))
+    places = range(len(str(count - 1)))
+    tables = ", ".join(f"({digits}) AS place{place}" for place in places)
+    offset = " + ".join(f"place{place}.digit * {10**place}" for place in places)
+    return f"(SELECT {first} + {offset} AS n FROM {tables} ORDER BY n LIMIT {count})"
 
 
 def new_ledger(server: SqlServer) -> tuple[str, Ledger]:
@@ -89,7 +99,7 @@ def seed(
     distance = f"{first_due.total_seconds()} + (n - {last}) * {spread.total_seconds() / rows:.9f}"
     numbered = f"""
         SELECT n, {dag} AS dag, CASE {" ".join(cases)} END AS state, {distance} AS distance
-        FROM {_NUMBERS[ledger.kind].format(last + 1, last + rows)} AS numbers"""
+        FROM {_numbers(ledger.kind, last + 1, rows)} AS numbers"""
     due = _FROM_NOW[ledger.kind].format("CASE WHEN state = 'waiting' THEN distance ELSE -distance END")
     created = _FROM_NOW[ledger.kind].format("-86400 - ABS(distance)")
     options = Options(delay_amount=1, delay_unit="days", on_signal=None if target_dag_id else "proceed")
