@@ -9,12 +9,13 @@ MYSQL := $(shell (pkg-config --exists libmariadb || pkg-config --exists mysqlcli
 # A file of this name, followed by extras, records that they are installed.
 WITH := .venv/installed-
 
-.PHONY: help demo lint quick test sql bench soak
+.PHONY: help demo lint quick test test-mysql sql bench soak
 
 help:
 	@echo "make demo    Run an example on a local Airflow. ONCE=1 exits after it; PORT=8081 moves the UI."
 	@echo "make quick   Run the linters, and the tests that need no server."
 	@echo "make test    Run the linters and the tests. ARGS goes to pytest."
+	@echo "make test-mysql  Run the ledger's tests and one live test on MySQL itself. It needs micromamba."
 	@echo "make sql     Write sql/ from the migrations."
 	@echo "make bench   Run the benchmarks, with ARGS."
 	@echo "make soak    Run delays under random kills, with ARGS."
@@ -36,6 +37,9 @@ quick: lint
 test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not variant" $(ARGS)
 
+test-mysql: $(WITH)test+mysql .venv/mysql/bin/mysqld
+	$(BIN)/pytest --mysql -m mariadb $(or $(ARGS),tests/ledger tests/live/test_keeper.py)
+
 sql: $(WITH)examples
 	$(BIN)/python -m devtools.write_sql
 
@@ -53,6 +57,13 @@ $(WITH)%: pyproject.toml constraints.txt | $(BIN)/uv
 	@$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt \
 		--editable ".[$$(echo $* | tr + ,)]"
 	@touch $@
+
+# conda-forge has no MySQL for Linux on Arm. There the tests run the build for x86-64 under qemu.
+ifeq ($(shell uname -sm),Linux aarch64)
+.venv/mysql/bin/mysqld: CONDA := CONDA_OVERRIDE_GLIBC=2.36 CONDA_SUBDIR=linux-64
+endif
+.venv/mysql/bin/mysqld: | $(BIN)/uv
+	$(CONDA) micromamba create --yes --quiet --prefix "$(CURDIR)/.venv/mysql" --channel conda-forge mysql-server=8.4
 
 $(BIN)/uv:
 	@test -x $(BIN)/pip || $(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \

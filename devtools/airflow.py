@@ -164,6 +164,12 @@ class Airflow:
         self.call("POST", f"/dags/{dag_id}/dagRuns", body)
         return run
 
+    def state_of_run(self, run: "Run") -> str:
+        return str(run.info()["state"])
+
+    def state_of_task(self, run: "Run", name: str) -> str | None:
+        return run.states().get(name)
+
 
 class Run:
     """A DAG run, seen through the REST API."""
@@ -184,11 +190,14 @@ class Run:
         return {name: ti["state"] for name, ti in self.tasks().items()}
 
     def await_task(self, name: str, *states: str, timeout: float = 90) -> None:
-        wait_until(lambda: self.states().get(name) in states, f"{self.path} {name} to be {states}", timeout)
+        def has_state() -> bool:
+            return self.airflow.state_of_task(self, name) in states
+
+        wait_until(has_state, f"{self.path} {name} to be {states}", timeout)
 
     def await_end(self, timeout: float = 120) -> str:
-        wait_until(lambda: self.info()["state"] in FINISHED, f"{self.path} to end", timeout, every=0.5)
-        return str(self.info()["state"])
+        wait_until(lambda: self.airflow.state_of_run(self) in FINISHED, f"{self.path} to end", timeout)
+        return self.airflow.state_of_run(self)
 
     def xcom(self, task_id: str, key: str = "return_value") -> Any:
         response = self.airflow.api.get(f"/api/v2{self.path}/taskInstances/{task_id}/xcomEntries/{key}")

@@ -1,9 +1,14 @@
-"""MariaDB, Postgres, PgBouncer and Redis on loopback, each in a temporary folder."""
+"""MariaDB, MySQL, Postgres, PgBouncer and Redis on loopback, each in a temporary folder.
+
+The tests and the benchmarks start them.
+"""
 
 import os
+import platform
 import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 from contextlib import ExitStack, closing, suppress
 from glob import glob
@@ -19,6 +24,8 @@ from devtools.processes import Child, free_port, wait_until
 SERVER_ZONE = "+05:30"
 # The space is one that Airflow's own SQLAlchemy URL for MySQL garbles.
 PASSWORD = "open sesame"
+# Where `make test-mysql` installs conda-forge's build of MySQL.
+MYSQL_HOME = Path(__file__).parents[1] / ".venv/mysql"
 
 
 def _find(program: str) -> str | None:
@@ -129,14 +136,18 @@ class MariaDB(SqlServer):
 
     def _initialize(self) -> None:
         self._run("mariadb-install-db", *self._folders(), "--skip-test-db")
+        self._write_init_file()
+
+    def _write_init_file(self) -> None:
         (self.folder / "init.sql").write_text(
             f"CREATE USER IF NOT EXISTS delay IDENTIFIED BY '{PASSWORD}';\nGRANT ALL ON *.* TO delay;\n"
         )
 
     def _command(self) -> list[str]:
+        return ["mariadbd", *self._folders(), *self._serving_options()]
+
+    def _serving_options(self) -> list[str]:
         return [
-            "mariadbd",
-            *self._folders(),
             f"--socket={self.folder}/socket",
             f"--init-file={self.folder}/init.sql",
             "--bind-address=127.0.0.1",
@@ -149,6 +160,36 @@ class MariaDB(SqlServer):
         return import_module(self.driver).connect(
             "127.0.0.1", "delay", PASSWORD, database, port=self.port, charset="utf8mb4", autocommit=True
         )
+
+
+class MySQL(MariaDB):
+    """MySQL itself, as strict as managed services set it up. It is started and used as MariaDB is."""
+
+    programs = (str(MYSQL_HOME / "bin/mysqld"),)
+    install_hint = "MySQL (run: make test-mysql)"
+
+    def __init__(self) -> None:
+        super().__init__()
+        # MySQL agrees to run as root, and `nobody` may be unable to read the checkout that it lies in.
+        self._user = None
+
+    def _mysqld(self) -> list[str]:
+        command = [*self.programs, *self._folders(), f"--basedir={MYSQL_HOME}", "--user=root"]
+        if sys.platform != "linux" or platform.machine() != "aarch64":
+            return command
+        # conda-forge has no build for Linux on Arm, so qemu runs the one for x86-64.
+        libc = "/usr/x86_64-linux-gnu"
+        libraries = f"LD_LIBRARY_PATH={libc}/lib:{MYSQL_HOME}/lib"
+        qemu = ["qemu-x86_64-static", "-cpu", "max", "-L", libc, "-E", libraries]
+        return [*qemu, *command, "--innodb-use-native-aio=0", "--performance-schema=0"]
+
+    def _initialize(self) -> None:
+        self._run(*self._mysqld(), "--initialize-insecure")
+        self._write_init_file()
+
+    def _command(self) -> list[str]:
+        # The X protocol would listen on every interface.
+        return [*self._mysqld(), *self._serving_options(), "--mysqlx=OFF", "--sql-require-primary-key=ON"]
 
 
 class Postgres(SqlServer):

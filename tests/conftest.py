@@ -17,9 +17,15 @@ os.environ.update(AIRFLOW_HOME=_home.name, AIRFLOW__CORE__LOAD_EXAMPLES="False")
 from airflow_delay_provider.ledger.migrations import migrate  # noqa: E402
 from airflow_delay_provider.ledger.schema import metadata  # noqa: E402
 from airflow_delay_provider.runtime import connection  # noqa: E402
-from devtools.servers import MariaDB, PgBouncer, Postgres, Redis  # noqa: E402
+from devtools.servers import MariaDB, MySQL, PgBouncer, Postgres, Redis  # noqa: E402
 from tests.own_server import OwnServer  # noqa: E402
 from tests.support import ROOT, require  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--mysql", action="store_true", help="start MySQL itself wherever a test asks for MariaDB"
+    )
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -29,8 +35,11 @@ def pytest_collection_modifyitems(items):
         uses = [*item.fixturenames, *(value for value in parameters if isinstance(value, str))]
         if item.path.parent.name == "live" or {"mariadb", "postgres", "pgbouncer"}.intersection(uses):
             item.add_marker("server")
+        if "mariadb" in uses:
+            item.add_marker("mariadb")
         # The live tests mostly wait, so the others run beside them. One Airflow runs at a time.
-        item.add_marker(pytest.mark.xdist_group("live" if item.path.parent.name == "live" else "others"))
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group("live" if item.path.parent.name == "live" else "others"))
 
 
 def _serve(kind, *arguments):
@@ -40,12 +49,13 @@ def _serve(kind, *arguments):
 
 
 @pytest.fixture(scope="session")
-def mariadb():
+def mariadb(pytestconfig):
+    """MariaDB, or in its place the server of ``TEST_MYSQL_URL``, or with ``--mysql`` MySQL itself."""
     if url := os.environ.get("TEST_MYSQL_URL"):
         with OwnServer(url) as server:
             yield server
     else:
-        yield from _serve(MariaDB)
+        yield from _serve(MySQL if pytestconfig.getoption("mysql") else MariaDB)
 
 
 @pytest.fixture(scope="session")
@@ -130,7 +140,8 @@ def ledger(database, use_connection, spare_ledgers):
         migrate(ledger)
     yield ledger
     if database.server and not database.has_run_a_script:
-        with ledger.connect() as live:
+        # As a migration, which has no limit of time: under qemu, MySQL takes minutes for 30,000 rows.
+        with ledger.connect(migrating=True) as live:
             for table in metadata.sorted_tables:
                 live.execute(table.delete())
         spare_ledgers[database.kind] = database.connection

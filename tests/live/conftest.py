@@ -1,19 +1,22 @@
-"""Running Airflows. One runs at a time: a module has one, or starts one for each test."""
+"""Running Airflows, one at a time.
+
+A module shares one of ``setups.py`` through the fixture ``airflow``, or makes its own with ``install``.
+"""
 
 import re
 import shutil
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
 from devtools.airflow import Airflow
 from devtools.servers import Postgres
-from tests.live.installation import Installation
+from tests.live import together
+from tests.live.installation import DAGS, Installation
+from tests.live.setups import SharedAirflow
 from tests.support import ROOT
 
-DAGS = Path(__file__).parent / "dags"
 GRACE_SECONDS = 5
 QUICK = {
     "delay.grace_seconds": GRACE_SECONDS,
@@ -35,6 +38,63 @@ QUICK = {
 
 def code_blocks(page, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def pytest_collection_modifyitems(items):
+    """Put the modules that share an Airflow side by side, and a module's ``together`` tests first in it."""
+
+    def place(item):
+        shared = item.get_closest_marker("shared_airflow")
+        return shared.args[0] if shared else "", item.path, not together.is_marked(item)
+
+    live = [item for item in items if item.path.is_relative_to(DAGS.parent)]
+    others = [item for item in items if not item.path.is_relative_to(DAGS.parent)]
+    items[:] = others + sorted(live, key=place)
+    for item in filter(together.is_marked, live):
+        item.fixturenames.insert(0, "outcomes_together")
+
+
+@pytest.fixture(scope="module")
+def outcomes_together(request, stop_an_airflow_of_no_use):
+    return together.run_all(request)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """A ``together`` test has run already. Raise what it raised, and tell pytest not to call it again."""
+    if not together.is_marked(pyfuncitem):
+        return None
+    pyfuncitem.funcargs["outcomes_together"][pyfuncitem].result()
+    return True
+
+
+@pytest.fixture(scope="session")
+def shared_airflow(request):
+    shared = SharedAirflow(request.getfixturevalue)
+    yield shared
+    shared.stop()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def stop_an_airflow_of_no_use(request, shared_airflow):
+    if not request.node.get_closest_marker("shared_airflow"):
+        shared_airflow.stop()
+
+
+@pytest.fixture(scope="module")
+def airflow(request, shared_airflow):
+    """The Airflow that the module's mark ``shared_airflow`` names, with its DAG files parsed.
+
+    Components that an earlier module has killed are up again, and what it has configured is undone.
+    """
+    setup, *dag_files = request.node.get_closest_marker("shared_airflow").args
+    airflow = shared_airflow.get(setup)
+    airflow.add_dag_files(*dag_files)
+    airflow.revive()
+    airflow.await_dag_files()
+    settings = dict(airflow.env)
+    yield airflow
+    airflow.env = settings
 
 
 @pytest.fixture(scope="session")
@@ -67,8 +127,6 @@ def install(fresh_metadata, tmp_path_factory):
         home = tmp_path_factory.mktemp("airflow")
         dags = home / "dags"
         dags.mkdir()
-        for file in dag_files:
-            shutil.copy(DAGS / file, dags)
         settings = {
             "database.sql_alchemy_conn": fresh_metadata(home),
             "PYTHONPATH": DAGS / "lib",
@@ -77,6 +135,9 @@ def install(fresh_metadata, tmp_path_factory):
             **(settings or {}),
         }
         with Installation(home, dags, settings, python=python) as airflow:
+            # With it, every component and every task would compile the provider anew.
+            airflow.env.pop("PYTHONDONTWRITEBYTECODE", None)
+            airflow.add_dag_files(*dag_files)
             airflow.attach_ledger(ledger, migrated)
             yield airflow
 

@@ -1,8 +1,10 @@
 """A running Airflow together with its ledger and what its tasks recorded."""
 
 import json
+import shutil
 from contextlib import contextmanager, suppress
 from datetime import datetime, timedelta
+from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 
@@ -21,8 +23,42 @@ from devtools.airflow import COMPONENTS, Airflow
 from devtools.processes import wait_until
 from tests.support import actions_of, steer
 
+DAGS = Path(__file__).parent / "dags"
+
 
 class Installation(Airflow):
+    # Those that ``revive`` starts.
+    components = COMPONENTS
+
+    def __exit__(self, *error):
+        super().__exit__(*error)
+        self._metadata.dispose()
+
+    def add_dag_files(self, *files):
+        """Copy files, each a name in ``tests/live/dags`` or a path, unless an earlier module has done so."""
+        for file in files:
+            if not (self.dags / Path(file).name).exists():
+                shutil.copy(DAGS / file, self.dags)
+
+    def edit_dag_file(self, name, old, new):
+        """Replace text in one step, since another test's task may be reading the file."""
+        file = self.dags / name
+        source = file.read_text()
+        assert old in source
+        draft = file.with_suffix(".draft")
+        draft.write_text(source.replace(old, new))
+        draft.replace(file)
+
+    def reparse(self, dag_id):
+        """Ask for the DAG's file to be parsed, and do not wait for that."""
+        self.call("PUT", f"/parseDagFile/{self.call('GET', f'/dags/{dag_id}')['file_token']}")
+
+    def await_dag_files(self):
+        """Wait until each file in the DAG folder has given its DAGs or an import error."""
+        parsed = "SELECT relative_fileloc FROM dag UNION SELECT filename FROM import_error"
+        files = {file.name for file in self.dags.glob("*.py")}
+        wait_until(lambda: files <= {name for (name,) in self.sql(parsed)}, f"{files} to be parsed")
+
     def attach_ledger(self, connection, migrated=True):
         if connection is None:
             self.ledger = own_sqlite_ledger(self.home / "delays.db", lambda *_: None)
@@ -35,12 +71,35 @@ class Installation(Airflow):
         if migrated:
             migrate(self.ledger)
 
+    @cached_property
+    def _metadata(self):
+        return sa.create_engine(self.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"])
+
     def sql(self, statement, **values):
         """Run a statement on Airflow's own database."""
-        engine = sa.create_engine(self.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"], poolclass=sa.NullPool)
-        with engine.begin() as connection:
+        with self._metadata.begin() as connection:
             result = connection.execute(sa.text(statement), values)
             return list(result) if result.returns_rows else []
+
+    # Tests poll the next two all the time. Over REST that would take the API server's time from the workers.
+
+    def state_of_run(self, run):
+        query = "SELECT state FROM dag_run WHERE dag_id = :dag AND run_id = :run"
+        ((state,),) = self.sql(query, dag=run.dag_id, run=run.run_id)
+        return state
+
+    def state_of_task(self, run, name):
+        task_id, _, index = name.removesuffix("]").partition("[")
+        query = f"""SELECT state FROM task_instance
+            WHERE dag_id = :dag AND run_id = :run AND task_id = :task AND {self._is_latest_try_of_index}"""
+        found = self.sql(query, dag=run.dag_id, run=run.run_id, task=task_id, index=int(index or -1))
+        return found[0].state if found else None
+
+    @cached_property
+    def _is_latest_try_of_index(self):
+        """Airflow 3.4 keeps a task's earlier tries in the same table, and has renamed ``map_index``."""
+        columns = {column["name"] for column in sa.inspect(self._metadata).get_columns("task_instance")}
+        return "working_set AND region_index = :index" if "working_set" in columns else "map_index = :index"
 
     def act(self, action, *runs):
         """Resume or cancel the delay of each run, in the ledger."""
@@ -86,8 +145,8 @@ class Installation(Airflow):
         wait_until(lambda: utcnow() >= moment + timedelta(seconds=seconds), f"{moment}", every=0.02)
 
     def revive(self):
-        """Start whichever of the four components is not running."""
-        if down := [name for name in COMPONENTS if name not in self.children]:
+        """Start whichever of the components is not running."""
+        if down := [name for name in self.components if name not in self.children]:
             self.start(*down)
 
     def trigger_logs(self, run):

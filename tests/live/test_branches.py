@@ -1,14 +1,14 @@
 """The right branch runs, whatever was edited in mid-wait, and whichever waits share it."""
 
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
 from airflow_delay_provider.runtime.next_tasks import HAS_REGIONS
 from devtools.processes import wait_until
-from tests.live.conftest import DAGS
+from tests.live.installation import DAGS
+
+pytestmark = pytest.mark.shared_airflow("default", "shared.py")
 
 # The tasks after the wait that succeed. All its others are skipped.
 AFTER_AN_EDIT = {
@@ -46,43 +46,6 @@ SHARED = [
 ]
 
 
-@pytest.fixture(scope="module")
-def collector():
-    """An OpenTelemetry endpoint that keeps what it is sent."""
-
-    class Collect(BaseHTTPRequestHandler):
-        def do_POST(self):
-            self.server.received += self.rfile.read(int(self.headers["Content-Length"]))
-            self.send_response(200)
-            self.end_headers()
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Collect) as server:
-        server.received = b""
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield server
-        server.shutdown()
-
-
-@pytest.fixture(scope="module")
-def airflow(install, collector):
-    # With this grace, no watchdog takes a task to a worker.
-    with install("shared.py", settings={"delay.grace_seconds": 600}) as airflow:
-        for name in ("up", "down"):
-            (airflow.dags / f"{name}.py").write_text((DAGS / "edited.py").read_text())
-        metrics = {
-            "metrics.otel_on": True,
-            "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}",
-            "OTEL_EXPORTER_OTLP_PROTOCOL": "http/protobuf",
-            "OTEL_METRIC_EXPORT_INTERVAL": 1000,
-        }
-        airflow.launch("api-server", metrics)
-        airflow.revive()
-        yield airflow
-
-
 def succeeded(run):
     """Return the tasks other than delays that succeeded, once the run has ended."""
     run.await_end()
@@ -113,7 +76,8 @@ def await_decided(airflow, run, step):
         )
 
 
-def test_the_keeper_ends_a_plain_delay_with_its_audit_line_and_its_metrics(airflow, collector):
+@pytest.mark.together
+def test_the_keeper_ends_a_plain_delay_with_its_audit_line_and_its_metrics(airflow):
     airflow.keeper()
     run = airflow.trigger("unedited")
     assert run.await_end() == "success"
@@ -123,9 +87,10 @@ def test_the_keeper_ends_a_plain_delay_with_its_audit_line_and_its_metrics(airfl
     ]
     assert [(line["try_number"], line["map_index"], line["owner"]) for line in lines] == [(1, -1, "airflow")]
     names = (b"ti_successes", b"ti.finish", b"operator_successes", b"task.duration", b"unedited")
-    wait_until(lambda: all(name in collector.received for name in names), "the API server's metrics")
+    wait_until(lambda: all(name in airflow.metrics.received for name in names), "the API server's metrics")
 
 
+@pytest.mark.together
 def test_a_shared_branch_needs_every_signal_also_after_a_clear(airflow):
     runs = [airflow.trigger(dag_id) for dag_id, _, _ in SHARED]
     for number in range(2):
@@ -161,12 +126,11 @@ def store_as_0_2_0(airflow, run):
 
 
 def edit(airflow, name):
-    file = airflow.dags / f"{name}.py"
-    file.write_text(file.read_text().replace("EDITED = False", "EDITED = True"))
+    airflow.edit_dag_file(f"{name}.py", "EDITED = False", "EDITED = True")
 
 
 def parse(airflow, name):
-    airflow.call("PUT", f"/parseDagFile/{airflow.call('GET', f'/dags/{name}_renamed')['file_token']}")
+    airflow.reparse(f"{name}_renamed")
     tasks = f"/dags/{name}_renamed/tasks"
     wait_until(lambda: "issue_refund" in str(airflow.call("GET", tasks)), "the parse")
 
@@ -177,6 +141,8 @@ def test_todays_dag_decides_what_follows(airflow, triggerer):
         for case in cases:
             airflow.steer(f"/delays/{case[1]}", key=runs[case].run_id)
 
+    (airflow.dags / f"{triggerer}.py").write_text((DAGS / "edited.py").read_text())
+    airflow.revive()
     # Nothing fires a row until the edit is made. Then either the triggerer does, or the keeper.
     airflow.kill("triggerer")
     with airflow.without_keeper():

@@ -13,7 +13,7 @@ from airflow_delay_provider.ledger import booking, delayed_runs, queries
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.service import views
 from devtools.processes import Child, wait_until
-from tests.live.conftest import DAGS
+from tests.live.installation import DAGS
 from tests.live.late_cancels import (
     assert_late_cancels_stop_work_behind_a_full_pool,
     await_rows,
@@ -24,28 +24,9 @@ from tests.live.late_cancels import (
 )
 from tests.support import ADD, ROOT, arm, lease, request_for, steer
 
-
-@pytest.fixture(scope="module")
-def airflow(install, mariadb):
-    ledger = mariadb.airflow_connection(mariadb.create_database())
-    settings = {"dag_processor.refresh_interval": 3, "delay.max_queued_runs": 5}
-    with install(
-        "handoff.py",
-        "plain.py",
-        "gated.py",
-        "targets.py",
-        ROOT / "dags/delay_monitor.py",
-        ledger=ledger,
-        settings=settings,
-        migrated=False,
-    ) as airflow:
-        (airflow.home / "config").mkdir(exist_ok=True)
-        shutil.copy(DAGS / "lib/slow_runs.py", airflow.home / "config/airflow_local_settings.py")
-        airflow.start()
-        for dag_id in ("target", "gated", "by_hand"):
-            airflow.await_dag(dag_id)
-        airflow.keeper()
-        yield airflow
+pytestmark = pytest.mark.shared_airflow(
+    "on_mariadb", "handoff.py", "plain.py", "gated.py", "targets.py", ROOT / "dags/delay_monitor.py"
+)
 
 
 def schedule(airflow, seconds, target="target", **data):
@@ -83,6 +64,7 @@ def assert_started_once(airflow, *rows):
         assert datetime.fromisoformat(run.info()["logical_date"]) >= row.scheduled_at
 
 
+@pytest.mark.together
 def test_the_task_succeeds_at_once_and_a_run_starts_at_the_deadline(airflow):
     run = airflow.trigger("hand_off", {"amount": 3600})
     assert run.await_end() == "success"
@@ -96,6 +78,7 @@ def test_the_task_succeeds_at_once_and_a_run_starts_at_the_deadline(airflow):
     assert f"hand_off/{run.run_id}" in run_of(airflow, row).info()["note"]
 
 
+@pytest.mark.together
 def test_arming_for_an_unknown_dag_fails_clearly(airflow):
     run = airflow.trigger("hand_off", {"amount": 1, "target": "nowhere"})
     assert run.await_end() == "failed"
@@ -103,6 +86,7 @@ def test_arming_for_an_unknown_dag_fails_clearly(airflow):
     assert (airflow.rows(run), run.tasks()["schedule"]["try_number"]) == ([], 1)
 
 
+@pytest.mark.together
 def test_a_retried_bulk_task_doubles_nothing(airflow):
     run = airflow.trigger("bulk")
     assert run.await_end() == "success"
@@ -150,6 +134,7 @@ def test_two_keepers_that_are_active_at_once_start_each_run_once(airflow):
     airflow.kill("rival")
 
 
+@pytest.mark.together
 def test_troubled_targets_and_rows_say_why_and_hold_up_no_other(airflow):
     paused, steered = (schedule(airflow, -100, "paused_target") for _ in range(2))
     missing, refused = schedule(airflow, -50, "bystander"), schedule(airflow, -40, size="secret")
@@ -174,6 +159,7 @@ def test_troubled_targets_and_rows_say_why_and_hold_up_no_other(airflow):
     airflow.call("PATCH", "/dags/paused_target", {"is_paused": False})
     assert_started_once(airflow, paused)
     wait_until(lambda: reload(airflow, missing).status == "executed", "the target that came back")
+    airflow.call("PATCH", "/dags/paused_target", {"is_paused": True})
 
 
 def test_with_no_scheduler_work_stalls_can_be_cancelled_and_a_backlog_goes_oldest_first(airflow):
@@ -299,6 +285,7 @@ def test_a_task_that_is_queued_is_refused_to_its_worker_after_a_late_cancel(airf
     )
 
 
+@pytest.mark.together
 def test_a_slow_run_and_a_failing_database_lose_nothing_and_hold_up_no_other_target(airflow, postgres):
     airflow.sql(
         """CREATE FUNCTION migrating() RETURNS trigger LANGUAGE plpgsql
@@ -321,6 +308,7 @@ def test_a_slow_run_and_a_failing_database_lose_nothing_and_hold_up_no_other_tar
         assert (run.await_end(), len(airflow.records(run))) == ("success", 1)
 
 
+@pytest.mark.together
 def test_a_run_that_no_task_asks_for_is_a_manual_run_of_its_user_with_a_logical_date(airflow):
     asked = {"key": "k", "duration": "1s"}
     row = queries.get(airflow.ledger, airflow.steer("/delays", target_dag_id="by_hand", **asked)["id"])
@@ -345,6 +333,7 @@ def test_a_run_that_no_task_asks_for_is_a_manual_run_of_its_user_with_a_logical_
     assert airflow.records(run)[0]["value"] == info["logical_date"][:10]
 
 
+@pytest.mark.together
 def test_a_hold_keeps_delays_of_both_kinds_until_it_is_released(airflow):
     hold = airflow.steer("/holds", key_prefix="held/", duration="1h", reason="The mail provider is down")
     row = arm(airflow.ledger, seconds=0, target_dag_id="target", key="held/run")

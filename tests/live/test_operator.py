@@ -10,18 +10,14 @@ from devtools.airflow import Run
 from devtools.processes import wait_until
 from tests.support import steer
 
-
-@pytest.fixture(scope="module")
-def airflow(install):
-    with install("plain.py", "shapes.py", "broken.py") as airflow:
-        airflow.start()
-        yield airflow
+pytestmark = pytest.mark.shared_airflow("default", "plain.py", "shapes.py", "broken.py")
 
 
 def values(airflow, run, name):
     return sorted(record["value"]["value"] for record in airflow.records(run, name))
 
 
+@pytest.mark.together
 def test_templates_and_data_travel_through_a_chain_of_delays(airflow):
     run = airflow.trigger("chain")
     assert run.await_end() == "success"
@@ -40,6 +36,7 @@ def test_templates_and_data_travel_through_a_chain_of_delays(airflow):
     assert (rendered["delay_unit"], "until" in rendered) == ("Minute", False)
 
 
+@pytest.mark.together
 def test_callbacks_outlets_and_mapping_over_the_output_work(airflow):
     run = airflow.trigger("worker_work")
     assert run.await_end() == "success"
@@ -58,6 +55,7 @@ def test_callbacks_outlets_and_mapping_over_the_output_work(airflow):
     wait_until(lambda: airflow.call("GET", "/dags/on_asset/dagRuns")["total_entries"] == 1, "the asset's run")
 
 
+@pytest.mark.together
 def test_next_module_skips_the_other_children_in_one_launch(airflow):
     run = airflow.trigger("branch")
     run.await_end()
@@ -65,6 +63,7 @@ def test_next_module_skips_the_other_children_in_one_launch(airflow):
     assert len(airflow.records(run, "launch")) == 1
 
 
+@pytest.mark.together
 def test_mapped_delays_and_mapped_groups_branch_and_carry_their_own_data(airflow):
     run = airflow.trigger("mapped")
     assert run.await_end() == "success"
@@ -76,6 +75,7 @@ def test_mapped_delays_and_mapped_groups_branch_and_carry_their_own_data(airflow
     assert airflow.records(run, "other") == airflow.records(run, "group.other") == []
 
 
+@pytest.mark.together
 def test_a_cancel_from_another_dag_skips_every_next_task_but_a_teardown(airflow):
     run = airflow.park("cancellable")
     canceller = airflow.trigger("canceller", {"key": run.run_id})
@@ -90,6 +90,7 @@ def test_a_cancel_from_another_dag_skips_every_next_task_but_a_teardown(airflow)
     assert (event.actor, event.reason) == (f"task canceller/{canceller.run_id}/cancel", "replied")
 
 
+@pytest.mark.together
 def test_cancelling_one_mapped_delay_stops_its_item_and_no_other(airflow):
     run = airflow.trigger("cancellable_items")
     wait_until(lambda: len(airflow.rows(run)) == 6, "six rows")
@@ -103,6 +104,7 @@ def test_cancelling_one_mapped_delay_stops_its_item_and_no_other(airflow):
     assert airflow.records(run, "literal") == []
 
 
+@pytest.mark.together
 def test_the_task_follows_a_moved_deadline_and_reports_the_one_that_held(airflow):
     run = airflow.park(amount=1, unit="hours")
     row = airflow.row(run)
@@ -114,6 +116,7 @@ def test_the_task_follows_a_moved_deadline_and_reports_the_one_that_held(airflow
     airflow.assert_resumed_once(run)
 
 
+@pytest.mark.together
 def test_a_clear_replaces_the_deadline_and_the_old_trigger_has_no_effect(airflow):
     run = airflow.park(amount=8)
     old = airflow.row(run)
@@ -124,6 +127,7 @@ def test_a_clear_replaces_the_deadline_and_the_old_trigger_has_no_effect(airflow
     assert airflow.actions(new) == ["armed", "replaced"]
 
 
+@pytest.mark.together
 def test_a_templated_mistake_fails_its_task_at_once_and_writes_nothing(airflow):
     run = airflow.trigger("mistakes")
     assert run.await_end() == "failed"
@@ -145,11 +149,13 @@ def test_a_templated_mistake_fails_its_task_at_once_and_writes_nothing(airflow):
     assert airflow.rows(run) == []
 
 
+@pytest.mark.together
 def test_a_literal_mistake_is_an_import_error(airflow):
-    (error,) = wait_until(lambda: airflow.call("GET", "/importErrors")["import_errors"], "an import error")
+    (error,) = airflow.call("GET", "/importErrors", filename_pattern="broken.py")["import_errors"]
     assert "MISSING_NEXT_MODULE: nothing follows 'wait'" in error["stack_trace"]
 
 
+@pytest.mark.together
 def test_five_runs_with_one_key_give_one_follow_up_with_the_last_runs_data(airflow):
     *older, last = [airflow.trigger("debounced") for _ in range(5)]
     for run in older:
@@ -159,6 +165,7 @@ def test_five_runs_with_one_key_give_one_follow_up_with_the_last_runs_data(airfl
     airflow.assert_resumed_once(last)
 
 
+@pytest.mark.together
 def test_the_log_says_why_a_window_moved_the_deadline_and_that_the_run_will_time_out(airflow):
     run = airflow.park("windowed", zone="America/New_York")
     assert airflow.row(run).scheduled_at == datetime(2031, 7, 7, 13, tzinfo=UTC)
