@@ -63,6 +63,8 @@ CREATE INDEX ix_workflow_delays_review ON workflow_delays (review_at) WHERE revi
 
 CREATE INDEX ix_workflow_delays_run ON workflow_delays (run_id);
 
+CREATE INDEX ix_workflow_delays_waiting_key ON workflow_delays (delay_key, closed_at) WHERE closed_at IS NULL;
+
 CREATE TABLE workflow_delays_history (
     id BIGSERIAL NOT NULL,
     delay_id BIGINT NOT NULL,
@@ -98,6 +100,15 @@ CREATE INDEX ix_workflow_delays_holds_emptied ON workflow_delays_holds (emptied_
 
 CREATE INDEX ix_workflow_delays_holds_end ON workflow_delays_holds (ends_at);
 
+CREATE TABLE workflow_delays_identities (
+    digest VARCHAR(32) COLLATE "C" NOT NULL,
+    delay_id BIGINT,
+    purged_as VARCHAR(9),
+    PRIMARY KEY (digest)
+);
+
+CREATE INDEX ix_workflow_delays_identities_delay ON workflow_delays_identities (delay_id);
+
 CREATE TABLE workflow_delays_items (
     id BIGSERIAL NOT NULL,
     list_name VARCHAR(32) NOT NULL,
@@ -107,6 +118,18 @@ CREATE TABLE workflow_delays_items (
 );
 
 CREATE INDEX ix_workflow_delays_items_list ON workflow_delays_items (list_name);
+
+CREATE TABLE workflow_delays_key_claims (
+    id BIGSERIAL NOT NULL,
+    key_digest VARCHAR(32) NOT NULL,
+    task_digest VARCHAR(32) NOT NULL,
+    client_id BIGINT NOT NULL,
+    run_id VARCHAR(250) NOT NULL,
+    created_at TIMESTAMP WITH TIME ZONE NOT NULL,
+    PRIMARY KEY (id)
+);
+
+CREATE INDEX ix_workflow_delays_key_claims_key ON workflow_delays_key_claims (key_digest);
 
 CREATE TABLE workflow_delays_locks (
     id BIGSERIAL NOT NULL,
@@ -169,4 +192,4 @@ CREATE TABLE workflow_delays_version (
     PRIMARY KEY (version_num)
 );
 
-INSERT INTO workflow_delays_version (version_num) VALUES ('0003');
+INSERT INTO workflow_delays_version (version_num) VALUES ('0004');

@@ -62,6 +62,8 @@ CREATE INDEX ix_workflow_delays_review ON workflow_delays (review_at) WHERE revi
 
 CREATE INDEX ix_workflow_delays_run ON workflow_delays (run_id);
 
+CREATE INDEX ix_workflow_delays_waiting_key ON workflow_delays (delay_key, closed_at) WHERE closed_at IS NULL;
+
 CREATE TABLE workflow_delays_history (
     id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT,
     delay_id BIGINT NOT NULL,
@@ -95,6 +97,16 @@ CREATE INDEX ix_workflow_delays_holds_emptied ON workflow_delays_holds (emptied_
 
 CREATE INDEX ix_workflow_delays_holds_end ON workflow_delays_holds (ends_at);
 
+CREATE TABLE workflow_delays_identities (
+    digest VARCHAR(32) NOT NULL,
+    delay_id BIGINT,
+    purged_as VARCHAR(9),
+    PRIMARY KEY (digest)
+)
+ WITHOUT ROWID;
+
+CREATE INDEX ix_workflow_delays_identities_delay ON workflow_delays_identities (delay_id);
+
 CREATE TABLE workflow_delays_items (
     id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT,
     list_name VARCHAR(32) NOT NULL,
@@ -103,6 +115,17 @@ CREATE TABLE workflow_delays_items (
 );
 
 CREATE INDEX ix_workflow_delays_items_list ON workflow_delays_items (list_name);
+
+CREATE TABLE workflow_delays_key_claims (
+    id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT,
+    key_digest VARCHAR(32) NOT NULL,
+    task_digest VARCHAR(32) NOT NULL,
+    client_id BIGINT NOT NULL,
+    run_id VARCHAR(250) NOT NULL,
+    created_at DATETIME NOT NULL
+);
+
+CREATE INDEX ix_workflow_delays_key_claims_key ON workflow_delays_key_claims (key_digest);
 
 CREATE TABLE workflow_delays_locks (
     id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT,
@@ -162,4 +185,4 @@ CREATE TABLE workflow_delays_version (
     PRIMARY KEY (version_num)
 );
 
-INSERT INTO workflow_delays_version (version_num) VALUES ('0003');
+INSERT INTO workflow_delays_version (version_num) VALUES ('0004');

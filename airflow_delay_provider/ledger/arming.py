@@ -4,10 +4,8 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Any
 
-import sqlalchemy as sa
-
 from airflow_delay_provider.errors import DelayConflict
-from airflow_delay_provider.ledger import bursts, locks, notices, series, steering, throttles
+from airflow_delay_provider.ledger import bursts, key_claims, notices, rivals, series, steering, throttles
 from airflow_delay_provider.ledger.database import (
     SELECT_DELAYS,
     Ledger,
@@ -16,17 +14,14 @@ from airflow_delay_provider.ledger.database import (
     transactional,
     without_data,
 )
-from airflow_delay_provider.ledger.filters import IS_WAITING, unindexed
+from airflow_delay_provider.ledger.key_claims import KeyClaim
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request, Status
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays, history
 from airflow_delay_provider.ledger.series import ALONE, Admission, Outcome, Rule
 from airflow_delay_provider.ledger.tries import Try, classify
 
-_BY_KEY = SELECT_DELAYS.with_hint(delays, "FORCE INDEX (ix_workflow_delays_by_key)", "mysql")
 _SIGNALS = ("signals_received", "signalled_at")
-# A run that armed a key before this many others did is taken to have ended.
-_RECENT = 40
 
 
 def lock_own(tx: Transaction, attempt: Attempt) -> tuple[Delay, Try] | None:
@@ -66,45 +61,33 @@ def adopt(tx: Transaction, attempt: Attempt) -> tuple[Delay | None, Try | None]:
     return _take_over(tx, attempt, *own) if _is_kept(*own) else None, own[1]
 
 
-def _of_key(attempt: Attempt, request: Request) -> sa.Select[Any]:
-    query = _BY_KEY.where(delays.c.key == request.key, delays.c.client_id == request.client_id)
-    return query.where(unindexed(delays.c.dag_id) == attempt.dag_id)
+def armed_first(source: Source, attempt: Attempt, request: Request) -> list[KeyClaim]:
+    """Return the claims of the DAG's runs that armed the key before this run did, oldest first."""
+    return key_claims.earlier(source, attempt, request)
 
 
-def _is_own(row: Delay, attempt: Attempt) -> bool:
-    return (row.workflow_id, row.delay_node_id) == (attempt.workflow_id, attempt.node_id)
+def _first_run(
+    tx: Transaction, attempt: Attempt, request: Request, ended_runs: Collection[str]
+) -> str | None:
+    """Return the id of the run of which this one is a duplicate under ``if_waiting="keep"``, if any."""
+    claims = armed_first(tx, attempt, request)
+    return next(
+        (each.run_id for each in claims if each.run_id not in ended_runs or each.has_waiting_run), None
+    )
 
 
-def armed_first(source: Source, attempt: Attempt, request: Request) -> list[Delay]:
-    """Return the waiting and fired delays of the DAG's runs that armed the key before this run did."""
-    query = _of_key(attempt, request)
-    # With "+ 0", no planner reads the whole table for its order.
-    query = query.where(delays.c.status.in_(["waiting", "executed"])).order_by((delays.c.id + 0).desc())
-    found = [row for row in map(Delay._make, source.read(query.limit(_RECENT))) if not row.stated_at]
-    # A cleared task arms anew, so its old row gives it no precedence.
-    found = [row for row in found if not _is_own(row, attempt)]
-    own = [row.created_at for row in found if row.run_id == attempt.run_id]
-    return [row for row in found if not own or row.created_at < min(own)]
-
-
-def _admit(
-    tx: Transaction, attempt: Attempt, request: Request, rule: Rule, ended_runs: Collection[str]
-) -> Admission:
-    if rule.if_waiting == "keep":
-        rivals = armed_first(tx, attempt, request)
-        # A run that has ended still holds the key while its delayed run waits.
-        rivals = [
-            row for row in rivals if row.run_id not in ended_runs or (row.is_waiting and not row.is_pause)
-        ]
-        return series.admit(request, rivals, rule, attempt)
+def _debounce(tx: Transaction, attempt: Attempt, request: Request, rule: Rule) -> Admission:
     draft = Delay(id=0, **without_data(attempt.columns() | request.columns()))
     # A delay that a remembered cancel is about to end takes nothing from the others.
     if notices.cancelled(tx, [draft]):
         return ALONE
-    rivals = sorted(
-        tx.lock_found(_of_key(attempt, request).where(IS_WAITING, delays.c.task_id == attempt.task_id))
+    is_same_client = delays.c.client_id == request.client_id
+    ids = rivals.open_ids(
+        tx, attempt.dag_id, attempt.task_id, [request.key], request.created_at, is_same_client
     )
-    return series.admit(request, [row for row in rivals if not _is_own(row, attempt)], rule, attempt)
+    own = attempt.workflow_id, attempt.node_id
+    waiting = [row for row in tx.lock(ids) if row.is_waiting and (row.workflow_id, row.delay_node_id) != own]
+    return series.admit(request, [row for row in waiting if not row.late_cancel], rule, attempt)
 
 
 @transactional
@@ -121,19 +104,23 @@ def arm(
     :param ended_runs: For ``if_waiting="keep"``, those runs of ``armed_first`` that are known to have ended.
     """
     if rule.if_waiting != "add":
-        locks.take(tx, f"series/{attempt.dag_id}/{'' if rule.if_waiting == 'keep' else attempt.task_id}")
+        # Under "keep" the key belongs to a run, in whichever of the DAG's tasks it was armed.
+        task_id = "" if rule.if_waiting == "keep" else attempt.task_id
+        rivals.take_turn(tx, attempt.dag_id, task_id, [request.key])
     # A first try seldom finds a row, so it saves the round trip. The unique key tells it when there is one.
     own = lock_own(tx, attempt) if attempt.try_number > 1 or tx.is_repeat else None
     if own and _is_kept(*own):
         return _take_over(tx, attempt, *own)
-    now, admission = request.created_at, ALONE
+    now, admission, first_run = request.created_at, ALONE, None
     if own and own[0].digest and (burst := own[0].options.burst):
         # A cleared task waits again with its digest. If that had ended, later delays have begun another.
         burst = burst if own[0].is_waiting else burst.but(is_closed=True, began_at=now)
         deadline = series.capped(request, burst, rule)
         request = request._replace(scheduled_at=deadline, options=request.options.but(burst=burst))
-    elif rule.if_waiting != "add":
-        admission = _admit(tx, attempt, request, rule, ended_runs)
+    elif rule.if_waiting == "keep":
+        first_run = _first_run(tx, attempt, request, ended_runs)
+    elif rule.if_waiting == "replace":
+        admission = _debounce(tx, attempt, request, rule)
         (request,) = bursts.apply(tx, [(request, admission)], attempt.run_after)
     if own is None:
         columns = attempt.columns() | request.columns()
@@ -142,21 +129,19 @@ def arm(
     else:
         armed = _replace(tx, *own, attempt, request, reason)
     throttles.declare(tx, [armed])
+    notices.note_lookbacks(tx, [armed])
     tx.outcomes.append(("armed", [armed]))
-    return _give_way(tx, armed, admission, rule, now)
+    if first_run:
+        duplicate = f"It is a duplicate: the run {first_run} armed the same key first."
+        return steering.cancel(tx, [armed], now, "if_waiting", duplicate)[0]
+    return _give_way(tx, armed, admission, now)
 
 
-def _give_way(tx: Transaction, armed: Delay, admission: Admission, rule: Rule, now: datetime) -> Delay:
+def _give_way(tx: Transaction, armed: Delay, admission: Admission, now: datetime) -> Delay:
     """Cancel the new delay or its rivals. An operator's row is its task's, so none takes another's place."""
     if (rival := admission.row) and admission.outcome is Outcome.KEPT:
-        if rule.if_waiting == "keep":
-            actor, reason = (
-                "if_waiting",
-                f"It is a duplicate: the run {rival.run_id} armed the same key first.",
-            )
-        else:
-            actor, reason = "debounce", f"The newer run {rival.run_id} has the same key."
-        return steering.cancel(tx, [armed], now, actor, reason)[0]
+        reason = f"The newer run {rival.run_id} has the same key."
+        return steering.cancel(tx, [armed], now, "debounce", reason)[0]
     reason = f"The newer run {armed.run_id} has the same key."
     steering.supersede(tx, admission.surplus, now, "debounce", reason)
     if rival:

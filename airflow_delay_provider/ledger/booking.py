@@ -1,36 +1,42 @@
 """Writing the delayed runs that are known by their key: those of ``schedule_runs``, REST and the CLI.
 
-Each row keeps the time that was stated, apart from its deadline, so stating that time again undoes nothing
-that has happened to the row. When a purge deletes the row, a receipt answers for the time in its place.
+``book`` reads what a batch of requests competes with, lets ``series`` decide, and writes the result. A row
+keeps the time that was stated apart from its deadline, so stating that time again undoes nothing that has
+happened to the row.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from datetime import datetime
-from hashlib import sha256
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger import bulk, bursts, locks, notices, receipts, series, steering, throttles
-from airflow_delay_provider.ledger.bulk import among
-from airflow_delay_provider.ledger.database import (
-    SELECT_DELAYS,
-    Ledger,
-    Transaction,
-    transactional,
-    without_data,
+from airflow_delay_provider.ledger import (
+    bulk,
+    bursts,
+    identities,
+    notices,
+    queries,
+    rivals,
+    series,
+    steering,
+    throttles,
+    updating,
 )
-from airflow_delay_provider.ledger.filters import IS_WAITING, Condition, unindexed
+from airflow_delay_provider.ledger.bulk import among
+from airflow_delay_provider.ledger.database import SELECT_DELAYS, Ledger, Transaction, transactional
+from airflow_delay_provider.ledger.filters import IS_WAITING
+from airflow_delay_provider.ledger.identities import WITHDRAWN, Holder
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request, Status, node_id
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays
 from airflow_delay_provider.ledger.series import ALONE, Admission, Outcome, Rule
 
-_IS_IN_A_SERIES = delays.c.stated_at.is_not(None)
-_MOST_DECLINED = 16
+# An operator's row states no time.
+_IS_BY_KEY = delays.c.stated_at.is_not(None)
 Entry = tuple[Request, Rule]
+Series = tuple[str | None, int, str | None]
 
 
 class Booker(NamedTuple):
@@ -64,92 +70,251 @@ class Result(NamedTuple):
     delay: Delay | None
 
 
-def identity(entry: Request | Delay) -> tuple[str | None, int, str | None]:
-    return entry.target_dag_id, entry.client_id, entry.key
+class _Found(NamedTuple):
+    """What the ledger holds for a batch of requests.
+
+    :param holders: By identity, the delays that answer for the times which were stated before.
+    :param rows: Those delays and the waiting ones, by id. All that can still change are locked.
+    :param data: The data of the locked rows, by id.
+    :param waiting: The rows that a new request competes with, oldest first.
+    """
+
+    holders: dict[str, Holder]
+    rows: dict[int, Delay]
+    data: dict[int, str]
+    waiting: dict[Series, list[Delay]]
 
 
-def _sharing_keys_with(requests: Sequence[Request]) -> list[Condition]:
-    keys, clients = {each.key for each in requests}, {each.client_id for each in requests}
-    return [among(delays.c.key, keys), among(delays.c.client_id, clients)]
+def series_of(run: Request | Delay) -> Series:
+    """Return what tells the series of one caller apart."""
+    return run.target_dag_id, run.client_id, run.key
 
 
-def lock_series(
-    tx: Transaction, by: Booker, requests: Sequence[Request]
-) -> tuple[dict[Any, list[Delay]], dict[int, str]]:
-    """Return the rows of each request's series, and the data of those that wait."""
-    query = SELECT_DELAYS.add_columns(sa.case((IS_WAITING, delays.c.continuation_data))).where(
-        *_sharing_keys_with(requests),
-        unindexed(delays.c.dag_id) == by.dag_id,
-        delays.c.task_id == by.task_id,
-        _IS_IN_A_SERIES,
-    )
-    rows, data = defaultdict(list), {}
-    for found in sorted(tx.read(query.with_for_update()), key=itemgetter(0)):
-        row = Delay._make(found[:-1])
-        rows[identity(row)].append(row)
-        data[row.id] = found[-1]
-    return rows, data
+@transactional
+def book(tx: Transaction, by: Booker, entries: Sequence[Entry]) -> list[Result]:
+    """Carry out a batch of requests, of which no two are of one series. Return their results in order."""
+    rivals.take_turn(tx, by.dag_id, by.task_id, [request.key for request, _ in entries])
+    digests = [_identity(by, request, rule) for request, rule in entries]
+    found = _find(tx, by, entries, [each for each in digests if each])
 
+    admissions = [_admit(entry, each, found) for entry, each in zip(entries, digests, strict=True)]
+    _pass_over_fired_times(tx, by, entries, digests, admissions)
+    updates = _plan_updates(tx, entries, admissions, found)
+    _pass_over_cancelled_requests(tx, by, entries, admissions)
 
-def take_turn(tx: Transaction, by: Booker) -> None:
-    locks.take(tx, f"series/{by.dag_id}/{by.task_id}")
-
-
-def leave_receipts(tx: Transaction, rows: Sequence[Delay]) -> None:
-    """Keep for good what ended rows answer for: whether each of their stated times fired."""
-    # A time that did not fire has the complement of its part, since it may be booked again and then fire.
-    fates = {
-        (
-            series.name(row.dag_id, row.task_id, row),
-            part if row.status == Status.EXECUTED else ~part,
-        ): row.status
-        for row in rows
-        if row.stated_at
-        for part in (receipts.part_for(at) for at in series.stated_times(row) if at)
+    results = _write(tx, by, [request for request, _ in entries], admissions, updates)
+    new_holders = {
+        identity: row.id
+        for identity, (outcome, row) in zip(digests, results, strict=True)
+        if identity and row and outcome not in (Outcome.SAME, Outcome.UPDATED)
     }
-    known = receipts.read(tx, {name for name, _ in fates})
-    receipts.write(
-        tx, [(*key, fate) for key, fate in fates.items() if key[1] not in known.get(key[0], ())], None
-    )
+    identities.assign(tx, new_holders, stored=found.holders)
+    return results
 
 
-def _purged(
-    tx: Transaction, by: Booker, entries: Sequence[Entry], rows: dict[Any, list[Delay]]
-) -> set[Request]:
-    """Return the requests for a time that a purged row has answered for."""
-    names = [series.name(by.dag_id, by.task_id, request) for request, _ in entries]
-    spans = {each: _purged_spans(by, each) for each, _ in entries if each.scheduled_at <= each.created_at}
-    known, found = receipts.read(tx, {*names, *(n for both in spans.values() for n in both)}), set()
-    for own, (request, rule) in zip(names, entries, strict=True) if known else ():
-        part, times = receipts.part_for(request.scheduled_at), known.get(own, {})
-        is_in_a_span = any(part <= max(known[name]) for name in spans.get(request, ()) if name in known)
-        # A list that has named another time since, and comes back to a cancelled one, asks anew.
-        has_moved_on = rule.if_waiting != "add" and any(row.is_waiting for row in rows[identity(request)])
-        if part in times or (rule.syncs and ~part in times and not has_moved_on) or is_in_a_span:
-            found.add(request)
+def _identity(by: Booker, request: Request, rule: Rule) -> str | None:
+    if request.stated_at and series.has_identity(rule):
+        return identities.digest(by.dag_id, by.task_id, request, request.stated_at)
+    return None
+
+
+def _find(tx: Transaction, by: Booker, entries: Sequence[Entry], digests: Collection[str]) -> _Found:
+    holders = identities.holders(tx, digests)
+    open_ids = _open_ids(tx, by, entries)
+    # A failed run can be resumed, so it is locked as a waiting one is.
+    can_change = (Status.WAITING, Status.ERROR)
+    to_lock = open_ids | {each.delay_id for each in holders.values() if each.status in can_change}
+    ended = [each.delay_id for each in holders.values() if each.delay_id and each.delay_id not in to_lock]
+    found = _Found(holders, {row.id: row for row in queries.get_many(tx, ended)}, {}, defaultdict(list))
+
+    query = SELECT_DELAYS.add_columns(delays.c.continuation_data).order_by(delays.c.id).with_for_update()
+    ids = sorted(filter(None, to_lock))
+    for values in tx.read(query.where(among(delays.c.id, ids))) if ids else ():
+        row = Delay._make(values[:-1])
+        found.rows[row.id], found.data[row.id] = row, values[-1]
+        if row.is_waiting and row.id in open_ids and not row.late_cancel:
+            found.waiting[series_of(row)].append(row)
     return found
 
 
-def _purged_spans(by: Booker, request: Request) -> list[str]:
-    """Name the receipts from revision 0002, whose purges kept only the latest time, of all keys or of one."""
-    name = f"purged/{by.dag_id}/{by.task_id}/{request.client_id}"
-    return [receipts.digest(name), receipts.digest(f"{name}/{sha256(str(request.key).encode()).hexdigest()}")]
+def _open_ids(tx: Transaction, by: Booker, entries: Sequence[Entry]) -> set[int]:
+    requests = [request for request, _ in entries]
+    conditions = [
+        _IS_BY_KEY,
+        among(delays.c.client_id, {request.client_id for request in requests}),
+        among(sa.func.coalesce(delays.c.target_dag_id, ""), {request.target_dag_id for request in requests}),
+    ]
+    if all(rule.if_waiting == "add" for _, rule in entries):
+        # A key can have thousands of added runs, and one more competes with none that has another time.
+        times = [request.stated_at for request, rule in entries if request.stated_at and rule.is_stated]
+        if not times:
+            return set()
+        conditions.append(delays.c.stated_at.between(min(times), max(times)))
+    keys, now = {request.key for request in requests}, requests[0].created_at
+    return set(rivals.open_ids(tx, by.dag_id, by.task_id, keys, now, *conditions))
+
+
+def _admit(entry: Entry, identity: str | None, found: _Found) -> Admission:
+    request, rule = entry
+    waiting = found.waiting.get(series_of(request), ())
+    holder = found.holders.get(identity) if identity else None
+    if holder is None:
+        return series.admit(request, waiting, rule)
+
+    row = found.rows.get(holder.delay_id) if holder.delay_id else None
+    # The row was read later than the holder, and may have changed in between.
+    status = holder.status if row is None else row.status if row.stated_at else WITHDRAWN
+    if status != WITHDRAWN and series.is_repeat(request, status, row, waiting, rule):
+        return series.repeat(request, row, waiting, rule)
+
+    admission = series.admit(request, waiting, rule)
+    if row and status == Status.ERROR and row.stated_at == request.stated_at and not row.digest:
+        # The time is booked again. If somebody then resumed the failed run, the time would fire twice.
+        return admission._replace(surplus=[*admission.surplus, row])
+    return admission
+
+
+def _pass_over_fired_times(
+    tx: Transaction,
+    by: Booker,
+    entries: Sequence[Entry],
+    digests: Sequence[str | None],
+    admissions: list[Admission],
+) -> None:
+    """Turn into repeats the requests for past times that have fired without an identity of their own."""
+    past = {
+        position: request
+        for position, (request, _) in enumerate(entries)
+        if digests[position]
+        and admissions[position].outcome is not Outcome.SAME
+        and request.stated_at
+        and request.stated_at <= request.created_at
+    }
+    if not past:
+        return
+    requests = list(past.values())
+    fired = identities.fired_after_a_move(tx, by.dag_id, by.task_id, requests)
+    rows = {row.id: row for row in queries.get_many(tx, list(fired.values()))}
+    purged = set(identities.purged_by_revision_0002(tx, by.dag_id, by.task_id, requests))
+    for position, request in past.items():
+        if delay_id := fired.get(digests[position] or ""):
+            admissions[position] = Admission(Outcome.SAME, rows.get(delay_id))
+        elif purged and request in purged:
+            admissions[position] = Admission(Outcome.SAME)
+
+
+def _plan_updates(
+    tx: Transaction, entries: Sequence[Entry], admissions: list[Admission], found: _Found
+) -> dict[int, dict[str, Any]]:
+    """Turn into updates the repeats that bring something new. Return the new columns, by the row's id."""
+    repeats = [
+        (row, request)
+        for (request, rule), (outcome, row, *_) in zip(entries, admissions, strict=True)
+        if outcome is Outcome.SAME and row and updating.takes_updates(row, request, rule)
+    ]
+    updates = updating.changes(tx, repeats, found.data)
+    for position, admission in enumerate(admissions) if updates else ():
+        if admission.row and admission.row.id in updates:
+            admissions[position] = admission._replace(outcome=Outcome.UPDATED)
+    return updates
+
+
+def _pass_over_cancelled_requests(
+    tx: Transaction, by: Booker, entries: Sequence[Entry], admissions: list[Admission]
+) -> None:
+    """Keep a request that a remembered cancel reaches from changing the run of a later request.
+
+    Monday's run is slow, the key is cancelled on Tuesday, and Wednesday's run books it again. What Monday's
+    run then asks for is cancelled, and must not take Wednesday's row with it.
+    """
+    owner = {name: by.columns[name] for name in ("owner", "workflow_id")}
+    drafts = {
+        position: admission.row._replace(**owner, options=entries[position][0].options)
+        for position, admission in enumerate(admissions)
+        if admission.row and admission.outcome in (Outcome.REPLACED, Outcome.UPDATED)
+    }
+    cancelled = {row.id for row in notices.cancelled(tx, list(drafts.values()))}
+    for position, draft in drafts.items():
+        if draft.id in cancelled:
+            outcome, row, *_ = admissions[position]
+            admissions[position] = ALONE if outcome is Outcome.REPLACED else Admission(Outcome.SAME, row)
+
+
+def _write(
+    tx: Transaction,
+    by: Booker,
+    requests: Sequence[Request],
+    admissions: Sequence[Admission],
+    updates: dict[int, dict[str, Any]],
+) -> list[Result]:
+    now = requests[0].created_at
+    requests = bursts.apply(tx, zip(requests, admissions, strict=True), now)
+    surplus = [row for admission in admissions for row in admission.surplus]
+    steering.supersede(tx, surplus, now, by.actor, "A newer request has the same key.")
+
+    new: list[Request] = []
+    earlier: dict[Outcome, list[tuple[Delay, Request]]] = defaultdict(list)
+    for request, admission in zip(requests, admissions, strict=True):
+        if admission.row:
+            earlier[admission.outcome].append((admission.row, request))
+        elif admission.outcome is Outcome.ARMED:
+            new.append(request)
+
+    armed = _insert(tx, by, new)
+    replaced = _replace(tx, by, earlier[Outcome.REPLACED])
+    outdated = [row for row, _ in earlier[Outcome.UPDATED]]
+    updated = tx.update_each([(row, updates[row.id]) for row in outdated])
+    tx.record("updated", updated, by.actor, now, before=outdated)
+    tx.outcomes.append(("armed", armed + replaced + updated))
+    throttles.declare(tx, armed + replaced + updated)
+    notices.note_lookbacks(tx, armed + replaced + updated)
+
+    # `cancel_missing` goes by the map index, so a waiting row belongs to the instance that named it last.
+    named = [row for each in (Outcome.SAME, Outcome.UPDATED, Outcome.KEPT) for row, _ in earlier[each]]
+    tx.update([row for row in named if row.late_cancel and row.late_cancel.supersedes], late_cancel=None)
+    index = by.columns["map_index"]
+    tx.update([row for row in named if row.map_index != index and row.is_waiting], map_index=index)
+
+    in_order, current = iter(armed), {row.id: row for row in replaced + updated}
+    return [
+        Result(outcome, next(in_order) if outcome is Outcome.ARMED else row and current.get(row.id, row))
+        for outcome, row, *_ in admissions
+    ]
+
+
+def _node_id(by: Booker, target: str | None, key: str | None, token: object) -> str:
+    return node_id(f"{by.columns['delay_node_id']}/{target}/{key}#{str(token)[:12]}")
 
 
 def _insert(tx: Transaction, by: Booker, requests: Sequence[Request]) -> list[Delay]:
     if not requests:
         return []
-    fresh = [by.columns | request.columns() for request in requests]
-    for row in fresh:
+    rows = [by.columns | request.columns() for request in requests]
+    for row in rows:
         row["delay_node_id"] = _node_id(by, row["target_dag_id"], row["key"], row["token"])
-    bulk.insert(tx.connection, delays, fresh)
+    bulk.insert(tx.connection, delays, rows)
+
     # By key, not by run: Postgres takes a run for a few rows, and would read all of them for each batch.
-    ids = dict(tx.read(sa.select(delays.c.token, delays.c.id).where(*_sharing_keys_with(requests))))
-    return [Delay(id=ids[row["token"]], **without_data(row)) for row in fresh]
+    keys, earliest = {each.key for each in requests}, min(each.created_at for each in requests)
+    query = rivals.select_waiting(by.dag_id, by.task_id, keys, delays.c.token, delays.c.id)
+    ids = dict(tx.read(query.where(delays.c.created_at >= earliest)))
+    for row in rows:
+        row["id"] = ids[row["token"]]
+        del row["continuation_data"]
+    armed = [Delay(**row) for row in rows]
+    tx.record("armed", armed, by.actor, earliest)
+    return armed
 
 
-def _node_id(by: Booker, target: str | None, key: str | None, token: object) -> str:
-    return node_id(f"{by.columns['delay_node_id']}/{target}/{key}#{str(token)[:12]}")
+def _replace(tx: Transaction, by: Booker, replacements: Sequence[tuple[Delay, Request]]) -> list[Delay]:
+    """Move waiting rows to the times of newer requests. Their old times are then free."""
+    if not replacements:
+        return []
+    before = [row for row, _ in replacements]
+    identities.release(tx, before)
+    replaced = tx.update_each([(row, _replacing(by, row, request)) for row, request in replacements])
+    tx.record("replaced", replaced, by.actor, replacements[0][1].created_at, before=before)
+    return replaced
 
 
 def _replacing(by: Booker, row: Delay, request: Request) -> dict[str, Any]:
@@ -169,102 +334,14 @@ def _replacing(by: Booker, row: Delay, request: Request) -> dict[str, Any]:
     }
 
 
-def _refresh(tx: Transaction, same: Sequence[tuple[Delay, Request]], data: dict[int, str]) -> list[Delay]:
-    """A row that still waits takes the data, the throttle and the expiry of a request for the same time."""
-    changes = []
-    for row, request in same:
-        old, new = row.options, request.options
-        is_alike = (old.rate, old.expires_after, row.throttle) == (
-            new.rate,
-            new.expires_after,
-            request.throttle,
-        )
-        if (
-            row.is_waiting
-            and not row.lease_until
-            and not (is_alike and request.continuation_data == data[row.id])
-        ):
-            values = {
-                "continuation_data": request.continuation_data,
-                "options": old.but(rate=new.rate, expires_after=new.expires_after),
-                "throttle": request.throttle,
-                "review_at": new.expires_after and row.scheduled_at + new.expires_after,
-                "set_aside_by": row.set_aside_by if row.throttle == request.throttle else 0,
-            }
-            changes.append((row, values))
-    # Its time is wanted again, so the newer delay no longer takes its place.
-    tx.update([row for row, _ in same if row.late_cancel and row.late_cancel.supersedes], late_cancel=None)
-    return tx.update_each(changes)
-
-
-def _draft(by: Booker, row: Delay, request: Request) -> Delay:
-    return row._replace(
-        owner=by.columns["owner"], workflow_id=by.columns["workflow_id"], options=request.options
-    )
-
-
-def _admit(
-    tx: Transaction, by: Booker, entries: Sequence[Entry], rows: dict[Any, list[Delay]]
-) -> list[Admission]:
-    decided = [(entry, series.admit(entry[0], rows[identity(entry[0])], entry[1])) for entry in entries]
-    new = [entry for entry, each in decided if each.outcome is not Outcome.SAME]
-    purged = _purged(tx, by, [entry for entry in new if entry[1].is_stated and not entry[1].collect], rows)
-    # A delay that a remembered cancel is about to end takes nothing from the others.
-    drafts = [
-        _draft(by, each.row, entry[0])
-        for entry, each in decided
-        if each.row and each.outcome is Outcome.REPLACED
-    ]
-    doomed = {row.id for row in notices.cancelled(tx, drafts)}
-    return [
-        Admission(Outcome.SAME)
-        if purged and entry[0] in purged
-        else ALONE
-        if each.row and each.row.id in doomed
-        else each
-        for entry, each in decided
-    ]
-
-
-def _decline(tx: Transaction, kept: Sequence[tuple[Delay, Request]]) -> None:
-    times = {row: (*row.options.declined, request.stated_at)[-_MOST_DECLINED:] for row, request in kept}
-    tx.update_each([(row, {"options": row.options.but(declined=each)}) for row, each in times.items()])
-
-
-@transactional
-def book(tx: Transaction, by: Booker, entries: Sequence[Entry]) -> list[Result]:
-    """Carry out a batch of requests, of which no two are of one series. Return their results in order."""
-    take_turn(tx, by)
-    requests, now = [request for request, _ in entries], entries[0][0].created_at
-    rows, data = lock_series(tx, by, requests)
-    admissions = _admit(tx, by, entries, rows)
-    requests = bursts.apply(tx, zip(requests, admissions, strict=True), now)
-    surplus = [row for admission in admissions for row in admission.surplus]
-    steering.supersede(tx, surplus, now, by.actor, "A newer request has the same key.")
-
-    groups: dict[Outcome, list[tuple[Any, Request]]] = defaultdict(list)
-    for request, admission in zip(requests, admissions, strict=True):
-        if admission.row or admission.outcome is Outcome.ARMED:
-            groups[admission.outcome].append((admission.row, request))
-    armed = _insert(tx, by, [request for _, request in groups[Outcome.ARMED]])
-    replaced = tx.update_each(
-        [(row, _replacing(by, row, request)) for row, request in groups[Outcome.REPLACED]]
-    )
-    tx.record("armed", armed, by.actor, now)
-    tx.record("replaced", replaced, by.actor, now, before=[row for row, _ in groups[Outcome.REPLACED]])
-    tx.outcomes.append(("armed", armed + replaced))
-    changed = replaced + _refresh(tx, groups[Outcome.SAME], data)
-    throttles.declare(tx, armed + changed)
-    _decline(tx, groups[Outcome.KEPT])
-    # `cancel_missing` goes by the map index, so a row belongs to the instance that named it last.
-    index, left = by.columns["map_index"], groups[Outcome.SAME] + groups[Outcome.KEPT]
-    tx.update([row for row, _ in left if row.map_index != index], map_index=index)
-
-    new, current = iter(armed), {row.id: row for row in changed}
-    return [
-        Result(outcome, next(new) if outcome is Outcome.ARMED else row and current.get(row.id, row))
-        for outcome, row, *_ in admissions
-    ]
+def waiting_in(tx: Transaction, by: Booker, requests: Sequence[Request]) -> list[Any]:
+    """Return the id, the series and the stated time of each waiting row in the series of these requests."""
+    if not requests:
+        return []
+    wanted = {series_of(request) for request in requests}
+    columns = delays.c.id, delays.c.target_dag_id, delays.c.client_id, delays.c.key, delays.c.stated_at
+    query = rivals.select_waiting(by.dag_id, by.task_id, {request.key for request in requests}, *columns)
+    return [row for row in tx.read(query.where(_IS_BY_KEY)) if series_of(row) in wanted]
 
 
 def cancel_missing(
@@ -275,9 +352,7 @@ def cancel_missing(
     :param asked_at: When its first try asked for this. What other runs have scheduled since then stays.
     """
     own = delays.c.dag_id == attempt.dag_id, delays.c.task_id == attempt.task_id
-    waiting = Selection.in_order_of_ids(
-        ledger, sa.select(delays.c.id).where(*own, IS_WAITING, _IS_IN_A_SERIES)
-    )
+    waiting = Selection.in_order_of_ids(ledger, sa.select(delays.c.id).where(*own, IS_WAITING, _IS_BY_KEY))
     missing = Selection(ledger, (each for each in waiting.ids if not is_named(each)))
     return sum(_cancel_missing(ledger, attempt, ids, asked_at, ledger.now()) for ids in missing.id_batches())
 
@@ -289,5 +364,6 @@ def _cancel_missing(
     # Each instance of a mapped task names only its own share.
     rows = [row for row in tx.lock(ids) if row.is_waiting and row.map_index == attempt.map_index]
     rows = [row for row in rows if row.created_at <= asked_at or row.run_id == attempt.run_id]
-    rows = [row for row in rows if not (row.options.burst and row.options.burst.is_closed)]
+    # No request can name a closed burst, so it is not missing.
+    rows = [row for row in rows if not series.is_closed(row, now)]
     return len(steering.supersede(tx, rows, now, attempt.actor, "The task's latest call did not name it."))

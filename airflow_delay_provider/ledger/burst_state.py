@@ -10,10 +10,12 @@ class Burst(Stored):
 
     :param digest: Names the list of their data in ``items``, if they collect it.
     :param size: The bytes of that list, as JSON.
-    :param is_closed: Whether it takes no more delays.
+    :param count: How many requests it has taken.
+    :param is_closed: Whether it takes no more requests, although its deadline may be ahead.
     """
 
     began_at: datetime
     digest: str | None = None
     size: int = 1
+    count: int = 1
     is_closed: bool = False

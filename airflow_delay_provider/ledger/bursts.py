@@ -1,4 +1,4 @@
-"""Writing what ``series.admit`` has decided about caps and digests."""
+"""Writing what ``series.admit`` has decided about caps and digests, for ``arming`` and ``booking``."""
 
 from collections.abc import Iterable
 from datetime import datetime
@@ -19,13 +19,17 @@ def apply(tx: Transaction, decided: Iterable[tuple[Request, Admission]], sent_at
     bursts: dict[Delay, Burst | None] = {}
     for request, (outcome, row, surplus, full, burst, deadline) in decided:
         for each in full:
-            _end_now(tx, each, request.created_at)
+            _close_now(tx, each, each.options.burst, request.created_at)
         if burst and burst.digest:
             others = {each.digest for each in (row, *surplus) if each and each.digest} - {burst.digest}
             items.join(tx, others, burst.digest)
             new_items.append((burst.digest, sent_at, request.continuation_data))
         if burst and row and outcome is Outcome.KEPT:
-            bursts[row] = burst
+            # An older run has armed late, and its item joins the burst of the newer run.
+            if burst.is_closed:
+                _close_now(tx, row, burst, request.created_at)
+            else:
+                bursts[row] = burst
         elif burst and deadline:
             bursts |= {each: None for each in surplus if each.options.burst}
             request = request._replace(scheduled_at=deadline, options=request.options.but(burst=burst))
@@ -35,9 +39,10 @@ def apply(tx: Transaction, decided: Iterable[tuple[Request, Admission]], sent_at
     return requests
 
 
-def _end_now(tx: Transaction, row: Delay, now: datetime) -> None:
-    assert row.options.burst
-    closed = tx.update([row], options=row.options.but(burst=row.options.burst.but(is_closed=True)))
+def _close_now(tx: Transaction, row: Delay, burst: Burst | None, now: datetime) -> None:
+    """Make a row with a full burst due, at once or when its window opens."""
+    assert burst
+    (closed,) = tx.update([row], options=row.options.but(burst=burst.but(is_closed=True)))
     deadline = min(row.scheduled_at, steering.in_window(row, now))
-    moved = steering.move(tx, [(closed[0], deadline)], now, keep_window=True)
-    tx.record("moved", moved, "debounce", now, "Its digest is full.", before=[row])
+    moved = steering.move(tx, [(closed, deadline)], now, keep_window=True)
+    tx.record("moved", moved, "debounce", now, "Its burst is full.", before=[row])

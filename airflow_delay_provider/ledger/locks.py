@@ -1,10 +1,13 @@
-"""Named rows: the keeper's lease, and what makes the requests of one caller take turns."""
+"""Named rows: the keeper's lease, and what makes the requests for one key take turns."""
 
+from collections.abc import Collection
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from airflow_delay_provider.ledger import bulk
+from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import Ledger, Transaction, transactional
 from airflow_delay_provider.ledger.schema import locks
 
@@ -28,6 +31,16 @@ def take(tx: Transaction, name: str) -> None:
     """Lock the row until the transaction ends. It is made if need be."""
     if not tx.read(_select(name).with_for_update()):
         tx.insert(locks, {"name": name})
+
+
+def take_from_family(tx: Transaction, family: str, numbers: Collection[int], size: int) -> None:
+    """Lock some of a family of ``size`` numbered rows until the transaction ends."""
+    names = [f"{family}#{number:03}" for number in numbers]
+    # In the order of their names, so that two transactions cannot deadlock.
+    query = sa.select(locks.c.name).where(among(locks.c.name, names)).order_by(locks.c.name)
+    if names and not tx.read(query.with_for_update()):
+        # All at once, so that a family is there whole or not at all.
+        bulk.insert(tx.connection, locks, [{"name": f"{family}#{number:03}"} for number in range(size)])
 
 
 def is_kept(ledger: Ledger) -> bool:

@@ -6,7 +6,7 @@ least one of the two finds the other. Firing looks once more, for a task that di
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -48,6 +48,7 @@ class Sent(NamedTuple):
     data: str
 
 
+_LOOKBACKS = receipts.digest("lookback")
 _SELECT = sa.select(*(notices.c[name] for name in Notice._fields))
 
 
@@ -66,6 +67,18 @@ def uses_of(notice_id: int) -> str:
 def takers(source: Source, notice_id: int) -> set[int]:
     """Return the ids of the rows that a notice has reached. One can, before its own sender finds it."""
     return set(receipts.parts_of(source, uses_of(notice_id)))
+
+
+def longest_lookback(source: Source) -> timedelta:
+    """Return the longest ``lookback`` that a delay has ever had. A purge spares the notices within it."""
+    return max(0, receipts.next_part(source, _LOOKBACKS) - 1) * receipts.MICROSECOND
+
+
+def note_lookbacks(tx: Transaction, armed: Sequence[Delay]) -> None:
+    """Record the ``lookback`` of new delays, since the delays themselves may be purged."""
+    longest = max((row.options.lookback for row in armed), default=None)
+    if longest and longest > longest_lookback(tx):
+        receipts.write(tx, [(_LOOKBACKS, longest // receipts.MICROSECOND, True)], life=None)
 
 
 def pending(source: Source, rows: Sequence[Delay]) -> dict[Delay, list[Notice]]:

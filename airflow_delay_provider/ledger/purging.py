@@ -1,53 +1,41 @@
-"""Deleting closed delays with their history, and the notices, holds and receipts that are as old."""
+"""Deleting closed delays with their history, and the notices, holds and receipts that are as old.
+
+``airflow delays purge`` calls this. A purge changes nothing that happens later: no time fires again, no
+cancel is undone and no duplicate gets past ``if_waiting="keep"``. What that takes stays, without key or data.
+"""
 
 from collections.abc import Callable, Collection
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger import booking, queries
+from airflow_delay_provider.ledger import identities, key_claims, queries, schema
 from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, Transaction, batched, transactional
 from airflow_delay_provider.ledger.filters import LONG_AGO, Condition, Filter, starts_with
 from airflow_delay_provider.ledger.holds import HAS_ROWS
 from airflow_delay_provider.ledger.items import signals_list
-from airflow_delay_provider.ledger.notices import uses_of
+from airflow_delay_provider.ledger.notices import longest_lookback, uses_of
 from airflow_delay_provider.ledger.receipts import part_for
 from airflow_delay_provider.ledger.schema import delays, history, holds, items, notices, receipts, throttles
 
+_execute = transactional(Transaction.execute)
+
 
 class Purged(NamedTuple):
-    """:param spared: The notices that match, and stay because a run could still meet them."""
+    """How many rows a purge deleted.
+
+    :param spared: The notices that match, and stay because a run could still meet them.
+    :param spared_until: When the longest ``lookback`` has passed for the last of those. A purge takes them
+        once the runs that were triggered before this moment have ended.
+    """
 
     delays: int
     notices: int
     holds: int
     spared: int
-
-
-def _addressed_to(table: sa.Table, where: Filter) -> Condition:
-    """Match the notices or holds that name all that the filter names."""
-    if where.named - {"dag_id", "client_id", "key", "key_prefix"}:
-        return sa.false()
-    key = sa.func.coalesce(table.c.key_prefix, table.c.key) if table is notices else table.c.key_prefix
-    named = [(table.c.dag_id, where.dag_id), (table.c.client_id, where.client_id), (key, where.key)]
-    found = [column == value for column, value in named if value is not None]
-    return sa.and_(sa.true(), *found, *([starts_with(key, where.key_prefix)] if where.key_prefix else []))
-
-
-def _longest_lookback(ledger: Ledger) -> timedelta:
-    looking_back = queries.Selection.where(
-        ledger, sa.type_coerce(delays.c.options, sa.Text).like('%"lookback"%')
-    )
-    return max((row.options.lookback for row in looking_back), default=timedelta())
-
-
-def _implied(closed: Condition) -> Condition:
-    """A notice need not name the tenant whose key it bears. It is the tenant's if all delays with it are."""
-    with_key = sa.exists().where(delays.c.key == notices.c.key)
-    is_theirs = with_key.where(closed) & ~with_key.where(sa.case((closed, 0), else_=1) == 1)
-    return notices.c.client_id.is_(None) & is_theirs
+    spared_until: datetime | None = None
 
 
 def purge(
@@ -62,88 +50,152 @@ def purge(
 ) -> Purged:
     """Delete what matches and ended ``before`` a moment. Without one, all that matches and has ended.
 
+    A purge of one client with no moment is the erasure of that tenant.
+
     :param oldest_live_run: When the oldest run that has not ended was triggered.
     """
-    # The keeper, or a task that has yet to see its row, still needs it.
-    is_over = (
-        delays.c.closed_at <= (before or now),
-        delays.c.unseen_since.is_(None),
-        delays.c.review_at.is_(None),
+    cutoff = before or now
+    closed = sa.and_(*where.conditions(), _is_over(cutoff))
+    tenant = where.client_id if where.named == {"client_id"} and before is None else None
+    tenant_cancel = None if tenant is None else _last_cancel_of_tenant(ledger, tenant)
+
+    implied = sa.false() if tenant is None else _bears_only_their_keys(closed)
+    matching = (_addressed_to(notices, where) | implied) & (notices.c.created_at < cutoff)
+    # A run that is live, or one still to come that looks back, could meet a notice from this moment on.
+    lookback, live_since = longest_lookback(ledger), min(oldest_live_run or now, now)
+    is_needed = notices.c.created_at >= live_since - lookback
+    if tenant_cancel:
+        # Each delay of the tenant that could meet an older notice meets this cancel too, and it wins.
+        is_needed &= notices.c.created_at >= tenant_cancel
+
+    old_notices = _ids(ledger, notices, matching & ~is_needed)
+    old_holds = _ids(ledger, holds, _addressed_to(holds, where) & (holds.c.ends_at <= cutoff) & ~HAS_ROWS)
+    ((spared, last_spared),) = ledger.read(
+        sa.select(sa.func.count(), sa.func.max(notices.c.created_at)).where(matching, is_needed)
     )
-    closed = sa.and_(*where.conditions(), *is_over)
-    implied = _implied(closed) if where.named == {"client_id"} and before is None else sa.false()
-    matching = (_addressed_to(notices, where) | implied) & (notices.c.created_at < (before or now))
-    # A run that is live, or one still to come that looks back, could meet a later one.
-    in_reach = notices.c.created_at >= min(oldest_live_run or now, now) - _longest_lookback(ledger)
-    old_notices, spared = (_ids(ledger, notices, matching & each) for each in (~in_reach, in_reach))
-    old_holds = _ids(
-        ledger, holds, _addressed_to(holds, where) & (holds.c.ends_at <= (before or now)) & ~HAS_ROWS
-    )
+    planned = Purged(0, len(old_notices), len(old_holds), spared, last_spared and last_spared + lookback)
     if dry_run:
-        return Purged(queries.count(ledger, Filter(), closed), len(old_notices), len(old_holds), len(spared))
-    # With the delays gone, the next purge could not tell whose these are.
-    for ids in batched(_ids(ledger, notices, implied & in_reach), BULK_SIZE):
-        _address(ledger, ids, where.client_id)
+        return planned._replace(delays=queries.count(ledger, Filter(), closed))
+
+    if tenant is not None:
+        _strip_what_stays(ledger, tenant, _ids(ledger, notices, implied))
     chosen, deleted = queries.Selection.where(ledger, closed), 0
     for ids in chosen.id_batches():
-        deleted += _delete_delays(ledger, ids, before or now)
+        deleted += _delete_delays(ledger, ids, cutoff, oldest_live_run)
         if progress:
             progress(deleted, len(chosen))
-    for table, old in [(notices, old_notices), (holds, old_holds)]:
-        for ids in batched(old, BULK_SIZE):
-            _delete_orders(ledger, table, ids)
+    for ids in batched(old_notices, BULK_SIZE):
+        _delete_notices(ledger, ids)
+    _delete(ledger, holds, old_holds)
+    _delete_unused_throttles(ledger)
+    _delete_ended_claims(ledger, live_since, tenant, tenant_cancel)
     if before:
         _delete_old_receipts(ledger, now)
-    return Purged(deleted, len(old_notices), len(old_holds), len(spared))
+    return planned._replace(delays=deleted)
+
+
+def _is_over(cutoff: datetime) -> Condition:
+    """Match the delays that closed by then, and that neither their task nor the keeper still needs."""
+    return (delays.c.closed_at <= cutoff) & delays.c.unseen_since.is_(None) & delays.c.review_at.is_(None)
+
+
+def _addressed_to(table: sa.Table, where: Filter) -> Condition:
+    """Match the notices or holds that name all that the filter names."""
+    if where.named - {"dag_id", "client_id", "key", "key_prefix"}:
+        return sa.false()
+    key = sa.func.coalesce(table.c.key_prefix, table.c.key) if table is notices else table.c.key_prefix
+    named = [(table.c.dag_id, where.dag_id), (table.c.client_id, where.client_id), (key, where.key)]
+    found = [column == value for column, value in named if value is not None]
+    return sa.and_(sa.true(), *found, *([starts_with(key, where.key_prefix)] if where.key_prefix else []))
+
+
+def _bears_only_their_keys(closed: Condition) -> Condition:
+    """A notice need not name the tenant whose key it bears. It is the tenant's if all delays with it are."""
+    with_key = sa.exists().where(delays.c.key == notices.c.key)
+    is_theirs = with_key.where(closed) & ~with_key.where(sa.case((closed, 0), else_=1) == 1)
+    return notices.c.client_id.is_(None) & is_theirs
+
+
+def _last_cancel_of_tenant(ledger: Ledger, tenant: int) -> datetime | None:
+    """Return when the last cancel was sent that reaches every delay of the tenant."""
+    limits = notices.c.key_prefix, notices.c.dag_id, notices.c.scope, notices.c.workflow_id
+    query = sa.select(sa.func.max(notices.c.created_at)).where(
+        notices.c.action == "cancel",
+        notices.c.key == "",
+        notices.c.client_id == tenant,
+        *(column.is_(None) for column in limits),
+    )
+    sent_at: datetime | None = ledger.read(query)[0][0]
+    return sent_at
+
+
+def _strip_what_stays(ledger: Ledger, tenant: int, implied_ids: Collection[int]) -> None:
+    """Take the reasons from a tenant's notices and holds, which work as well without them."""
+    # With the delays gone, the next purge could not tell whose these are.
+    for ids in batched(implied_ids, BULK_SIZE):
+        _execute(ledger, notices.update().where(among(notices.c.id, ids)).values(client_id=tenant))
+    for table in (notices, holds):
+        _execute(ledger, table.update().where(table.c.client_id == tenant).values(reason=None))
 
 
 def _ids(ledger: Ledger, table: sa.Table, condition: Condition) -> list[int]:
     return [each for (each,) in ledger.read(sa.select(table.c.id).where(condition))]
 
 
-@transactional
-def _address(tx: Transaction, ids: Collection[int], client_id: int | None) -> None:
-    tx.execute(notices.update().where(among(notices.c.id, ids)).values(client_id=client_id))
+def _delete(ledger: Ledger, table: sa.Table, ids: Collection[int], *conditions: Condition) -> None:
+    for batch in batched(ids, BULK_SIZE):
+        _execute(ledger, table.delete().where(among(table.c.id, batch), *conditions))
 
 
 @transactional
-def _delete_delays(tx: Transaction, ids: Collection[int], before: datetime) -> int:
-    locked = tx.lock(ids)
-    rows = [
-        r for r in locked if r.closed_at and r.closed_at <= before and not (r.unseen_since or r.review_at)
-    ]
-    booking.leave_receipts(tx, rows)
+def _delete_delays(
+    tx: Transaction, ids: Collection[int], cutoff: datetime, oldest_live_run: datetime | None
+) -> int:
+    # A row may have been resumed or armed again since it was chosen.
+    closed = [row for row in tx.lock(ids) if row.closed_at and row.closed_at <= cutoff]
+    rows = [row for row in closed if not (row.unseen_since or row.review_at)]
+    identities.detach(tx, rows)
+    key_claims.keep(tx, rows, oldest_live_run)
+    # Of every pause, since one that was armed again without `on_signal` still has its earlier signals.
+    lists = [signals_list(row) for row in rows if row.is_pause] + [row.digest for row in rows if row.digest]
     ids = [row.id for row in rows]
-    lists = [
-        *(signals_list(row) for row in rows if row.on_signal),
-        *(row.digest for row in rows if row.digest),
-    ]
     tx.execute(items.delete().where(among(items.c.list_name, lists)))
     tx.execute(history.delete().where(among(history.c.delay_id, ids)))
     tx.execute(delays.delete().where(among(delays.c.id, ids)))
-    # A throttle's name can identify a tenant, so it goes with its last row. Its turns stay as receipts.
-    is_unused = ~sa.exists().where(delays.c.throttle == throttles.c.name)
-    tx.execute(
-        throttles.delete().where(among(throttles.c.name, {r.throttle for r in rows if r.throttle}), is_unused)
-    )
     return len(ids)
 
 
 @transactional
-def _delete_orders(tx: Transaction, table: sa.Table, ids: Collection[int]) -> None:
-    tx.execute(table.delete().where(among(table.c.id, ids)))
-    if table is notices:
-        tx.execute(receipts.delete().where(among(receipts.c.name, [uses_of(each) for each in ids])))
+def _delete_notices(tx: Transaction, ids: Collection[int]) -> None:
+    tx.execute(notices.delete().where(among(notices.c.id, ids)))
+    tx.execute(receipts.delete().where(among(receipts.c.name, [uses_of(each) for each in ids])))
+
+
+def _delete_unused_throttles(ledger: Ledger) -> None:
+    """A throttle's name can identify a tenant, so it goes once no row has it. Its turns stay as receipts."""
+    is_unused = ~sa.exists().where(delays.c.throttle == throttles.c.name)
+    _delete(ledger, throttles, _ids(ledger, throttles, is_unused), is_unused)
+
+
+def _delete_ended_claims(
+    ledger: Ledger, live_since: datetime, tenant: int | None, tenant_cancel: datetime | None
+) -> None:
+    """Delete the claims of the runs that have ended, and of those that the tenant's cancel has stopped."""
+    claims = schema.key_claims
+    has_ended = claims.c.created_at < live_since
+    if tenant_cancel:
+        has_ended |= (claims.c.client_id == tenant) & (claims.c.created_at < tenant_cancel)
+    _delete(ledger, claims, _ids(ledger, claims, has_ended))
 
 
 def _delete_old_receipts(ledger: Ledger, now: datetime) -> None:
     """The steps of a request go together, once the last has expired. A throttle's turns go one by one."""
-    is_old, name = receipts.c.kept_until < now, receipts.c.name
-    is_whole = (sa.func.max(receipts.c.kept_until) < now) | (
-        sa.func.min(receipts.c.part) > part_for(LONG_AGO)
-    )
-    query = sa.select(name).where(receipts.c.kept_until.is_not(None)).group_by(name).order_by(name)
-    query, last = query.having(is_whole, sa.func.min(receipts.c.kept_until) < now).limit(BULK_SIZE), ""
+    name, kept_until = receipts.c.name, receipts.c.kept_until
+    has_expired_whole = sa.func.max(kept_until) < now
+    is_of_a_throttle = sa.func.min(receipts.c.part) > part_for(LONG_AGO)
+    query = sa.select(name).where(kept_until.is_not(None)).group_by(name).order_by(name).limit(BULK_SIZE)
+    query = query.having(has_expired_whole | is_of_a_throttle, sa.func.min(kept_until) < now)
+    last = ""
     while names := [each for (each,) in ledger.read(query.where(name > last))]:
-        transactional(Transaction.execute)(ledger, receipts.delete().where(among(name, names), is_old))
+        _execute(ledger, receipts.delete().where(among(name, names), kept_until < now))
         last = names[-1]

@@ -10,7 +10,7 @@ of two transactions that would do the same work, one fails, is tried again, and 
 | The calls of one try that ask for the same thing | Those calls, counted from 0 |
 | A signal | The runs that have used it |
 | A remembered cancel | The rows that met it as they were armed or came due |
-| A series | The stated times of its purged delays |
+| ``lookback`` | Each length that was the longest so far, in microseconds |
 | A throttle | The moments at which its delays ended |
 """
 

@@ -12,7 +12,7 @@ from airflow_delay_provider.ledger.options import LateCancel, Options, Owner, Ra
 from airflow_delay_provider.ledger.stored import Stored
 
 VERSION_TABLE = "workflow_delays_version"
-REVISION = "0003"
+REVISION = "0004"
 
 
 class Instant(sa.TypeDecorator[datetime]):
@@ -158,6 +158,13 @@ delays = _table(
         # The other databases sort an empty key first.
         postgresql_ops={"key": "NULLS FIRST"},
     ),
+    # The waiting rows of a key, without its past.
+    sa.Index(
+        "ix_workflow_delays_waiting_key",
+        *("key", "closed_at"),
+        postgresql_where=sa.text("closed_at IS NULL"),
+        sqlite_where=sa.text("closed_at IS NULL"),
+    ),
     _sparse_index("by_throttle", "throttle", *_BY_DEADLINE, "set_aside_by", "target_dag_id"),
     # A queue for each target and one for pauses, so that rows which cannot fire are in nobody's way.
     sa.Index(
@@ -202,6 +209,32 @@ receipts = sa.Table(
     sa.Column("kept_until", Instant),
     sqlite_with_rowid=False,
     **_MYSQL,
+)
+
+# Which delay answers for a key and a stated time. `identities.py` explains it.
+identities = sa.Table(
+    "workflow_delays_identities",
+    metadata,
+    sa.Column(
+        "digest", sa.String(32).with_variant(sa.String(32, collation="C"), "postgresql"), primary_key=True
+    ),
+    # Once that delay is purged, its id is empty and `purged_as` holds its last status.
+    sa.Column("delay_id", sa.BigInteger),
+    sa.Column("purged_as", sa.String(9)),
+    sa.Index("ix_workflow_delays_identities_delay", "delay_id"),
+    sqlite_with_rowid=False,
+    **_MYSQL,
+)
+
+# The keys that runs had armed with delays that are now purged. `key_claims.py` explains it.
+key_claims = _table(
+    "workflow_delays_key_claims",
+    sa.Column("key_digest", sa.String(32), nullable=False),
+    sa.Column("task_digest", sa.String(32), nullable=False),
+    sa.Column("client_id", sa.BigInteger, nullable=False),
+    sa.Column("run_id", sa.String(250), nullable=False),
+    sa.Column("created_at", Instant, nullable=False),
+    sa.Index("ix_workflow_delays_key_claims_key", "key_digest"),
 )
 
 

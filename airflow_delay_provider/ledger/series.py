@@ -1,4 +1,4 @@
-"""A series is the delays of one caller, target, client and key. ``admit`` says what a new one does to them.
+"""A series is the delays of one caller, target, client and key. This says what a new request does to them.
 
 Nothing here reads or writes: ``arming`` does that for the operators, and ``booking`` for the other callers.
 """
@@ -9,7 +9,6 @@ from enum import StrEnum
 from typing import NamedTuple
 from uuid import uuid4
 
-from airflow_delay_provider.ledger import receipts
 from airflow_delay_provider.ledger.burst_state import Burst
 from airflow_delay_provider.ledger.model import Attempt, Delay, Request, Status
 from airflow_delay_provider.ledger.steering import in_window
@@ -38,14 +37,26 @@ class Rule(NamedTuple):
         return self.if_waiting == "add" or self.collect
 
 
+def has_identity(rule: Rule) -> bool:
+    """Tell whether the key and the time name the run. In a digest each request is an item of its own."""
+    return rule.is_stated and not rule.collect
+
+
 class Outcome(StrEnum):
+    """What a request for a delayed run did."""
+
     ARMED = "armed"
+    # The waiting run of its key has moved to its time.
     REPLACED = "replaced"
-    # Its time was asked for before.
+    # Its time was asked for before, and that run has taken its new data or options.
+    UPDATED = "updated"
+    # Its time was asked for before, and nothing has changed.
     SAME = "same"
+    # The waiting run of its key stays as it is, and answers for this time too.
     KEPT = "kept"
 
 
+# The outcomes that begin a wait.
 CHANGING = (Outcome.ARMED, Outcome.REPLACED)
 
 
@@ -56,7 +67,7 @@ class Admission(NamedTuple):
     :param surplus: Other delays that it makes one too many. Their digests join its own.
     :param full: Earlier delays whose digests have no room for it, and which therefore end now.
     :param burst: That of the delay that goes on. The new data is added to its digest, if it has one.
-    :param deadline: That of the new delay, under ``max_wait``.
+    :param deadline: That of the new delay, under ``max_wait`` and ``max_items``.
     """
 
     outcome: Outcome
@@ -70,51 +81,52 @@ class Admission(NamedTuple):
 ALONE = Admission(Outcome.ARMED)
 
 
-def name(dag_id: str, task_id: str, entry: Request | Delay) -> str:
-    """Return the digest of a series. Its caller is a task, or else the target DAG with no task."""
-    return receipts.digest("series", dag_id, task_id, entry.target_dag_id, entry.client_id, entry.key)
+def is_repeat(new: Request, status: str, holder: Delay | None, waiting: Sequence[Delay], rule: Rule) -> bool:
+    """Tell whether a request for a time that was stated before means the run that it had then.
+
+    :param status: That of the delay which answers for the time.
+    :param holder: That delay, unless it has been purged.
+    :param waiting: The waiting delays of the series.
+    """
+    if status == Status.EXECUTED or (holder and holder.lease_until):
+        return True
+    if holder and holder.is_waiting:
+        # "keep" let the run of 1 May answer for 9 May too. A request to replace it with 9 May still moves it.
+        return holder.stated_at == new.stated_at or rule.if_waiting != "replace"
+    # The run was cancelled or has failed. REST and the command line may book its time again, but a nightly
+    # list would undo the cancel each night. The exception is a list that said 1 May, then 9 May, and goes
+    # back to 1 May while the run of 9 May waits: that is a new request, so the old cancel does not apply.
+    has_moved_on = bool(waiting) and rule.if_waiting != "add"
+    return rule.syncs and not has_moved_on
 
 
-def stated_times(row: Delay) -> tuple[datetime | None, ...]:
-    """Return the times that a row answers for. One that has fired also answers for when it really did."""
-    fired = (row.scheduled_at,) if row.status == Status.EXECUTED else ()
-    return row.stated_at, *row.options.declined, *fired
+def repeat(new: Request, holder: Delay | None, waiting: Sequence[Delay], rule: Rule) -> Admission:
+    """Say what a request does that ``is_repeat``."""
+    if holder is None or holder.stated_at != new.stated_at:
+        return Admission(Outcome.SAME, holder)
+    others = [row for row in waiting if row.id != holder.id and not row.digest]
+    if not (rule.if_waiting == "replace" and holder.is_waiting):
+        # A ledger from revision 0001 can hold several rows for one time.
+        others = [row for row in others if row.stated_at == new.stated_at]
+    return Admission(Outcome.SAME, holder, others)
 
 
-def _repeated(at: datetime, earlier: Sequence[Delay], rule: Rule) -> Delay | None:
-    """Return the row that already answers for a stated time."""
-    same = [row for row in earlier if at == row.stated_at or at in stated_times(row)]
-    if not same or (len(same) == 1 and same[0].stated_at == at and same[0].is_waiting):
-        return same[0] if same else None
-    if fired := [row for row in same if row.status == Status.EXECUTED or row.lease_until]:
-        return fired[-1]
-    if waiting := [
-        row for row in same if row.is_waiting and (row.stated_at == at or rule.if_waiting == "keep")
-    ]:
-        return waiting[-1]
-    # A list that has named another time since, and comes back to this one, asks anew.
-    stands = [row for row in same if not row.is_waiting and (rule.if_waiting == "add" or row is earlier[-1])]
-    return stands[-1] if stands and rule.syncs else None
+def admit(new: Request, waiting: Sequence[Delay], rule: Rule, by: Attempt | None = None) -> Admission:
+    """Say what a new request does to the waiting delays of its series, which are given oldest first.
+
+    :param by: The try, if an operator sends the request.
+    """
+    if rule.if_waiting == "replace" and (waiting or _begins_a_burst(rule)):
+        return _replace(new, [row for row in waiting if not is_closed(row, new.created_at)], rule, by)
+    if rule.if_waiting == "keep" and waiting:
+        return Admission(Outcome.KEPT, waiting[-1])
+    return ALONE
 
 
-def _is_newer(row: Delay, by: Attempt | None) -> bool:
-    """Runs can arm their operators in any order. Any other request is the newest, because it is the last."""
-    return bool(by and row.owner and (row.owner.run_after, row.run_id) > (by.run_after, by.run_id))
-
-
-def _is_on_its_way(row: Delay) -> bool:
-    """A burst that is full, has been resumed or is being started takes no more delays."""
-    return bool(row.options.burst and (row.options.burst.is_closed or row.resumed_at or row.lease_until))
-
-
-def _grown(carriers: Sequence[Delay], new: Request, rule: Rule, began_at: datetime) -> Burst | None:
-    """Return the burst that those of some delays make with a new request."""
-    bursts = [row.options.burst for row in carriers if row.options.burst]
-    digest = next((burst.digest for burst in bursts if burst.digest), None)
-    if not (rule.collect or digest):
-        return Burst(began_at=began_at) if bursts or rule.max_wait else None
-    size = sum(burst.size - 1 for burst in bursts) + len(new.continuation_data.encode()) + 2
-    return Burst(began_at=began_at, digest=digest or uuid4().hex, size=size)
+def is_closed(row: Delay, now: datetime) -> bool:
+    """Tell whether the row has a burst that takes no more requests, whatever keeps the row waiting."""
+    burst = row.options.burst
+    return bool(burst and (burst.is_closed or row.scheduled_at <= now or row.resumed_at or row.lease_until))
 
 
 def capped(new: Request, burst: Burst | None, rule: Rule, carriers: Sequence[Delay] = ()) -> datetime:
@@ -125,43 +137,51 @@ def capped(new: Request, burst: Burst | None, rule: Rule, carriers: Sequence[Del
     return min(new.scheduled_at, max([cap, *(row.scheduled_at for row in carriers)]))
 
 
+def _begins_a_burst(rule: Rule) -> bool:
+    return bool(rule.collect or rule.max_wait or rule.max_items)
+
+
+def _is_newer(row: Delay, by: Attempt | None) -> bool:
+    """Runs can arm their operators in any order. Any other request is the newest, because it is the last."""
+    return bool(by and row.owner and (row.owner.run_after, row.run_id) > (by.run_after, by.run_id))
+
+
+def _grown(carriers: Sequence[Delay], new: Request, rule: Rule, began_at: datetime) -> Burst | None:
+    """Return the burst that those of some delays make with a new request."""
+    bursts = [row.options.burst for row in carriers if row.options.burst]
+    if not (bursts or _begins_a_burst(rule)):
+        return None
+    count = sum(burst.count for burst in bursts) + 1
+    grown = Burst(began_at=began_at, count=count, is_closed=bool(rule.max_items and count >= rule.max_items))
+    digest = next((burst.digest for burst in bursts if burst.digest), None)
+    if not (rule.collect or digest):
+        return grown
+    # As JSON, a list takes one byte, and each item its own bytes and one more.
+    size = 1 + sum(burst.size - 1 for burst in bursts) + len(new.continuation_data.encode()) + 1
+    return grown.but(digest=digest or uuid4().hex, size=size)
+
+
+def _overflows(burst: Burst, rule: Rule) -> bool:
+    return burst.size > MAX_DATA_BYTES or bool(rule.max_items and burst.count > rule.max_items)
+
+
 def _replace(new: Request, waiting: Sequence[Delay], rule: Rule, by: Attempt | None) -> Admission:
-    waiting = [row for row in waiting if not _is_on_its_way(row)]
     began_at = min([new.created_at, *(row.options.burst.began_at for row in waiting if row.options.burst)])
     # The items of one mapped task share a cap, and all go on.
     rivals = [row for row in waiting if not (by and row.run_id == by.run_id)]
-    newer = [row for row in rivals if _is_newer(row, by)][-1:]
-    carriers = [row for row in newer or rivals if row.options.burst]
+    newer = next((row for row in reversed(rivals) if _is_newer(row, by)), None)
+    carriers = [row for row in ([newer] if newer else rivals) if row.options.burst]
     burst = _grown(carriers, new, rule, began_at)
-    if burst and burst.size > MAX_DATA_BYTES and (full := [row for row in rivals if row.digest]):
+
+    if burst and _overflows(burst, rule) and (full := [row for row in rivals if row.digest]):
         return _replace(new, [row for row in waiting if row not in full], rule, by)._replace(full=full)
     if newer:
-        return Admission(Outcome.KEPT, newer[0], burst=burst)
+        return Admission(Outcome.KEPT, newer, burst=burst)
+
+    deadline = capped(new, burst, rule, carriers)
+    if burst and burst.is_closed:
+        deadline = min(deadline, in_window(new, new.created_at))
+    # A run that is being started cannot move, so the request gets a row of its own.
     last = next((row for row in reversed(rivals) if not row.lease_until), None)
-    outcome, surplus = Outcome.REPLACED if last else Outcome.ARMED, [r for r in rivals if r is not last]
-    return Admission(outcome, last, surplus, (), burst, capped(new, burst, rule, carriers))
-
-
-def admit(new: Request, earlier: Sequence[Delay], rule: Rule, by: Attempt | None = None) -> Admission:
-    """Say what a request does to its rivals, which are given oldest first. ``by`` is an operator's try."""
-    if not earlier and not (rule.collect or rule.max_wait):
-        return ALONE
-    waiting, failed = [row for row in earlier if row.is_waiting and not row.late_cancel], []
-    # With a digest, each request brings an item of its own, whatever its time.
-    if new.stated_at and rule.is_stated and not rule.collect:
-        if same := _repeated(new.stated_at, earlier, rule):
-            # Release 0.1.0 could leave several rows for one time.
-            replaces = rule.if_waiting == "replace" and same.is_waiting
-            others = [row for row in waiting if replaces or row.stated_at == new.stated_at]
-            return Admission(Outcome.SAME, same, [r for r in others if r is not same and not r.digest])
-        # Somebody could resume one of these, and the time would fire twice.
-        failed = [
-            r for r in earlier if r.status == Status.ERROR and r.stated_at == new.stated_at and not r.digest
-        ]
-    if rule.if_waiting == "replace":
-        decided = _replace(new, waiting, rule, by)
-    elif rule.if_waiting == "keep" and (rivals := earlier if by else waiting):
-        decided = Admission(Outcome.KEPT, rivals[-1])
-    else:
-        decided = ALONE
-    return decided._replace(surplus=[*decided.surplus, *failed]) if failed else decided
+    surplus = [row for row in rivals if row is not last]
+    return Admission(Outcome.REPLACED if last else Outcome.ARMED, last, surplus, (), burst, deadline)

@@ -1,88 +1,58 @@
-"""The receipts of ``schedule_runs``, whose request is a list of any length that is read only once.
+"""Makes a retry of ``schedule_runs`` repeat nothing. ``scheduling`` writes each batch through this.
 
-Each batch leaves one receipt, with a short record for each of its runs. A retry passes over as many runs of a
-series as the tries before it have recorded, in whatever order and in whichever call it names them.
+A list has any length and is read only once, so it cannot have one receipt. Each batch leaves its own, with a
+short record of each run that it carried out. A retry passes over as many runs of a subject as the tries
+before it have recorded, in whatever order and in whichever call it names them. The identity of a run cannot
+do this job, because a retry may state another time, as with ``at=now``, or state none.
 """
 
 from base64 import b64decode, b64encode
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import lru_cache
-from hashlib import blake2b
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from airflow_delay_provider import commands
 from airflow_delay_provider.errors import DelayConflict
-from airflow_delay_provider.ledger import booking, receipts
-from airflow_delay_provider.ledger.booking import Booker, Entry, Result
+from airflow_delay_provider.ledger import booking, receipts, rivals
+from airflow_delay_provider.ledger.booking import Booker, Result
 from airflow_delay_provider.ledger.database import Ledger, Source, Transaction, transactional
 from airflow_delay_provider.ledger.model import Attempt, Request
 from airflow_delay_provider.ledger.series import CHANGING, Outcome, Rule
 from airflow_delay_provider.service.callers import Caller, known_id
 from airflow_delay_provider.service.filtering import read
+from airflow_delay_provider.service.run_records import RECORD_BYTES, Records
 
-# A record is the digest of a series, the digest of what was asked for it, and whether that changed a row.
-_SERIES, _ASKED, _WHOLE = 8, 14, 15
-
-
-def packed(series: str, asked: str) -> bytes:
-    return (
-        blake2b(series.encode(), digest_size=_SERIES).digest()
-        + blake2b(asked.encode(), digest_size=_ASKED - _SERIES).digest()
-    )
+# In a receipt, one more byte says whether the run was armed or replaced. A retry adds those to its count.
+_STORED_BYTES = RECORD_BYTES + 1
+_SET_APART_BY_AT_MOST = timedelta(milliseconds=10)
 
 
-def record_of(request: Request, rule: Rule, is_stated: bool) -> bytes:
-    options, data = request.options, request.continuation_data
-    # Where each run counts, one with other data is another run.
-    series = f"{request.target_dag_id}/{request.client_id}/{request.key}/{data if rule.is_additive else ''}"
-    has_flow = options.rate or options.expires_after or rule.max_wait or rule.max_items
-    flow = (rule, request.throttle, options.dump()) if has_flow else ""
-    # Stored records of 0.3.0 were made of a rule without this field.
-    flow_text = str(flow).replace(", max_items=None", "")
-    at = is_stated and receipts.part_for(request.scheduled_at)
-    return packed(series, f"{at} {rule.if_waiting} {flow_text} {data}")
+class ListedRun(NamedTuple):
+    """One run of a list, once its arguments are read."""
 
-
-class Records:
-    """Millions of records, packed. They are random bytes, so a search finds none across two others."""
-
-    def __init__(self) -> None:
-        self._buckets: dict[int, bytearray] = defaultdict(bytearray)
-
-    def _bucket(self, record: bytes) -> bytearray:
-        return self._buckets[record[0] << 4 | record[1] >> 4]
-
-    def add(self, record: bytes) -> None:
-        self._bucket(record).extend(record)
-
-    def find(self, record: bytes, length: int = _ASKED) -> bytes | None:
-        """Return the same record, or else one of its series."""
-        bucket = self._bucket(record)
-        if (of_series := bucket.find(record[:_SERIES])) < 0:
-            return None
-        start = max(of_series, bucket.find(record))
-        return bytes(bucket[start : start + length])
-
-    def count(self, record: bytes) -> int:
-        """Count the records of its series."""
-        return self._bucket(record).count(record[:_SERIES])
-
-    def remove(self, record: bytes) -> None:
-        start = (bucket := self._bucket(record)).index(record)
-        del bucket[start : start + len(record)]
+    request: Request
+    rule: Rule
+    record: bytes
 
 
 @dataclass
 class _Replay:
-    """The records that others have left under a name, less those that have been passed over."""
+    """The records that earlier tries have left under a name, less those that have been passed over.
+
+    :param writer: Marks the receipts of this try, which it must not pass over itself.
+    :param parts: How many receipts have been read.
+    :param closing: The last receipt of a call with a ``request_id``, once that call has run to its end.
+    """
 
     name: str
     writer: str
-    records: Records = field(default_factory=Records)
+    records: Records = field(default_factory=lambda: Records(_STORED_BYTES))
     parts: int = 0
+    has_records: bool = False
     closing: dict[str, Any] | None = None
 
     def catch_up(self, source: Source) -> None:
@@ -91,15 +61,29 @@ class _Replay:
             if "count" in part:
                 self.closing = part
             elif part["writer"] != self.writer:
-                records = b64decode(part["records"])
-                for start in range(0, len(records), _WHOLE):
-                    self.records.add(records[start : start + _WHOLE])
+                self.has_records = True
+                stored = b64decode(part["records"])
+                for start in range(0, len(stored), _STORED_BYTES):
+                    self.records.add(stored[start : start + _STORED_BYTES])
 
 
 @lru_cache(maxsize=1)
 def _replay_of_try(ledger: Ledger, attempt: Attempt) -> _Replay:
     """The calls of one try share it, so that each record is used once."""
     return _Replay(receipts.digest("schedule_runs", receipts.round_of(ledger, attempt)), attempt.ti_id)
+
+
+class _Written(NamedTuple):
+    """What came of a batch.
+
+    :param results: Those of the runs that were carried out.
+    :param passed_over: The other runs, each after the stored record that it used.
+    :param named_ids: The rows that the batch stands for, which ``cancel_missing`` leaves alone.
+    """
+
+    results: list[Result]
+    passed_over: list[tuple[bytes, ListedRun]]
+    named_ids: list[int]
 
 
 class ListCall:
@@ -114,62 +98,90 @@ class ListCall:
             if given
             else _replay_of_try(ledger, caller.attempt)
         )
-        # The ids of the rows that the call has named, as bits.
+        # The ids of the rows that the call has named, as bits, 512 to a number.
         self._named: dict[int, int] = defaultdict(int)
-        # The runs that were taken for an earlier try's with another time, by the record of that one.
-        self._stand_ins: dict[bytes, tuple[Entry, bytes]] = {}
+        # The first try added a run for 1 May and died. The retry begins with 9 May, with the same key and
+        # data, and is passed over as that run with a new time. If 1 May then comes too, 9 May was a second
+        # run after all. So it is kept here under the record of 1 May, and is then written in its place.
+        self._stand_ins: dict[bytes, ListedRun] = {}
         self._count = self.changed = 0
 
     def has_named(self, delay_id: int) -> bool:
         return bool(self._named.get(delay_id >> 9, 0) >> (delay_id & 511) & 1)
 
-    def write(self, entries: Sequence[tuple[Entry, bytes]]) -> list[Result]:
-        """Carry out those entries that are no repeats, and return their results. No two are of one series."""
-        # If that one comes too, its stand-in was a new run after all.
-        entries = [self._stand_ins.pop(each[1], each) for each in entries] if self._stand_ins else entries
-        results, repeats, named = transactional(self._write)(self._ledger, entries)
-        for earlier, (entry, record) in repeats:
-            self._replay.records.remove(earlier)
-            if entry[1].is_additive and earlier[:_ASKED] != record:
-                self._stand_ins[earlier[:_ASKED]] = entry, record
-        for delay_id in named:
+    def write(self, runs: Sequence[ListedRun]) -> list[Result]:
+        """Carry out those runs that are no repeats, and return their results. No two are of one series."""
+        if self._stand_ins:
+            runs = [self._stand_ins.pop(run.record, run) for run in runs]
+        written = transactional(self._write)(self._ledger, runs)
+        # Only now that the transaction has committed, since it may have been tried several times.
+        for stored, run in written.passed_over:
+            self._replay.records.remove(stored)
+            self.changed += stored[RECORD_BYTES]
+            if run.rule.is_additive and not stored.startswith(run.record):
+                self._stand_ins[stored[:RECORD_BYTES]] = run
+        for delay_id in written.named_ids:
             self._named[delay_id >> 9] |= 1 << (delay_id & 511)
-        self._count += len(entries)
-        self.changed += sum(earlier[-1] for earlier, _ in repeats) + sum(
-            each in CHANGING for each, _ in results
-        )
-        return results
+        self._count += len(runs)
+        self.changed += sum(result.outcome in CHANGING for result in written.results)
+        return written.results
 
-    def _write(
-        self, tx: Transaction, entries: Sequence[tuple[Entry, bytes]]
-    ) -> tuple[list[Result], list[tuple[bytes, tuple[Entry, bytes]]], list[int]]:
-        booking.take_turn(tx, self._by)
-        (replay := self._replay).catch_up(tx)
-        new, repeats, passed_over = [], [], []
-        for entry, record in entries:
-            earlier = replay.records.find(record, _WHOLE) if replay.parts else None
-            if self._has_id and (earlier[:_ASKED] != record if earlier else replay.closing):
+    def _write(self, tx: Transaction, runs: Sequence[ListedRun]) -> _Written:
+        # Before the receipts are read, so that of two calls with one id the second finds the first's.
+        rivals.take_turn(tx, self._by.dag_id, self._by.task_id, [run.request.key for run in runs])
+        self._replay.catch_up(tx)
+        new, passed_over = self._split(runs)
+        results = booking.book(tx, self._by, [(run.request, run.rule) for run in new]) if new else []
+        self._leave_receipt(tx, new, results)
+        named_ids = [row.id for _, row in results if row]
+        # A retry does not know which row an earlier try gave to a run, so it names all of that key.
+        named_ids += [
+            row.id for row in booking.waiting_in(tx, self._by, [run.request for _, run in passed_over])
+        ]
+        return _Written(results, passed_over, named_ids + self._set_apart_ids(tx, new, results))
+
+    def _set_apart_ids(
+        self, tx: Transaction, runs: Sequence[ListedRun], results: Sequence[Result]
+    ) -> list[int]:
+        """Return the rows that a ledger from revision 0003 holds, microseconds apart, for one added time."""
+        requests = {
+            booking.series_of(run.request): run.request
+            for run, (outcome, row) in zip(runs, results, strict=True)
+            if run.rule.if_waiting == "add" and outcome is Outcome.SAME
+            if row is None or row.stated_at != run.request.stated_at
+        }
+        return [
+            row.id
+            for row in booking.waiting_in(tx, self._by, list(requests.values()))
+            if timedelta()
+            <= row.stated_at - requests[booking.series_of(row)].stated_at
+            < _SET_APART_BY_AT_MOST
+        ]
+
+    def _split(self, runs: Sequence[ListedRun]) -> tuple[list[ListedRun], list[tuple[bytes, ListedRun]]]:
+        """Return the runs that are new, and those that an earlier try has recorded."""
+        replay, new, passed_over = self._replay, [], []
+        for run in runs:
+            stored = replay.records.find(run.record) if replay.has_records else None
+            if self._has_id and (not stored.startswith(run.record) if stored else replay.closing):
                 raise DelayConflict(known_id("list of runs"))
-            if earlier:
-                repeats.append((earlier, (entry, record)))
-                passed_over.append(entry[0])
+            if stored:
+                passed_over.append((stored, run))
             else:
-                new.append((entry, record))
-        results = booking.book(tx, self._by, [entry for entry, _ in new]) if new else []
-        # A time that was asked for before needs no record, which keeps the receipts of a quiet night small.
-        records = b"".join(
-            record + bytes([result.outcome in CHANGING])
-            for (_, record), result in zip(new, results, strict=True)
+                new.append(run)
+        return new, passed_over
+
+    def _leave_receipt(self, tx: Transaction, runs: Sequence[ListedRun], results: Sequence[Result]) -> None:
+        # A run that changed nothing needs no record, which keeps the receipts of a quiet night small. With
+        # a `request_id` it has one all the same, so that other content under that id is noticed.
+        stored = b"".join(
+            run.record + bytes([result.outcome in CHANGING])
+            for run, result in zip(runs, results, strict=True)
             if self._has_id or result.outcome is not Outcome.SAME
         )
-        if records:
-            part = {"writer": replay.writer, "records": b64encode(records).decode()}
-            receipts.write(tx, [(replay.name, replay.parts, part)])
-        # An entry that has no row of its own to show stands for all that waits in its series.
-        passed_over += [entry[0] for (entry, _), result in zip(new, results, strict=True) if not result.delay]
-        rows = booking.lock_series(tx, self._by, passed_over)[0] if passed_over else {}
-        named = [row.id for request in passed_over for row in rows[booking.identity(request)]]
-        return results, repeats, named + [row.id for _, row in results if row]
+        if stored:
+            part = {"writer": self._replay.writer, "records": b64encode(stored).decode()}
+            receipts.write(tx, [(self._replay.name, self._replay.parts, part)])
 
     def is_repeat(self, cancel_missing: bool) -> bool:
         """Tell whether a call with this id has been carried out to its end before."""

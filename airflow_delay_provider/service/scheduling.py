@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 
 from airflow_delay_provider.commands import Given
 from airflow_delay_provider.errors import DelayConflict, InvalidArgument, InvalidInput
-from airflow_delay_provider.ledger import booking, notices, queries, receipts
-from airflow_delay_provider.ledger.booking import Booker, Entry
+from airflow_delay_provider.ledger import booking, notices, queries, receipts, series
+from airflow_delay_provider.ledger.booking import Booker
 from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, Transaction, without_data
-from airflow_delay_provider.ledger.model import Delay, Request
+from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.ledger.series import CHANGING, Outcome
 from airflow_delay_provider.service import callers, targets
 from airflow_delay_provider.service.callers import Caller
-from airflow_delay_provider.service.lists import ListCall, Records, packed, record_of
+from airflow_delay_provider.service.lists import ListCall, ListedRun
 from airflow_delay_provider.service.run_arguments import DelayedRun, ListReader, read_single
+from airflow_delay_provider.service.run_records import Records, packed, record_of
 
 log = logging.getLogger(__name__)
 
@@ -25,59 +26,65 @@ _BATCH_CHARACTERS = 1_000_000
 _LOG_EVERY = 5 * BULK_SIZE
 
 
-def _set_apart(request: Request, named: Records) -> Request | None:
-    """A key and a time name one run, so each further run with other data is a microsecond later."""
-    record = packed(f"{booking.identity(request)} {request.stated_at}", request.continuation_data)
-    if named.find(record) == record:
-        return None
-    at = request.scheduled_at + named.count(record) * receipts.MICROSECOND
-    named.add(record)
-    return request._replace(scheduled_at=at, stated_at=at)
+def _is_named_first(run: ListedRun, named: Records) -> bool:
+    """Note a run among those of its list. Tell if it is new there, and refuse it if it contradicts one."""
+    request, rule, record = run
+    if not rule.is_additive:
+        problem = "twice, with different times or data. Name it once, or give each run its own key."
+    elif series.has_identity(rule):
+        record = packed(f"{booking.series_of(request)} {request.stated_at}", request.continuation_data)
+        problem = (
+            "twice for one time, with different data. A key and a time are one run: give each its own key."
+        )
+    else:
+        # Each item of a digest counts, and so does each added run that states no time.
+        return True
+    earlier = named.find(record)
+    if earlier is None:
+        named.add(record)
+    elif earlier != record:
+        raise InvalidArgument(f"the key {request.key!r} is named {problem}")
+    return earlier is None
 
 
-def _batches(
+def _in_rounds(batch: Iterable[ListedRun]) -> Iterable[list[ListedRun]]:
+    """Split a batch so that no round has two runs of one series, and those of a series keep their order."""
+    rounds: dict[int, list[ListedRun]] = defaultdict(list)
+    runs_so_far: dict[booking.Series, int] = defaultdict(int)
+    for run in batch:
+        its_series = booking.series_of(run.request)
+        rounds[runs_so_far[its_series]].append(run)
+        runs_so_far[its_series] += 1
+    return rounds.values()
+
+
+def _read_in_rounds(
     ledger: Ledger, runs: Iterable[DelayedRun], reader: ListReader
-) -> Iterator[dict[int, list[tuple[Entry, bytes]]]]:
-    """Yield the runs with their records. Within a batch, a key that repeats goes into a later round."""
-    checked, named = set(), Records()
-    rounds: dict[int, list[tuple[Entry, bytes]]] = defaultdict(list)
-    repeats: Counter[object] = Counter()
+) -> Iterator[list[ListedRun]]:
+    """Read and check the runs a batch at a time, and yield what can be written in one transaction."""
+    checked_targets, named = set(), Records()
+    batch: list[ListedRun] = []
     characters, done, now = 0, 0, ledger.now()
-    for number, run in enumerate(runs, 1):
+    for number, given in enumerate(runs, 1):
         try:
-            request, rule = entry = reader.read(run, now)
-            record = record_of(request, rule, is_stated=run.at is not None)
-            turn = 0
-            if rule.is_additive:
-                if rule.is_stated and not rule.collect:
-                    if (apart := _set_apart(request, named)) is None:
-                        continue
-                    entry = apart, rule
-                turn = repeats[booking.identity(request)] = repeats[booking.identity(request)] + 1
-            elif (earlier := named.find(record)) is None:
-                named.add(record)
-            elif earlier == record:
+            request, rule = reader.read(given, now)
+            run = ListedRun(request, rule, record_of(request, rule, has_at=given.at is not None))
+            if not _is_named_first(run, named):
                 continue
-            else:
-                raise InvalidArgument(
-                    f"the key {request.key!r} is named twice, with different times or data. "
-                    "Name it once, or pass if_waiting='add'."
-                )
         except InvalidInput as error:
-            raise type(error)(
-                f"run number {number:,}: {error.detail} The first {done:,} are scheduled."
-            ) from None
-        if request.target_dag_id not in checked:
+            where = f"run number {number:,}: {error.detail} The first {done:,} are scheduled."
+            raise type(error)(where) from None
+        if request.target_dag_id not in checked_targets:
             targets.require_startable(ledger, str(request.target_dag_id))
-            checked.add(request.target_dag_id)
-        rounds[turn].append((entry, record))
+            checked_targets.add(request.target_dag_id)
+        batch.append(run)
         characters += len(request.continuation_data)
         if number - done >= BULK_SIZE or characters > _BATCH_CHARACTERS:
-            yield rounds
-            rounds, repeats, characters, done, now = defaultdict(list), Counter(), 0, number, ledger.now()
+            yield from _in_rounds(batch)
+            batch, characters, done, now = [], 0, number, ledger.now()
         if number % _LOG_EVERY == 0:
             log.info("Read %d runs so far.", number)
-    yield rounds
+    yield from _in_rounds(batch)
 
 
 def schedule_runs(
@@ -92,12 +99,12 @@ def schedule_runs(
     """Schedule the runs that a task names. Return how many were armed or replaced."""
     assert caller.attempt
     call, counts = ListCall(ledger, caller, request_id), Counter[Outcome]()
-    for rounds in _batches(ledger, runs, ListReader(zone, if_waiting)):
-        for _, entries in sorted(rounds.items()):
-            results = call.write(entries)
-            counts.update(outcome for outcome, _ in results)
-            new = [row for outcome, row in results if row and outcome in CHANGING]
-            notices.collect(ledger, new, entries[0][0][0].created_at)
+    for one_round in _read_in_rounds(ledger, runs, ListReader(zone, if_waiting)):
+        results = call.write(one_round)
+        counts.update(outcome for outcome, _ in results)
+        new = [row for outcome, row in results if row and outcome in CHANGING]
+        notices.collect(ledger, new, one_round[0].request.created_at)
+
     cancelled = 0
     if not call.is_repeat(cancel_missing) and cancel_missing:
         ticket = callers.ticket(ledger, "cancel_missing", {}, caller)
@@ -106,13 +113,12 @@ def schedule_runs(
         cancelled = booking.cancel_missing(ledger, caller.attempt, call.has_named, asked_at)
     call.close(cancel_missing)
     log.info(
-        "Armed %d runs, replaced %d, left %d as they were, and cancelled %d that were missing.",
-        *(
-            counts[Outcome.ARMED],
-            counts[Outcome.REPLACED],
-            counts[Outcome.SAME] + counts[Outcome.KEPT],
-            cancelled,
-        ),
+        "Armed %d runs, replaced %d, updated %d, left %d as they were, and cancelled %d that were missing.",
+        counts[Outcome.ARMED],
+        counts[Outcome.REPLACED],
+        counts[Outcome.UPDATED],
+        counts[Outcome.SAME] + counts[Outcome.KEPT],
+        cancelled,
     )
     return call.changed
 
@@ -130,10 +136,8 @@ def schedule_one(ledger: Ledger, given: Given, caller: Caller, team: str | None 
     """Schedule a run that no task asks for. It counts as a delay of its target."""
     now, target = ledger.now(), given["target_dag_id"]
     request, rule, content = read_single(given, caller.actor, now)
-    by, ticket = (
-        Booker.outsider(caller.actor, target, team),
-        callers.ticket(ledger, "schedule", content, caller),
-    )
+    by = Booker.outsider(caller.actor, target, team)
+    ticket = callers.ticket(ledger, "schedule", content, caller)
     # A repeat gets its answer, whatever has become of the target.
     if not (ticket and receipts.find(ledger, ticket.name, 0)):
         draft = Delay(id=0, **without_data(by.columns | request.columns()))

@@ -108,7 +108,7 @@ def test_purge_deletes_only_old_closed_rows_that_no_task_needs(ledger):
     for row in begin_work(ledger, *old, recent):
         end_task(ledger, row)
     for dry_run in (True, False):
-        assert purging.purge(ledger, Filter(), utcnow(), cutoff, dry_run=dry_run) == (3, 1, 1, 0)
+        assert purging.purge(ledger, Filter(), utcnow(), cutoff, dry_run=dry_run) == (3, 1, 1, 0, None)
     assert sorted(ids(hook.list())) == ids([unfollowed, waiting, unseen, recent])
     assert (queries.history_of(ledger, old[0].id), hook.holds(ended=True)) == ([], [lasting])
     later = [fire(ledger, arm(ledger, seconds=-1, key=key)).status for key in ("k", "recent")]
@@ -129,7 +129,7 @@ def test_erasing_a_tenant_leaves_nothing_of_it_and_all_of_the_others(ledger):
         hook.cancel(client_id=client_id, all=True, reason=name)
         end_task(ledger, pause)
     others = everything().count("stays")
-    assert purging.purge(ledger, Filter(client_id=5), utcnow()) == (3, 3, 1, 0)
+    assert purging.purge(ledger, Filter(client_id=5), utcnow()) == (3, 3, 1, 0, None)
     assert (everything().count("erased"), everything().count("stays")) == (0, others)
 
 
@@ -142,4 +142,4 @@ def test_a_key_prefix_is_exact_where_postgres_sorts_by_a_languages_rules(postgre
         hook.signal(key=key)
         hook.release(hook.hold(key_prefix=key, duration="1h").id)
     assert [row.key for row in hook.list(key_prefix="a/")] == ["a/1"]
-    assert purging.purge(ledger, Filter(key_prefix="a/"), utcnow()) == (0, 1, 1, 0)
+    assert purging.purge(ledger, Filter(key_prefix="a/"), utcnow()) == (0, 1, 1, 0, None)

@@ -62,10 +62,8 @@ def test_a_retry_in_another_order_loses_no_added_run(ledger, schedule):
     assert len(waiting()) == 2
 
 
-@pytest.mark.parametrize(
-    "when", [{"throttle": Throttle("mail", 5, "1m")}, {"time_of_day": "09:00"}, {"at": "2031-03-04"}]
-)
-def test_added_runs_of_one_key_all_go(ledger, schedule, when):
+@pytest.mark.parametrize("when", [{"throttle": Throttle("mail", 5, "1m")}, {"time_of_day": "09:00"}])
+def test_added_runs_of_one_key_that_state_no_time_all_go(ledger, schedule, when):
     schedule([entry(data=n, **when) for n in (1, 2, 3)], if_waiting="add")
     assert [hook.data(row.id)["value"] for row in waiting()] == [1, 2, 3]
 
@@ -143,14 +141,13 @@ def test_short_lookbacks_do_not_hide_a_longer_one_from_a_purge(ledger, schedule,
     assert wait(ledger, night("later"), lookback="30d").status == "cancelled"
 
 
-def test_an_erasure_says_which_cancels_stay_and_takes_them_later(ledger, schedule, cli):
+def test_an_erasure_says_which_cancels_stay_and_takes_them_later(ledger, schedule, cli, monkeypatch):
     schedule([entry("other", at=utcnow() + DAY, lookback="30d"), entry(at=utcnow() + DAY, client_id=7)])
     hook.cancel(key="k", reason="Ana left")
     first = cli("purge --client-id 7 --yes -o json")
     assert (json.loads(first.out)["deleted"], json.loads(first.out)["remembered"]) == (1, 0)
     assert "cancels and signals stay (1)" in first.err
-    hook.cancel(waiting()[0].id)
-    cli("purge --key other --yes")
+    monkeypatch.setattr(ledger, "now", lambda: utcnow() + 31 * DAY)
     second = cli("purge --client-id 7 --yes -o json")
     assert (json.loads(second.out)["remembered"], "stay" in second.err) == (1, False)
 

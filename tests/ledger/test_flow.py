@@ -88,10 +88,10 @@ def test_a_digest_that_would_outgrow_the_limit_ends_at_once_and_the_next_begins(
 
 
 def test_a_request_that_comes_while_a_digest_is_being_started_begins_the_next(ledger):
-    at = utcnow()
+    at = utcnow() + HOUR
     for data in (1, 2):
         first = book(ledger, at=at, data=data, debounce=DIGEST)
-    leased = lease(ledger, first.delay)
+    leased = lease(ledger, first.delay, now=at)
     book(ledger, at=at, data=3, debounce=DIGEST)
     delayed_runs.release(ledger, leased, utcnow())
     assert digests(ledger) == [[1, 2], [3]]

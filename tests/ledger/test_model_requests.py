@@ -72,23 +72,19 @@ class Series:
 
     waiting: dict = field(default_factory=dict)
     fired: set = field(default_factory=set)
-    last_cancelled: set = field(default_factory=set)
     cancelled: set = field(default_factory=set)
-    cancelled_and_purged: set = field(default_factory=set)
 
     def ask(self, at, if_waiting, syncs=False):
-        if at in self.fired or (syncs and at in self.last_cancelled):
+        if at in self.fired or (syncs and at in self.cancelled and not self.waiting):
             return
         if at in self.waiting:
             self.waiting = {at: self.waiting[at]} if if_waiting == "replace" else self.waiting
-        elif syncs and at in self.cancelled_and_purged and not self.waiting:
-            return
         elif if_waiting == "keep" and self.waiting:
             if not any(at in declined for declined in self.waiting.values()):
                 list(self.waiting.values())[-1].add(at)
         else:
             self.waiting = (self.waiting if if_waiting == "add" else {}) | {at: set()}
-            self.last_cancelled = set()
+            self.cancelled.discard(at)
 
 
 @dataclass
@@ -261,8 +257,7 @@ class Requests(RuleBasedStateMachine):
     def cancel(self, key, kill):
         self.steer(kill, "cancel", client_id=1, **{"key": key} if key else {"all": True})
         for each in (each for name, each in self.series.items() if key in (None, name) and each.waiting):
-            each.last_cancelled, each.waiting = set(each.waiting), {}
-            each.cancelled |= each.last_cancelled
+            each.cancelled, each.waiting = each.cancelled | set(each.waiting), {}
         self.cancels += [utcnow()] if key in (None, "gate") else []
         self.let_tasks_follow()
 
@@ -277,8 +272,6 @@ class Requests(RuleBasedStateMachine):
     def purge(self):
         oldest = min((run.by.run_after for run in self.runs), default=None)
         purging.purge(self.ledger, Filter(), self.tick(), utcnow(), oldest_live_run=oldest)
-        for each in self.series.values():
-            each.cancelled_and_purged |= each.cancelled
 
     @rule(is_pause=st.booleans(), many=st.integers(1, 3), kill=KILLS)
     def throttle(self, is_pause, many, kill):

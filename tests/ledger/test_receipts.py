@@ -172,7 +172,7 @@ def test_a_duration_that_has_fired_is_not_scheduled_again_even_after_a_purge(led
     assert not book(ledger, duration="2s", request_id="1").repeat
 
 
-def test_receipts_hold_no_key_no_data_and_no_request_id(ledger, in_task):
+def test_receipts_and_identities_hold_no_key_no_data_and_no_request_id(ledger, in_task):
     gates(ledger)
     hook.signal(key="k", data={"secret": "secret"}, request_id="secret", reason="secret")
     book(ledger, key="secret", at=utcnow(), data="secret", request_id="secret")
@@ -181,7 +181,7 @@ def test_receipts_hold_no_key_no_data_and_no_request_id(ledger, in_task):
         hook.hold(key_prefix="secret/", duration="1h")
     start(ledger, *hook.list(key="secret"))
     purge(ledger)
-    stored = ledger.read(sa.select(schema.receipts))
+    stored = [*ledger.read(sa.select(schema.receipts)), *ledger.read(sa.select(schema.identities))]
     assert (len(stored) > 8, "secret" in str(stored)) == (True, False)
 
 
@@ -253,7 +253,7 @@ def test_a_purge_of_one_dag_deletes_what_it_counted_and_no_other_dags_cancel(led
         hook.cancel(key="k", dag_id=dag_id)
     end_task(ledger, row)
     for dry_run in (True, False):
-        assert purging.purge(ledger, Filter(dag_id="ours"), utcnow(), dry_run=dry_run) == (1, 1, 0, 0)
+        assert purging.purge(ledger, Filter(dag_id="ours"), utcnow(), dry_run=dry_run) == (1, 1, 0, 0, None)
     assert [arm_as_task(ledger, attempt(dag_id=name)).status for name in ("theirs", "third")] == [
         "cancelled"
     ] * 2

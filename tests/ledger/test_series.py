@@ -192,13 +192,16 @@ def test_erasing_a_key_keeps_only_that_key_from_firing_again(ledger, schedule):
     assert hours_of() == [("new", -2)]
 
 
-def test_a_key_whose_past_time_is_skipped_after_a_purge_is_not_missing(ledger, schedule):
+@pytest.mark.parametrize("is_purged", [False, True])
+@pytest.mark.parametrize("if_waiting", ["replace", "add"])
+def test_a_time_that_has_fired_keeps_no_other_from_being_missing(ledger, schedule, if_waiting, is_purged):
     schedule([run("k", -1)])
     start(ledger, *hook.list())
     schedule([run("k", 5)])
-    purging.purge(ledger, Filter(), utcnow(), before=utcnow())
-    assert schedule([run("k", -1)], cancel_missing=True) == 0
-    assert hours_of() == [("k", 5)]
+    if is_purged:
+        purging.purge(ledger, Filter(), utcnow(), before=utcnow())
+    assert schedule([run("k", -1)], if_waiting=if_waiting, cancel_missing=True) == 0
+    assert hours_of() == []
 
 
 @on_sqlite

@@ -57,7 +57,13 @@ def migrate(ledger: Ledger) -> bool:
         refuse_foreign_table(connection)
         columns = inspector.get_columns(delays.name) if inspector.has_table(delays.name) else []
         # Revision 0003 drops this column last. Each step before that skips what is there.
-        if revision != REVISION and "ti_id" in {column["name"] for column in columns}:
+        is_before_0003 = revision != REVISION and "ti_id" in {column["name"] for column in columns}
+        if is_before_0003:
+            command.upgrade(_config(connection), "0003")
+        if is_before_0003 or (columns and revision not in (None, REVISION)):
+            # Revision 0004 reads tables that 0003 leaves to be made here.
+            metadata.create_all(connection)
+            command.stamp(_config(connection), "0003", purge=True)
             command.upgrade(_config(connection), REVISION)
         # A new ledger, or one that has lost a table or was left half made.
         metadata.create_all(connection)
