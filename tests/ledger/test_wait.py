@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 from dataclasses import fields
 from datetime import UTC, date, datetime, time, timedelta
 from zoneinfo import ZoneInfo
@@ -28,7 +29,7 @@ from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import Request
 from airflow_delay_provider.ledger.options import Options, Rate
-from airflow_delay_provider.ledger.series import Rule
+from airflow_delay_provider.ledger.series import Outcome, Rule
 from airflow_delay_provider.operators import launch
 from airflow_delay_provider.operators.base import BaseDelayOperator
 from airflow_delay_provider.service import callers
@@ -36,7 +37,7 @@ from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.service.run_arguments import ListReader, read_single
 from airflow_delay_provider.timing.deadline import TimeRules
 from tests.ledger.rest import Rest
-from tests.support import DAY, HOUR, on_sqlite
+from tests.support import DAY, HOUR, ROOT, on_sqlite
 
 at = datetime.fromisoformat
 FRIDAY = at("2031-02-28 15:00Z")
@@ -173,9 +174,7 @@ def effect(ledger, in_task, cli, rest):
 
 @on_sqlite
 @pytest.mark.parametrize("name", NAMES)
-def test_each_argument_makes_the_same_difference_through_every_interface(effect, name, request):
-    if name == "debounce.max_items":
-        request.applymarker(pytest.mark.xfail(reason="The ledger does not act on it yet."))
+def test_each_argument_makes_the_same_difference_through_every_interface(effect, name):
     without, given = PAIRS[name]
     expected = effect("operator", given)
     assert isinstance(expected, list)
@@ -250,6 +249,33 @@ def test_a_delay_shows_its_options(rest):
         "lookback": "P1D",
         "rate": {"limit": 5, "per": "PT1M"},
     }
+
+
+@on_sqlite
+@pytest.mark.parametrize(
+    "more",
+    [{"lookback": "1h"}, {"expires_after": "1h"}, {"throttle": MAIL}, {"window": OFFICE}, {"jitter": "1h"}],
+    ids=lambda more: next(iter(more)),
+)
+def test_a_later_request_gives_a_waiting_run_each_option_and_says_updated(rest, cli, more):
+    def over_rest(key, arguments):
+        return rest.post("/delays", target_dag_id="target", key=key, at="2031-03-01", **arguments).json()
+
+    def over_cli(key, arguments):
+        line = f"schedule --target-dag-id target --key {key} --at 2031-03-01 -o json"
+        return json.loads(cli(line, *as_flags(arguments)).out)
+
+    for send in (over_rest, over_cli):
+        answers = [send(send.__name__, arguments) for arguments in ({}, more, more)]
+        assert [answer["outcome"] for answer in answers] == ["armed", "updated", "same"]
+        before, after = ((each["scheduled_at"], each["options"]) for each in answers[:2])
+        assert before != after
+
+
+def test_the_page_has_words_for_each_outcome():
+    script = (ROOT / "airflow_delay_provider/web/static/keys.js").read_text()
+    words = script.partition("const SCHEDULED = {")[2].partition("};")[0]
+    assert set(re.findall(r"(\w+): ", words)) == set(Outcome)
 
 
 def read(now, if_waiting="replace", key="k", **arguments):
