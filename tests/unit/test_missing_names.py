@@ -38,7 +38,7 @@ def results(tmp_path_factory):
 def test_with_every_name_all_parts_load(results):
     result = results["nothing"]
     assert result.pop("keeper").count("cannot") == 0
-    assert result == {"import_errors": {}, "can_check": True, "status": 401, "stopped_jobs": []}
+    assert result == {"import_errors": {}, "command_line_loads": True, "status": 401, "stopped_jobs": []}
 
 
 @pytest.mark.parametrize("name", without_a_name.private_names())
@@ -54,9 +54,12 @@ def test_the_api_server_starts_and_every_dag_imports_without(results, name):
             f"It cannot serve the page and the REST API (ImportError: cannot import {name})"
             in result["keeper"]
         )
+    elif name.endswith(":redact"):
+        # Without Airflow's masker nothing is shown, because it could hold a secret.
+        assert result["status"] == 500
     else:
         assert result["status"] == 401
-    assert result["can_check"] or name.startswith(("airflow.cli.", "airflow.utils.cli:"))
+    assert result["command_line_loads"] or name.startswith(("airflow.cli.", "airflow.utils.cli:"))
 
 
 def test_only_the_jobs_that_need_a_name_stop_without_it(results):

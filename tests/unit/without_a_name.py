@@ -96,9 +96,10 @@ async def run_api_server():
     # Airflow's own routes take most of the time, and no plugin has a part in them.
     with patch("airflow.api_fastapi.app.init_views"):
         app = create_app("core")
+    transport = httpx.ASGITransport(app, raise_app_exceptions=False)
     async with (
         app.router.lifespan_context(app),
-        httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost") as client,
+        httpx.AsyncClient(transport=transport, base_url="http://localhost") as client,
     ):
         status = (await client.get("/delays/api/v1/counts")).status_code
         keeper = await_keeper("It cannot serve" if status == 503 else "Active")
@@ -125,8 +126,8 @@ def load_entry_points():
     plugins_manager.get_plugin_info()
 
 
-def can_check():
-    """Tell whether ``airflow delays check`` loads."""
+def command_line_loads():
+    """Tell whether the commands of ``airflow delays``, and so ``check``, load."""
     try:
         import_module(f"{PACKAGE}.cli.definition").get_cli_commands()
         import_module(f"{PACKAGE}.cli.handlers")
@@ -139,7 +140,11 @@ def try_without(name):
     hide(name)
     try:
         load_entry_points()
-        return {"import_errors": import_dags(), "can_check": can_check(), **asyncio.run(run_api_server())}
+        return {
+            "import_errors": import_dags(),
+            "command_line_loads": command_line_loads(),
+            **asyncio.run(run_api_server()),
+        }
     except BaseException:
         return {"crash": traceback.format_exc()}
 
