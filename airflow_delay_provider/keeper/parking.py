@@ -1,8 +1,12 @@
-"""Keeping parked runs out of the scheduler's way, and out of the default ``max_active_runs``.
+"""The keeper's job "park runs": keeping runs that only wait for delays out of the scheduler's way.
 
-A run is parked while delays are all that it can be waiting for. What is written here are hints, which expire
-by themselves: a stamp within 15 minutes, and a limit at the DAG's next parse. A run at the back is read
-again only when one of its tasks or its DAG changes, or its stamp is about to expire.
+A run is *parked* while delays are all that it can be waiting for. It is *resting* once the scheduler has also
+seen its latest change. A resting run is sent to the back of the scheduler's line with a stamp in the future,
+as ``runtime/scheduler.py`` explains. It is then *asleep*: the keeper only counts it, until one of its tasks
+or its DAG changes, or its stamp is about to expire.
+
+What is written here are hints, which expire by themselves if the keeper is gone. Each round also hands the
+parked runs to ``run_limits`` and to ``backfills``.
 """
 
 import logging
@@ -11,230 +15,209 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import UUID
 
-from airflow_delay_provider.keeper import hints
+from airflow_delay_provider.keeper import backfills, hints
+from airflow_delay_provider.keeper.run_limits import RunLimits
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.runtime import airflow_db, compat, scheduler
-from airflow_delay_provider.runtime.scheduler import Run, Tasks
+from airflow_delay_provider.runtime.airflow_db import DagRow
+from airflow_delay_provider.runtime.scheduler import RunSummary, RunTaskIds
 
 log = logging.getLogger(__name__)
 
 # How far ahead a parked run is stamped at most, and so how long the hint outlives the keeper.
 AHEAD = timedelta(minutes=15)
+# A stamp is renewed this long before it expires, which leaves three rounds to do it in.
 _RENEWAL = timedelta(seconds=3 * hints.LONGEST_PAUSE_SECONDS)
-# A task's change can be committed this long after it was stamped.
+# A change to a task can be committed this long after the time in its updated_at.
 _COMMIT_MARGIN = timedelta(seconds=1)
 # Each look for changed tasks overlaps the last by this much, for slow commits and clocks that differ.
 _OVERLAP = timedelta(seconds=5)
-Version = tuple[UUID, str | None]
+# The id and the hash of a DAG's serialized version.
+DagVersionKey = tuple[UUID, str | None]
 
 
 @lru_cache(maxsize=4096)
-def _waits_only_for_delays(version: Version, tasks: Tasks) -> bool:
+def _waits_only_for_delays(version: DagVersionKey, task_ids: RunTaskIds) -> bool:
+    """Tell whether every task that has not started lies downstream of a deferred delay."""
     dag = airflow_db.definition(*version).dag
-    if not tasks.delays <= dag.task_dict.keys() or (
-        version[0] not in tasks.versions and tasks.all != dag.task_dict.keys()
-    ):
+    has_lost_a_delay = not task_ids.delays <= dag.task_dict.keys()
+    has_other_tasks_now = version[0] not in task_ids.versions and task_ids.all != dag.task_dict.keys()
+    if has_lost_a_delay or has_other_tasks_now:
         # The DAG's file has gained or lost a task, which the scheduler has to see.
         return False
-    behind = set().union(
-        *(dag.get_task(task_id).get_flat_relative_ids(upstream=False) for task_id in tasks.delays)
-    )
-    return tasks.unstarted <= behind and not any(
-        _may_wait_for_the_past(dag.get_task(each)) for each in tasks.unstarted
+    behind_a_delay: set[str] = set()
+    for task_id in task_ids.delays:
+        behind_a_delay |= dag.get_task(task_id).get_flat_relative_ids(upstream=False)
+    return all(
+        task_id in behind_a_delay and not _may_wait_for_the_past(dag.get_task(task_id))
+        for task_id in task_ids.unstarted
     )
 
 
 def _may_wait_for_the_past(task: Any) -> bool:
-    """Tell whether an earlier run can be all that keeps a task waiting, although a delay is upstream."""
-    return bool(
-        task.depends_on_past and (task.trigger_rule != "all_success" or task.get_closest_mapped_task_group())
-    )
+    """Tell whether an earlier run can be all that keeps a task waiting, although a delay is upstream.
+
+    With ``one_success`` and ``depends_on_past``, a task becomes ready when yesterday's run ends. Nothing
+    changes in today's run then, so the keeper would not know to wake it.
+    """
+    may_not_need_the_delay = task.trigger_rule != "all_success" or task.get_closest_mapped_task_group()
+    return bool(task.depends_on_past and may_not_need_the_delay)
 
 
-def is_at_the_back(run: Run, now: datetime) -> bool:
-    # A stamp from a scheduler whose clock is fast is ahead too, but never ahead of updated_at.
+def is_at_the_back(run: RunSummary, now: datetime) -> bool:
+    # A stamp from a scheduler whose clock is fast is in the future too, but never later than updated_at.
     return run.stamp is not None and run.stamp > max(now, run.updated_at or now)
 
 
-def was_examined(run: Run) -> bool:
+def was_examined(run: RunSummary) -> bool:
     """Tell whether the scheduler has seen the latest change to the run's tasks, and has had nothing to do."""
     if run.stamp is None or run.updated_at is None or run.changed_at is None:
         return False
     return min(run.stamp, run.updated_at) > run.changed_at + _COMMIT_MARGIN
 
 
-def wake_at(run: Run, timeout: timedelta | None, now: datetime) -> datetime:
+def wake_at(run: RunSummary, timeout: timedelta | None, now: datetime) -> datetime:
     """Return the stamp for a parked run. With the keeper gone, it still misses no watchdog and no timeout."""
-    # Runs that were parked together are not all renewed together.
+    # Up to five minutes less, by the run's id, so that runs which were parked together are renewed apart.
     expiry = now + AHEAD - timedelta(seconds=run.id % (AHEAD.seconds // 3))
-    ends_at = run.start_date + timeout if run.start_date and timeout else None
-    return min(moment for moment in (expiry, run.watchdog_at, ends_at) if moment)
+    times_out_at = run.start_date + timeout if run.start_date and timeout else None
+    return min(moment for moment in (expiry, run.watchdog_at, times_out_at) if moment)
 
 
 def choose_stamps(
-    runs: Sequence[Run], parked: Mapping[int, datetime], others: int, in_turn: int, now: datetime
+    runs: Sequence[RunSummary], resting: Mapping[int, datetime], asleep: int, turns: int, now: datetime
 ) -> tuple[list[int], dict[int, datetime]]:
     """Return the runs to bring to the front, and the stamps of those to send to the back.
 
-    :param parked: When each parked run is to wake.
-    :param others: How many more runs are at the back.
-    :param in_turn: How many runs the scheduler takes in one loop.
+    :param resting: When each resting run is to wake.
+    :param asleep: How many more runs are at the back.
+    :param turns: How many runs the scheduler takes in one loop.
     """
-    resting = {run.id for run in runs if run.id in parked and was_examined(run)}
-    at_the_back = {run.id: run.stamp or now for run in runs if is_at_the_back(run, now)}
-    # Places that working runs leave free go to parked ones anyway, so with room for all nothing is written.
-    is_crowded = len(runs) - len(at_the_back.keys() & resting) > in_turn
-    to_back = {each for each in resting - at_the_back.keys() if is_crowded and parked[each] > now}
-    if len(runs) + others > in_turn:
-        to_back |= {
-            each
-            for each in resting & at_the_back.keys()
-            if at_the_back[each] < min(now + _RENEWAL, parked[each])
-        }
-    # An edit can bring a run's timeout forward.
-    too_far = {each for each in resting & at_the_back.keys() if at_the_back[each] > parked[each]}
-    return sorted(at_the_back.keys() - resting), {each: parked[each] for each in to_back | too_far}
+    stamps_at_the_back = {run.id: run.stamp for run in runs if run.stamp and is_at_the_back(run, now)}
+    # While the scheduler has a turn for every run, a hint gains nothing, and so none is written.
+    front_is_crowded = len(runs) - len(stamps_at_the_back.keys() & resting.keys()) > turns
+    would_be_crowded = len(runs) + asleep > turns
+    to_back = {}
+    for run_id, wakes_at in resting.items():
+        if (stamp := stamps_at_the_back.get(run_id)) is None:
+            needs_stamp = front_is_crowded and wakes_at > now
+        else:
+            expires_soon = stamp < min(now + _RENEWAL, wakes_at)
+            # An edit can bring a run's timeout forward.
+            is_too_far = stamp > wakes_at
+            needs_stamp = (expires_soon and would_be_crowded) or is_too_far
+        if needs_stamp:
+            to_back[run_id] = wakes_at
+    return sorted(stamps_at_the_back.keys() - resting.keys()), to_back
 
 
-def lifted_limit(dag: airflow_db.Dag, parked: int) -> int | None:
-    """Return the DAG's limit with its parked runs added, or ``None`` if the limit is not ours to change."""
-    default = airflow_db.default_max_active_runs()
-    # A limit of 1 keeps runs from overlapping, also where it is the default.
-    if default <= 1 or dag.max_active_runs < default:
-        return None
-    # The row may hold an author's new limit, which the version does not show yet.
-    if dag.max_active_runs != default and not dag.version_is_current:
-        return None
-    if airflow_db.definition(dag.version_id, dag.version_hash).max_active_runs != default:
-        return None
-    return default + parked
+class _RunningRuns(NamedTuple):
+    """What one round has read: some runs one by one, the others as a count for each DAG, and those DAGs."""
+
+    runs: list[RunSummary]
+    asleep: Counter[str]
+    dags: dict[str, DagRow]
+
+
+def _versions_of(dags: Mapping[str, DagRow]) -> dict[str, DagVersionKey]:
+    return {dag_id: (dag.version_id, dag.version_hash) for dag_id, dag in dags.items()}
 
 
 class Parker:
     def __init__(self) -> None:
-        self._tasks: dict[int, tuple[object, Tasks]] = {}
-        self._lifted: set[str] = set()
-        self._versions: Mapping[str, Version] = {}
+        self._limits = RunLimits()
+        self._backfill_steps = backfills.StepProcess()
+        # By run: the figures of its summary when its task ids were read, and those ids.
+        self._task_ids: dict[int, tuple[object, RunTaskIds]] = {}
+        # What the last round saw and did.
+        self._versions: Mapping[str, DagVersionKey] = {}
         self._looked_at = utcnow()
         self._woken: list[int] = []
+        # A new keeper assumes that an earlier one has left hints.
         self._has_hints = True
 
     def work(self) -> float:
         began, now = time.monotonic(), utcnow()
         if not self._has_hints and not scheduler.is_any_delay_deferred():
             return 1.0
-        asleep, awake = scheduler.census(now + _RENEWAL)
-        runs = scheduler.survey(awake)
-        dags = airflow_db.dags({run.dag_id for run in runs} | asleep.keys() | self._lifted)
-        versions = {dag_id: (dag.version_id, dag.version_hash) for dag_id, dag in dags.items()}
-        if asleep:
-            disturbed = scheduler.survey(self._disturbed(asleep, versions, now) - awake)
-            asleep -= Counter(run.dag_id for run in disturbed)
-            runs += disturbed
-        runs = [run for run in runs if run.dag_id in dags]
+        runs, asleep, dags = self._read_running_runs(now)
         parked = self._find_parked(runs, dags, now)
+        resting = {run.id: parked[run.id] for run in runs if run.id in parked and was_examined(run)}
+
         # The runs of a paused DAG keep their stamps, so that they are in nobody's way when it is unpaused.
-        to_front, to_back = choose_stamps(runs, parked, asleep.total(), scheduler.runs_per_loop(), now)
+        to_front, to_back = choose_stamps(runs, resting, asleep.total(), scheduler.runs_per_loop(), now)
         scheduler.bring_to_front(to_front, now)
         scheduler.stamp(to_back)
-        self._versions, self._looked_at, self._woken = versions, now, to_front
-        is_hurried = self._give_slots_back(runs, parked, asleep, dags)
-        self._has_hints = bool(asleep or parked or to_front or self._lifted)
+        self._versions, self._looked_at, self._woken = _versions_of(dags), now, to_front
+
+        is_hurried = self._limits.adjust(runs, parked, asleep, dags)
+        self._has_hints = bool(asleep or parked or to_front or self._limits.raised)
+
         if compat.PUTS_BACKFILLS_LAST and (asleep or parked):
-            is_hurried |= _advance_backfills(runs, parked, asleep, dags)
+            stuck = backfills.passed_over(runs, parked, resting, asleep, dags)
+            if stuck:
+                self._backfill_steps.advance([(run.id, run.version(dags[run.dag_id])) for run in stuck])
+                is_hurried = True
         return hints.pause_after(began, is_hurried)
 
     def undo(self) -> None:
-        scheduler.bring_to_front(scheduler.at_the_back(now := utcnow()), now)
+        now = utcnow()
+        scheduler.bring_to_front(scheduler.at_the_back(now), now)
+
+    def _read_running_runs(self, now: datetime) -> _RunningRuns:
+        asleep, awake = scheduler.census(now + _RENEWAL)
+        runs = scheduler.summaries(awake)
+        dags = airflow_db.dags({run.dag_id for run in runs} | asleep.keys() | self._limits.raised)
+        if asleep:
+            disturbed = scheduler.summaries(self._disturbed(asleep, _versions_of(dags), now) - awake)
+            asleep -= Counter(run.dag_id for run in disturbed)
+            runs += disturbed
+        return _RunningRuns([run for run in runs if run.dag_id in dags], asleep, dags)
 
     def _disturbed(
-        self, dag_ids: Collection[str], versions: Mapping[str, Version], now: datetime
+        self, dag_ids: Collection[str], versions: Mapping[str, DagVersionKey], now: datetime
     ) -> set[int]:
-        """Return the runs that may have to wake. To a new keeper, every DAG's version is new."""
-        edited = [dag_id for dag_id in dag_ids if versions.get(dag_id) != self._versions.get(dag_id)]
-        # A run that was locked in the last round may still be at the back.
-        found = {*self._woken, *scheduler.stirred(self._looked_at - _OVERLAP)}
-        return found.union(scheduler.at_the_back(now, edited)) if edited else found
+        """Return the runs that may have to wake. To a new keeper, every DAG looks edited."""
+        # A run that the last round meant to wake may have been locked, and so still be at the back.
+        found = {*self._woken, *scheduler.with_changed_tasks(self._looked_at - _OVERLAP)}
+        if edited := [dag_id for dag_id in dag_ids if versions.get(dag_id) != self._versions.get(dag_id)]:
+            found.update(scheduler.at_the_back(now, edited))
+        return found
+
+    def _read_task_ids(self, runs: Sequence[RunSummary]) -> dict[int, RunTaskIds]:
+        """Return the runs' task ids. They are read again only for a run whose summary has changed."""
+        figures = {run.id: (run.changed_at, run.delays, run.unstarted) for run in runs}
+        found = {
+            run_id: task_ids
+            for run_id, (old_figures, task_ids) in self._task_ids.items()
+            if old_figures == figures.get(run_id)
+        }
+        found |= scheduler.task_ids_of(figures.keys() - found.keys())
+        self._task_ids = {run_id: (figures[run_id], task_ids) for run_id, task_ids in found.items()}
+        return found
 
     def _find_parked(
-        self, runs: Sequence[Run], dags: Mapping[str, airflow_db.Dag], now: datetime
+        self, runs: Sequence[RunSummary], dags: Mapping[str, DagRow], now: datetime
     ) -> dict[int, datetime]:
+        """Return the parked runs, each with the time at which it is to wake."""
         idle = [run for run in runs if run.delays and run.unfinished == run.delays + run.unstarted]
-        signs = {run.id: (run.changed_at, run.delays, run.unstarted) for run in idle}
-        known = {run_id: entry for run_id, entry in self._tasks.items() if entry[0] == signs.get(run_id)}
-        fresh = scheduler.tasks_of(signs.keys() - known.keys())
-        self._tasks = known | {run_id: (signs[run_id], tasks) for run_id, tasks in fresh.items()}
+        task_ids = self._read_task_ids(idle)
         parked = {}
-        unreadable: set[Version] = set()
+        unreadable: set[DagVersionKey] = set()
         for run in idle:
-            if run.id not in self._tasks or (version := _version(run, dags)) in unreadable:
+            version = run.version(dags[run.dag_id])
+            if run.id not in task_ids or version in unreadable:
                 continue
             try:
                 timeout = airflow_db.definition(*version).dag.dagrun_timeout
                 has_timed_out = timeout and run.start_date and run.start_date + timeout <= now
-                if not has_timed_out and _waits_only_for_delays(version, self._tasks[run.id][1]):
+                if not has_timed_out and _waits_only_for_delays(version, task_ids[run.id]):
                     parked[run.id] = wake_at(run, timeout, now)
             except Exception:
+                # Such as a timetable whose plugin is missing. It must not cost other DAGs their hints.
                 log.debug("The runs of %s get no hints, as it cannot be loaded.", run.dag_id, exc_info=True)
                 unreadable.add(version)
         return parked
-
-    def _give_slots_back(
-        self,
-        runs: Sequence[Run],
-        parked: Collection[int],
-        asleep: Counter[str],
-        dags: Mapping[str, airflow_db.Dag],
-    ) -> bool:
-        """Raise each default limit by the DAG's parked runs. Return whether any run is queued for a slot."""
-        counted = [run for run in runs if run.backfill_id is None]
-        running = asleep + Counter(run.dag_id for run in counted)
-        resting = asleep + Counter(run.dag_id for run in counted if run.id in parked)
-        limits = {
-            dag_id: limit
-            for dag_id in (resting.keys() | self._lifted) & dags.keys()
-            if (limit := lifted_limit(dags[dag_id], resting[dag_id])) is not None
-        }
-        queued = scheduler.queued_runs(limits)
-        for dag_id, limit in limits.items():
-            dag, is_reached = dags[dag_id], running[dag_id] + queued.get(dag_id, 0) >= limit
-            if (dag.max_active_runs, dag.exceeds_max_non_backfill) != (limit, is_reached):
-                scheduler.set_limit(dag, limit, is_reached)
-        # A DAG is forgotten only once its row shows the default again, as a locked row is passed over.
-        self._lifted = {
-            each for each in limits if resting[each] or dags[each].max_active_runs != limits[each]
-        }
-        return any(not dags[dag_id].is_paused for dag_id in queued)
-
-
-def _version(run: Run, dags: Mapping[str, airflow_db.Dag]) -> Version:
-    latest = dags[run.dag_id]
-    return (
-        (run.pinned_version_id, None) if run.pinned_version_id else (latest.version_id, latest.version_hash)
-    )
-
-
-def _advance_backfills(
-    runs: Sequence[Run], parked: Collection[int], asleep: Counter[str], dags: Mapping[str, airflow_db.Dag]
-) -> bool:
-    """Take the scheduler's step for the backfill runs that parked runs keep it from. Tell if there are any.
-
-    The scheduler puts backfill runs after all others, whatever the stamps say.
-    """
-    active = {dag_id for dag_id, dag in dags.items() if not dag.is_paused and not dag.is_stale}
-    others = [run for run in runs if run.dag_id in active and run.backfill_id is None]
-    backfills = {run.id: run for run in runs if run.dag_id in active and run.backfill_id is not None}
-    in_turn, ahead = scheduler.runs_per_loop(), len(others) + sum(asleep[dag_id] for dag_id in active)
-    if not backfills or ahead + len(backfills) <= in_turn:
-        return False
-    order = scheduler.in_backfill_order(backfills)
-    working = [each for each in order if each not in parked or not was_examined(backfills[each])]
-    # The runs that would get a turn if the parked ones were not there, less those that do get one.
-    deserving = working[: max(0, in_turn - sum(run.id not in parked for run in others))]
-    passed_over = set(deserving) - set(order[: max(0, in_turn - ahead)])
-    for run_id in passed_over:
-        scheduler.advance(run_id, _version(backfills[run_id], dags))
-    return bool(passed_over)

@@ -1,4 +1,8 @@
-"""Keeping the triggers of delays from ``airflow db clean``, which would delete their tasks with them."""
+"""The keeper's job "postdate triggers": keeping the triggers of delays from ``airflow db clean``.
+
+That command deletes a trigger by its age alone, and the trigger's task instance with it. So a delay of 120
+days would be lost to a clean-up that keeps 90. The keeper gives each such trigger a date after any cut-off.
+"""
 
 import time
 

@@ -1,6 +1,8 @@
-"""Putting off the watchdogs of throttled pauses, which would take a worker only to queue again.
+"""Putting off the watchdogs of throttled pauses. This is a part of the job "shelve triggers".
 
-Each is put off by as long as its pause has queued, so it still ends the pause if the keeper is gone.
+A pause's watchdog is the timeout of its deferral, which sends the task to a worker soon after the deadline.
+If 10,000 pauses queue in a throttle, each would take a worker only to defer again. So each watchdog is put
+off by as long as its pause has queued. It then still ends the pause if the keeper is gone.
 """
 
 from collections.abc import Iterable
@@ -11,32 +13,35 @@ from airflow_delay_provider.ledger import queries
 from airflow_delay_provider.ledger.database import batched
 from airflow_delay_provider.runtime import shelf
 from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.runtime.shelf import Wait
+from airflow_delay_provider.runtime.shelf import DeferredDelay
 
 _AT_LEAST = timedelta(minutes=10)
 # On MySQL, the column that holds a trigger's timeout ends in 2038.
 _AT_MOST = timedelta(days=365)
 
 
-class Postponer:
+class WatchdogPostponer:
     def __init__(self) -> None:
-        self._judged: set[Wait] = set()
+        # Those that the last round has looked up in the ledger. Most are not throttled, and stay as they are.
+        self._looked_up: set[DeferredDelay] = set()
 
-    def work(self, waits: Iterable[Wait], now: datetime) -> None:
-        # A throttled pause defers with four graces to spare.
-        soon = now + 3 * settings.grace()
+    def work(self, deferred: Iterable[DeferredDelay], now: datetime) -> None:
+        # A throttled pause sets its watchdog four graces after its deadline, so it is seen with three to go.
+        notice = 3 * settings.grace()
+        soon = now + notice
         near = {
-            w for w in waits if w.watchdog_at and w.watchdog_at < soon and w.deadline and w.deadline < now
+            each
+            for each in deferred
+            if each.watchdog_at and each.watchdog_at < soon and each.deadline and each.deadline < now
         }
-        for batch in batched(near - self._judged):
-            triggers = {wait.delay_id: wait.trigger_id for wait in batch if wait.delay_id}
-            rows = queries.get_many(open_ledger(), list(triggers))
-            shelf.set_watchdogs(
-                {
-                    triggers[row.id]: now
-                    + min(max(now - row.scheduled_at, _AT_LEAST, 2 * (soon - now)), _AT_MOST)
-                    for row in rows
-                    if row.is_waiting and row.throttle
-                }
-            )
-        self._judged = near
+        for batch in batched(near - self._looked_up):
+            trigger_ids = {each.delay_id: each.trigger_id for each in batch if each.delay_id}
+            new_times = {}
+            for delay in queries.get_many(open_ledger(), list(trigger_ids)):
+                if delay.is_waiting and delay.throttle:
+                    has_queued = now - delay.scheduled_at
+                    # Twice the notice at least, or with a long grace it would be near again at once.
+                    put_off_by = min(max(has_queued, _AT_LEAST, 2 * notice), _AT_MOST)
+                    new_times[trigger_ids[delay.id]] = now + put_off_by
+            shelf.set_watchdogs(new_times)
+        self._looked_up = near

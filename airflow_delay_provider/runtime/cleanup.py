@@ -1,5 +1,10 @@
-"""Keeping what waits out of the reach of ``airflow db clean``, which picks rows by their age alone."""
+"""Keeping what waits out of the reach of ``airflow db clean``, which picks rows by their age alone.
 
+The keeper postdates the triggers of delays here. The command ``airflow delays db-clean`` runs Airflow's own
+clean-up inside ``sparing_unfinished_runs``.
+"""
+
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,26 +13,22 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import sqlalchemy as sa
-from airflow.cli.commands.db_command import cleanup_tables as cleanup_tables
 from airflow.models.dagrun import DagRun
 from airflow.models.trigger import Trigger
-from airflow.utils import db_cleanup
-from airflow.utils.sqlalchemy import with_row_locks
 
 from airflow_delay_provider.ledger.database import batched
 from airflow_delay_provider.runtime import airflow_db
 
-# On MySQL, the column ends in January 2038.
+# As late as a trigger can be dated: on MySQL, the column ends on 19 January 2038.
 NEVER_OLD = datetime(2038, 1, 1, tzinfo=UTC)
 _UNFINISHED = ("queued", "running")
 
 
 def ageing_triggers() -> list[int]:
+    """Return the triggers of delays that are not postdated yet."""
     is_ours = Trigger.classpath.startswith("airflow_delay_provider.")
-    return [
-        id
-        for (id,) in airflow_db.read(sa.select(Trigger.id).where(Trigger.created_date < NEVER_OLD, is_ours))
-    ]
+    query = sa.select(Trigger.id).where(Trigger.created_date < NEVER_OLD, is_ours)
+    return [trigger_id for (trigger_id,) in airflow_db.read(query)]
 
 
 def postdate(trigger_ids: list[int]) -> None:
@@ -35,12 +36,12 @@ def postdate(trigger_ids: list[int]) -> None:
     for batch in batched(trigger_ids):
         with airflow_db.writing() as session:
             query = sa.select(Trigger.id).where(Trigger.id.in_(batch))
-            free = session.scalars(with_row_locks(query, session, of=Trigger, skip_locked=True)).all()
-            statement = sa.update(Trigger).where(Trigger.id.in_(free)).values(created_date=NEVER_OLD)
+            locked = airflow_db.lock_free_rows(session, query, Trigger)
+            statement = sa.update(Trigger).where(Trigger.id.in_(locked)).values(created_date=NEVER_OLD)
             session.execute(statement.execution_options(synchronize_session=False))
 
 
-class Spared(NamedTuple):
+class SparedRuns(NamedTuple):
     """A DAG's unfinished runs that are old enough to be cleaned."""
 
     dag_id: str
@@ -48,18 +49,23 @@ class Spared(NamedTuple):
     oldest: datetime
 
 
-def unfinished_runs(before: datetime) -> list[Spared]:
+def unfinished_runs(before: datetime) -> list[SparedRuns]:
     query = sa.select(DagRun.dag_id, sa.func.count(), sa.func.min(DagRun.start_date))
     query = query.where(DagRun.state.in_(_UNFINISHED), DagRun.start_date < before)
-    return list(map(Spared._make, airflow_db.read(query.group_by(DagRun.dag_id).order_by(DagRun.dag_id))))
+    return list(map(SparedRuns._make, airflow_db.read(query.group_by(DagRun.dag_id).order_by(DagRun.dag_id))))
 
 
 def _table(name: str, *columns: str) -> Any:
+    """Name a table for a subquery. The alias keeps it apart from the table that is being cleaned."""
     return sa.table(name, *map(sa.column, columns)).alias(f"live_{name}")
 
 
 def _links_to_a_run() -> dict[str, list[Any]]:
-    """Return, for each table, how its row, which Airflow calls ``base``, can belong to a live run."""
+    """Return, for each table, the conditions under which a row of it belongs to an unfinished run.
+
+    Airflow's query gives the table that it cleans the alias ``base``. The tables of every supported version
+    are listed, and the contract tests fail when Airflow cleans one that nobody has judged.
+    """
     run = _table("dag_run", "id", "dag_id", "run_id", "state", "created_dag_version_id")
     task = _table("task_instance", "id", "dag_id", "run_id", "trigger_id", "dag_version_id")
     consumed = _table("dagrun_asset_event", "dag_run_id", "event_id")
@@ -92,7 +98,12 @@ def _links_to_a_run() -> dict[str, list[Any]]:
 
 @contextmanager
 def sparing_unfinished_runs() -> Iterator[Counter[str]]:
-    """Make this process's clean-up pass over all that queued and running runs own. Count it by table."""
+    """Make this process's clean-up pass over all that queued and running runs own. Count it by table.
+
+    Airflow's clean-up has no hook, so this wraps the function that builds its query for each table.
+    """
+    from airflow.utils import db_cleanup
+
     build_query, links, spared = db_cleanup._build_query, _links_to_a_run(), Counter[str]()
 
     def build_sparing_query(**arguments: Any) -> Any:
@@ -105,3 +116,10 @@ def sparing_unfinished_runs() -> Iterator[Counter[str]]:
 
     with patch.object(db_cleanup, "_build_query", build_sparing_query):
         yield spared
+
+
+def cleanup_tables(arguments: Namespace) -> None:
+    """Run ``airflow db clean``."""
+    from airflow.cli.commands import db_command
+
+    db_command.cleanup_tables(arguments)

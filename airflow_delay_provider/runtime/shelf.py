@@ -1,31 +1,32 @@
-"""The triggers of delays in Airflow's database, and the shelf: a queue that no triggerer serves."""
+"""The triggers of delays in Airflow's database, for the keeper's job "shelve triggers".
 
-import logging
+The *shelf* is a trigger queue that no triggerer serves, so a trigger there takes no slot while its task stays
+deferred. A trigger that is not on the shelf is *in play*.
+"""
+
 from collections.abc import Collection, Mapping
 from datetime import datetime
 from functools import cache
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from airflow.configuration import conf
 from airflow.models.taskinstance import TaskInstance
 from airflow.models.trigger import Trigger
-from airflow.utils.sqlalchemy import with_row_locks
+from airflow.sdk.configuration import conf
 
 from airflow_delay_provider.ledger.database import batched
 from airflow_delay_provider.runtime import airflow_db
 
-log = logging.getLogger(__name__)
-
-_GROUPS = 256
+# Deferred tasks are split into groups by their triggers' ids, so that a change has only its group read again.
+_GROUP_COUNT = 256
+_GROUP = TaskInstance.trigger_id % sa.literal_column(str(_GROUP_COUNT))
 _IS_OURS = Trigger.classpath.startswith("airflow_delay_provider.triggers.")
-_GROUP = TaskInstance.trigger_id % sa.literal_column(str(_GROUPS))
 _QUEUE = sa.func.coalesce(Trigger.queue, "")
 _IS_SHELVED = _QUEUE.startswith(airflow_db.SHELF)
 
 
-class Wait(NamedTuple):
-    """A deferred delay. One that waits for something else, such as the ledger, has no deadline."""
+class DeferredDelay(NamedTuple):
+    """The trigger of a delay's task. One that waits for the ledger or for other tasks has no deadline."""
 
     trigger_id: int
     delay_id: int | None
@@ -34,37 +35,38 @@ class Wait(NamedTuple):
 
 
 def capacity() -> int:
-    return conf.getint("triggerer", "capacity")
+    return int(conf.getint("triggerer", "capacity"))
 
 
 @cache
-def _fingerprints() -> sa.Executable:
-    ti = TaskInstance
-    query = sa.select(_GROUP, sa.func.sum(ti.trigger_id), sa.func.max(ti.updated_at))
-    return query.where(ti.state == "deferred", ti.trigger_id.is_not(None)).group_by(_GROUP)
+def _fingerprints_query() -> sa.Executable:
+    query = sa.select(_GROUP, sa.func.sum(TaskInstance.trigger_id), sa.func.max(TaskInstance.updated_at))
+    return query.where(TaskInstance.state == "deferred", TaskInstance.trigger_id.is_not(None)).group_by(
+        _GROUP
+    )
 
 
 def fingerprints() -> dict[int, object]:
-    """Split all deferred tasks into groups. Return a value for each that changes when its members do."""
-    return {row[0]: row for row in airflow_db.read(_fingerprints())}
+    """Return, for each group of deferred tasks, a value that changes when its members do."""
+    return {row[0]: row for row in airflow_db.read(_fingerprints_query())}
 
 
-def waits_in(groups: Collection[int]) -> dict[int, set[Wait]]:
-    found: dict[int, set[Wait]] = {group: set() for group in groups}
+def deferred_delays(groups: Collection[int]) -> dict[int, set[DeferredDelay]]:
+    """Read the delays in these groups."""
+    found: dict[int, set[DeferredDelay]] = {group: set() for group in groups}
+    if not groups:
+        return found
     query = (
         sa.select(Trigger.id, Trigger.encrypted_kwargs, TaskInstance.trigger_timeout)
         .join(TaskInstance, TaskInstance.trigger_id == Trigger.id)
         .where(TaskInstance.state == "deferred", _GROUP.in_(groups), _IS_OURS)
     )
-    for trigger_id, stored, watchdog_at in airflow_db.read(query) if groups else ():
-        try:
-            kwargs = Trigger._decrypt_kwargs(stored)
+    for trigger_id, stored, watchdog_at in airflow_db.read(query):
+        # A trigger that cannot be decrypted is left where it is. Its row still fires, and wakes its task.
+        if (kwargs := airflow_db.trigger_kwargs(stored)) is not None:
             deadline = datetime.fromisoformat(kwargs["scheduled_at"]) if "scheduled_at" in kwargs else None
-        except Exception:
-            # The triggerer cannot load it either, and sends its task to a worker.
-            log.debug("Trigger %d is left alone, as it cannot be read.", trigger_id, exc_info=True)
-        else:
-            found[trigger_id % _GROUPS].add(Wait(trigger_id, kwargs.get("delay_id"), deadline, watchdog_at))
+            deferred = DeferredDelay(trigger_id, kwargs.get("delay_id"), deadline, watchdog_at)
+            found[trigger_id % _GROUP_COUNT].add(deferred)
     return found
 
 
@@ -80,35 +82,38 @@ def shelved() -> list[int]:
 
 
 def _move(trigger_ids: Collection[int], condition: Any, queue: Any) -> None:
+    """Put the triggers that meet ``condition`` in a queue, and take them from their triggerers."""
     for batch in batched(trigger_ids):
         with airflow_db.writing() as session:
-            free = sa.select(Trigger.id).where(Trigger.id.in_(batch), condition)
-            ids = session.scalars(with_row_locks(free, session, of=Trigger, skip_locked=True)).all()
-            statement = sa.update(Trigger).where(Trigger.id.in_(ids), condition)
+            query = sa.select(Trigger.id).where(Trigger.id.in_(batch), condition)
+            locked = airflow_db.lock_free_rows(session, query, Trigger)
+            statement = sa.update(Trigger).where(Trigger.id.in_(locked), condition)
             statement = statement.values(queue=queue, triggerer_id=None)
             session.execute(statement.execution_options(synchronize_session=False))
 
 
 def shelve(trigger_ids: Collection[int]) -> None:
-    """Put the shelf's name in front of each trigger's own queue."""
-    column: Any = Trigger.queue.type
-    fits = sa.func.char_length(_QUEUE) <= column.length - len(airflow_db.SHELF)
+    """Put the shelf's name in front of each trigger's own queue, unless the column has no room for both."""
+    column_type: Any = Trigger.queue.type
+    has_room = sa.func.char_length(_QUEUE) <= column_type.length - len(airflow_db.SHELF)
     on_the_shelf = sa.case((_IS_SHELVED, _QUEUE), else_=sa.literal(airflow_db.SHELF) + _QUEUE)
-    _move(trigger_ids, _IS_OURS & (_IS_SHELVED | fits), on_the_shelf)
+    _move(trigger_ids, _IS_OURS & (_IS_SHELVED | has_room), on_the_shelf)
 
 
 def hand_back(trigger_ids: Collection[int]) -> None:
-    _move(trigger_ids, _IS_SHELVED, sa.func.nullif(sa.func.substr(_QUEUE, len(airflow_db.SHELF) + 1), ""))
+    """Give shelved triggers their own queues again."""
+    own_queue = sa.func.nullif(sa.func.substr(_QUEUE, len(airflow_db.SHELF) + 1), "")
+    _move(trigger_ids, _IS_SHELVED, own_queue)
 
 
 def set_watchdogs(times: Mapping[int, datetime]) -> None:
-    """Give the tasks that wait for triggers, by the triggers' ids, new timeouts."""
+    """Give new timeouts to deferred tasks, which are named by the ids of their triggers."""
+    if not times:
+        return
     table: Any = TaskInstance.__table__
     statement = table.update().where(
         table.c.trigger_id == sa.bindparam("waits_for"), table.c.state == "deferred"
     )
-    if times:
-        with airflow_db.writing() as session:
-            session.execute(
-                statement, [{"waits_for": each, "trigger_timeout": at} for each, at in times.items()]
-            )
+    rows = [{"waits_for": trigger_id, "trigger_timeout": moment} for trigger_id, moment in times.items()]
+    with airflow_db.writing() as session:
+        session.execute(statement, rows)

@@ -1,5 +1,6 @@
 """The keeper's jobs on Airflow's real tables, in a SQLite file, with none of Airflow's components running."""
 
+import os
 import subprocess
 import sys
 from datetime import timedelta
@@ -15,11 +16,12 @@ from airflow.serialization.definitions.dag import SerializedDAG
 from airflow.utils.session import create_session
 
 from airflow_delay_provider import DelayHook
-from airflow_delay_provider.keeper import resuming, starting
+from airflow_delay_provider.keeper import backfills, resuming, starting
 from airflow_delay_provider.ledger import obstacles
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.runtime import airflow_db, compat, tasks
 from airflow_delay_provider.triggers.delay import DelayTrigger
+from devtools.processes import wait_until
 from tests.support import arm, attempt, on_sqlite
 
 # Too slow for `make quick`, because Airflow's tables have to be made.
@@ -128,6 +130,44 @@ def test_a_trigger_that_cannot_be_decrypted_holds_up_neither_its_batch_nor_its_o
     resuming.Resumer().work()
     assert [hook.get(row.id).status for row in rows] == ["executed"] * 3
     assert list(tasks.states(rows).values()) == ["scheduled"] * 3
+
+
+LISTENER = """
+import os, pathlib
+from airflow.listeners import hookimpl
+from airflow.plugins_manager import AirflowPlugin
+
+class Listener:
+    @hookimpl
+    def on_dag_run_success(self, dag_run, msg):
+        pathlib.Path(__file__).with_name(dag_run.run_id).write_text(str(os.getpid()))
+
+class Listening(AirflowPlugin):
+    name, listeners = "listening", [Listener()]
+"""
+
+
+@pytest.mark.skipif(not compat.PUTS_BACKFILLS_LAST, reason="This Airflow needs no help with backfills.")
+def test_the_backfill_step_tells_listeners_outside_the_keepers_process(database, monkeypatch, tmp_path):
+    (tmp_path / "listening.py").write_text(LISTENER)
+    monkeypatch.setenv("AIRFLOW__CORE__PLUGINS_FOLDER", str(tmp_path))
+    steps = backfills.StepProcess()
+    for name in ("first", "second"):
+        with create_session() as session:
+            run = create_run(session, name)
+            run.get_task_instances(session=session)[0].state = "success"
+
+        def has_ended(run_id=run.id):
+            steps.advance([(run_id, None)])
+            return airflow_db.read(sa.select(DagRun.state).where(DagRun.id == run_id)) == [("success",)]
+
+        wait_until(has_ended, "the run to end")
+    process, connection = steps._running
+    assert {int((tmp_path / name).read_text()) for name in ("first", "second")} == {process.pid}
+    assert process.pid != os.getpid()
+    # As when the API server is killed.
+    connection.close()
+    assert process.wait(30) == 0
 
 
 @pytest.mark.skipif(not compat.AUDIT_NAMES_INSTANCE_AND_TEAM, reason="This Airflow has no such columns.")

@@ -19,7 +19,8 @@ import airflow_delay_provider
 _home = tempfile.TemporaryDirectory()
 os.environ.setdefault("AIRFLOW_HOME", _home.name)
 
-RUNTIME = Path(airflow_delay_provider.__file__).parent / "runtime"
+PACKAGE = Path(airflow_delay_provider.__file__).parent
+RUNTIME = PACKAGE / "runtime"
 COMMS, OPERATOR = "airflow.sdk.execution_time.comms:", "airflow.sdk:BaseOperator."
 DAG = "airflow.serialization.definitions.dag:SerializedDAG."
 # What the source does not show as `Imported.attribute`, with the parameters or fields that are used.
@@ -38,6 +39,7 @@ USED = {
     "airflow.utils.db_cleanup:_build_query": "orm_model session",
     "airflow.cli.commands.db_command:cleanup_tables": "",
     f"{OPERATOR}get_needs_expansion": "",
+    f"{OPERATOR}partial": "",
     "airflow.sdk.execution_time.xcom:XCom._set_xcom_in_db": "key value dag_id task_id run_id map_index",
     "airflow.sdk.execution_time.xcom:XCom.delete": "key dag_id task_id run_id map_index",
     f"{OPERATOR}_do_render_template_fields": "parent template_fields context jinja_env seen_oids",
@@ -76,12 +78,27 @@ USED = {
         )
     },
 }
-# A task gets this one only from its supervisor.
-SET_AT_RUN_TIME = "SUPERVISOR_COMMS"
+# Names that Airflow has exactly when a switch of `compat` is on.
+SWITCHED = {
+    "airflow.models.dag:DagModel.is_draining": "HAS_DRAINING",
+    "airflow.models.taskinstance:TaskInstance.region_id": "HAS_REGIONS",
+    "airflow.models.log:Log.task_instance_id": "AUDIT_NAMES_INSTANCE_AND_TEAM",
+    "airflow.models.log:Log.team_name": "AUDIT_NAMES_INSTANCE_AND_TEAM",
+    "airflow.utils.types:DagRunType.OPERATOR_TRIGGERED": "HAS_OPERATOR_RUN_TYPE",
+    "airflow._shared.observability.metrics:stats.initialize": "STATS_DERIVES_LEGACY_NAMES",
+}
+# The tables that `airflow db clean` empties, and of which `airflow delays db-clean` need spare nothing.
+CLEANED_FREELY = {
+    # Nothing that a waiting run reads.
+    *("job", "import_error", "sla_miss", "_xcom_archive", "revoked_token", "connection_test_request"),
+    *("celery_taskmeta", "celery_tasksetmeta", "session", "callback_request"),
+    # Airflow picks only those rows that have ended, have expired, or belong to no run.
+    *("callback", "task_state_store", "partitioned_asset_key_log"),
+}
 
 
 def names_in_the_source():
-    for path in RUNTIME.glob("*.py"):
+    for path in RUNTIME.rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text())))
         imports = [n for n in nodes if isinstance(n, ast.ImportFrom) and re.match(r"airflow(\.|$)", n.module)]
         # The drivers' providers are extras, and the ledger's tests use them.
@@ -89,11 +106,7 @@ def names_in_the_source():
         imported = {a.asname or a.name: f"{node.module}:{a.name}" for node in imports for a in node.names}
         yield from imported.values()
         for node in nodes:
-            if (
-                isinstance(node, ast.Attribute)
-                and getattr(node.value, "id", None) in imported
-                and node.attr != SET_AT_RUN_TIME
-            ):
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in imported:
                 yield f"{imported[node.value.id]}.{node.attr}"
 
 
@@ -103,7 +116,7 @@ def find(name):
     return reduce(getattr, rest, getattr(__import__(module, fromlist=[first]), first))
 
 
-@pytest.mark.parametrize("name", sorted({*names_in_the_source(), *USED}))
+@pytest.mark.parametrize("name", sorted({*names_in_the_source(), *USED} - SWITCHED.keys()))
 def test_airflow_has(name):
     found = find(name)
     if wanted := set(USED.get(name, "").split()):
@@ -116,7 +129,7 @@ def test_an_operator_has(name):
 
 
 def test_the_task_runner_has_supervisor_comms():
-    assert SET_AT_RUN_TIME in import_module("airflow.sdk.execution_time.task_runner").__annotations__
+    assert "SUPERVISOR_COMMS" in import_module("airflow.sdk.execution_time.task_runner").__annotations__
 
 
 def test_a_task_instances_id_is_a_uuid7():
@@ -131,9 +144,113 @@ def test_the_scheduler_orders_by_last_scheduling_decision_and_puts_backfills_las
     assert ("sort_ordinal" in source) == PUTS_BACKFILLS_LAST
 
 
-def test_a_dag_can_be_draining_from_3_4_on():
-    version = tuple(map(int, find("airflow:__version__").split(".")[:2]))
-    assert hasattr(find("airflow.models.dag:DagModel"), "is_draining") == (version >= (3, 4))
+@pytest.mark.parametrize(("name", "switch"), SWITCHED.items())
+def test_a_switch_is_on_exactly_when_airflow_has(name, switch):
+    owner, _, attribute = name.rpartition(".")
+    assert hasattr(find(owner), attribute) == find(f"airflow_delay_provider.runtime.compat:{switch}")
+
+
+def test_a_task_is_told_its_team_when_we_think_so():
+    fields = find("airflow.sdk.api.datamodels._generated:DagRun").model_fields
+    assert ("team_name" in fields) == find("airflow_delay_provider.runtime.compat:TASKS_KNOW_THEIR_TEAM")
+
+
+def version_switches(source):
+    """Yield the lines that read Airflow's version, or probe one of its classes for what it has."""
+    nodes = list(ast.walk(ast.parse(source)))
+    imported = {"airflow"}
+    for node in nodes:
+        if isinstance(node, ast.ImportFrom) and re.match(r"airflow($|\.(?!providers))", node.module):
+            imported.update(alias.asname or alias.name for alias in node.names)
+            if node.module == "airflow.version" or "__version__" in [alias.name for alias in node.names]:
+                yield node.lineno
+    for node in nodes:
+        if isinstance(node, ast.Call) and node.args:
+            function = ast.unparse(node.func)
+            is_probe = function == "hasattr" or (function == "getattr" and len(node.args) == 3)
+            if is_probe and ast.unparse(node.args[0]) in imported:
+                yield node.lineno
+            if function.endswith("version") and "apache-airflow" in ast.unparse(node):
+                yield node.lineno
+        is_telling = isinstance(node, ast.Attribute) and node.attr in ("__version__", "model_fields")
+        if is_telling and ast.unparse(node.value) in imported:
+            yield node.lineno
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "from airflow import __version__ as version",
+        "import airflow; airflow.__version__",
+        "from importlib import metadata; metadata.version('apache-airflow')",
+        "from airflow.models.dag import DagModel; hasattr(DagModel, 'is_draining')",
+        "from airflow.models.dag import DagModel; getattr(DagModel, 'is_draining', False)",
+    ],
+)
+def test_this_counts_as_a_switch_on_airflows_version(source):
+    assert list(version_switches(source))
+
+
+def test_only_compat_switches_on_airflows_version():
+    switching = {path.name for path in PACKAGE.rglob("*.py") if any(version_switches(path.read_text()))}
+    assert switching - {"next_tasks.py"} == {"compat.py"}
+
+
+def test_the_classes_that_dag_files_know_by_shape_are_airflows():
+    from airflow_delay_provider.runtime import operator
+
+    with find("airflow.sdk:DAG")("dag") as dag:
+        task = find("airflow.sdk:BaseOperator")(task_id="task")
+        standard = find("airflow.providers.standard.operators.bash:BashOperator")
+        mapped = standard.partial(task_id="mapped").expand(bash_command=["true"])
+        values = [task, mapped, task.output, dag.param("a", 1), find("airflow.sdk:literal")("{{ a }}")]
+        values += [find("airflow.sdk:TaskGroup")("group"), dag, Path(), "text", None]
+    internal = "airflow.sdk.definitions._internal"
+    for ours, theirs in [
+        (operator.AbstractOperator, find(f"{internal}.abstractoperator:AbstractOperator")),
+        (operator.ResolveMixin, find(f"{internal}.mixins:ResolveMixin")),
+    ]:
+        assert [isinstance(each, ours) for each in values] == [isinstance(each, theirs) for each in values]
+    assert operator.PlainXComArg is find("airflow.sdk.definitions.xcom_arg:PlainXComArg")
+
+
+@pytest.mark.parametrize("module", ["airflow.sdk", "airflow.timetables.trigger"])
+def test_a_timetables_zone_is_found_in_timezone_or_in_its_private_twin(module):
+    from airflow_delay_provider.runtime.context import zone_of
+
+    timetable = find(f"{module}:CronTriggerTimetable")("@daily", timezone="Asia/Taipei")
+    assert str(zone_of(find("airflow.sdk:DAG")("dag", schedule=timetable))) == "Asia/Taipei"
+
+
+def test_the_scheduler_learns_from_can_skip_downstream_that_a_delay_may_skip():
+    from airflow_delay_provider import DelayOperator
+
+    with find("airflow.sdk:DAG")("dag") as dag:
+        DelayOperator(task_id="wait", duration="1h") >> find("airflow.sdk:BaseOperator")(task_id="after")
+    serialization = find("airflow.serialization.serialized_objects:DagSerialization")
+    tasks = serialization.from_dict(serialization.to_dict(dag)).task_dict
+    assert (tasks["wait"].inherits_from_skipmixin, tasks["after"].inherits_from_skipmixin) == (True, False)
+    rule = inspect.getsource(import_module("airflow.ti_deps.deps.not_previously_skipped_dep"))
+    assert "inherits_from_skipmixin" in rule
+
+
+def test_each_table_that_db_clean_empties_is_spared_or_known_to_need_no_sparing():
+    from airflow_delay_provider.runtime import cleanup
+
+    spared = cleanup._links_to_a_run().keys()
+    cleaned = {each.orm_model.name for each in find("airflow.utils.db_cleanup:config_list")}
+    assert cleaned - spared - CLEANED_FREELY == set()
+    assert {"dag_run", "task_instance", "trigger"} <= cleaned & spared
+
+
+def test_db_clean_calls_its_table_base_and_picks_triggers_by_the_column_that_we_postdate():
+    from airflow_delay_provider.runtime import cleanup
+
+    config = find("airflow.utils.db_cleanup:config_dict")["trigger"]
+    query = find("airflow.utils.db_cleanup:_build_query")(
+        **vars(config), clean_before_timestamp=cleanup.NEVER_OLD, session=None
+    )
+    assert str(query.whereclause).startswith("base.created_date < ")
 
 
 def test_every_column_by_which_fired_delays_are_followed_exists():

@@ -5,13 +5,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from airflow_delay_provider.keeper.shelving import deserving
-from airflow_delay_provider.runtime.shelf import Wait
+from airflow_delay_provider.runtime.shelf import DeferredDelay
 
 NOW = datetime(2031, 3, 4, tzinfo=UTC)
 
 
 def wait(trigger_id, seconds, watchdog_at=NOW):
-    return Wait(
+    return DeferredDelay(
         trigger_id, trigger_id, None if seconds is None else NOW + timedelta(seconds=seconds), watchdog_at
     )
 
