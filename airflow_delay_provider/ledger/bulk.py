@@ -1,6 +1,7 @@
 """Statements about many rows, in the form that each database takes fastest.
 
-SQLAlchemy's own forms cost more for each value than the database spends on it.
+The ledger's other modules use these for batches of thousands. SQLAlchemy's own ``in_`` and ``executemany``
+cost more for each value than the database spends on it.
 """
 
 import json
@@ -19,6 +20,8 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 class _Among(sa.FunctionElement[bool]):
+    """A column, and its values in three forms. The dialect is known only when the statement is compiled."""
+
     inherit_cache = True
 
 
@@ -47,24 +50,32 @@ def among(
 
 
 def _differing(rows: Rows) -> list[str]:
+    """Return the columns in which some row holds another object than the first row does.
+
+    In a batch most columns hold one shared object, such as ``now``, which then is converted only once.
+    """
+
     def differs(name: str) -> bool:
+        # A generator would say the same, but with map() the loop over the rows runs in C.
         return any(map(is_not, map(itemgetter(name), rows), repeat(rows[0][name])))
 
-    return list(filter(differs, rows[0]))
+    return [name for name in rows[0] if differs(name)]
 
 
 def _as_text(value: Any) -> str:
+    """Convert the values that JSON has no type for: stored options, and times."""
     return value.dump() if isinstance(value, Stored) else str(value.isoformat())
 
 
 def _as_table(table: sa.Table, rows: Rows, names: Sequence[str]) -> Any:
-    """Send rows to Postgres as one JSON text."""
-    stored = [table.c[name].name for name in names]
-    records = [dict(zip(stored, map(row.__getitem__, names), strict=True)) for row in rows]
+    """Return these columns of the rows as a table for Postgres, which gets them as one JSON text."""
+    columns = [table.c[name] for name in names]
+    stored_names = [column.name for column in columns]
+    records = [dict(zip(stored_names, map(row.__getitem__, names), strict=True)) for row in rows]
     text = sa.cast(json.dumps(records, default=_as_text), sa.Text)
-    columns = (sa.column(table.c[name].name, table.c[name].type) for name in names)
-    found = sa.func.json_to_recordset(sa.cast(text, sa.JSON)).table_valued(*columns)
-    return found.render_derived("given", with_types=True)
+    recordset = sa.func.json_to_recordset(sa.cast(text, sa.JSON))
+    typed = recordset.table_valued(*(sa.column(column.name, column.type) for column in columns))
+    return typed.render_derived("given", with_types=True)
 
 
 def _as_tuples(connection: sa.Connection, table: sa.Table, rows: Rows, names: Sequence[str]) -> list[Any]:
@@ -78,7 +89,7 @@ def _as_tuples(connection: sa.Connection, table: sa.Table, rows: Rows, names: Se
     return list(zip(*columns, strict=True))
 
 
-def _place(connection: sa.Connection) -> str:
+def _placeholder(connection: sa.Connection) -> str:
     return "?" if connection.dialect.name == "sqlite" else "%s"
 
 
@@ -89,8 +100,8 @@ def insert(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
     names = list(rows[0])
     if connection.dialect.name != "postgresql":
         columns = ", ".join(table.c[name].name for name in names)
-        places = ", ".join([_place(connection)] * len(names))
-        statement = f"INSERT INTO {table.name} ({columns}) VALUES ({places})"
+        placeholders = ", ".join([_placeholder(connection)] * len(names))
+        statement = f"INSERT INTO {table.name} ({columns}) VALUES ({placeholders})"
         connection.exec_driver_sql(statement, _as_tuples(connection, table, rows, names))
     elif differing := _differing(rows):
         shared = [name for name in names if name not in differing]
@@ -112,6 +123,6 @@ def update(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
         values = {name: given.c[table.c[name].name] if name in own else rows[0][name] for name in names}
         connection.execute(table.update().where(table.c.id == given.c.id).values(values))
     else:
-        changes = ", ".join(f"{table.c[name].name} = {_place(connection)}" for name in names)
-        statement = f"UPDATE {table.name} SET {changes} WHERE id = {_place(connection)}"
+        changes = ", ".join(f"{table.c[name].name} = {_placeholder(connection)}" for name in names)
+        statement = f"UPDATE {table.name} SET {changes} WHERE id = {_placeholder(connection)}"
         connection.exec_driver_sql(statement, _as_tuples(connection, table, rows, [*names, "id"]))

@@ -1,1 +1,1 @@
-"""The DAG that reconciles the ledger with Airflow."""
+"""The monitor: a DAG that brings the ledger into line with Airflow's tasks, also where no keeper runs."""

@@ -1,4 +1,4 @@
-"""``monitor_dag()``."""
+"""``monitor_dag()``, which a user's DAG file calls. It loads the ledger's code only when its task runs."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -9,7 +9,7 @@ from airflow_delay_provider.settings import MONITOR_DAG_ID
 
 
 class ReconcileOperator(BaseOperator):
-    """Settle the delays that nobody else saw end, backfill the overdue, and return the counts."""
+    """Close the delays whose tasks have ended unseen, fire those that are overdue, and return the counts."""
 
     def execute(self, context: Context) -> dict[str, int]:
         from airflow_delay_provider.monitor.reconcile import reconcile
@@ -33,6 +33,6 @@ def monitor_dag(interval: timedelta = timedelta(minutes=5), **dag_arguments: Any
         "max_consecutive_failed_dag_runs": 0,
     }
     with DAG(**(defaults | dag_arguments)) as dag:
-        # The next run is the retry.
+        # A pass that fails needs no retry, because the next run does all the same work.
         ReconcileOperator(task_id="reconcile", retries=0)
     return dag

@@ -1,11 +1,15 @@
-"""One pass of the monitor."""
+"""One pass of the monitor, which the task of ``monitor_dag()`` runs on a worker.
+
+It asks Airflow about the task of every pause that is not settled. It closes the rows of tasks that have
+ended, and fires the overdue pauses of live tasks, which the manual calls a backfill.
+"""
 
 import logging
 from collections import Counter, defaultdict
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.errors import LedgerError
+from airflow_delay_provider.errors import LedgerError, StatementRefused
 from airflow_delay_provider.ledger import obstacles, pauses, queries
 from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import Ledger
@@ -23,7 +27,8 @@ log = logging.getLogger(__name__)
 _COUNTS = ("checked", "alive", "cancelled", "error", "backfilled", "unknown")
 
 
-def _check(ledger: Ledger, delays: list[Delay], counts: Counter[str]) -> None:
+def _reconcile_task(ledger: Ledger, delays: list[Delay], counts: Counter[str]) -> None:
+    """Reconcile delays of one task, and add to the counts."""
     states, now = catching_up.task_states(delays), ledger.now()
     for closed in catching_up.close_ended(ledger, delays, states, now, "monitor"):
         log.info("Closed delay %d as %s. %s", closed.id, closed.status, closed.error_message)
@@ -35,28 +40,39 @@ def _check(ledger: Ledger, delays: list[Delay], counts: Counter[str]) -> None:
     counts["alive"] += sum(state not in catching_up.ENDINGS for state in states.values()) - len(fired)
 
 
-def reconcile() -> dict[str, int]:
-    ledger, counts = open_ledger(), Counter(dict.fromkeys(_COUNTS, 0))
-    for page in pauses.unsettled(ledger).batches():
-        counts["checked"] += len(page)
-        by_task = defaultdict(list)
-        for delay in page:
-            by_task[delay.dag_id, delay.task_id].append(delay)
-        for (dag_id, task_id), delays in by_task.items():
-            try:
-                _check(ledger, delays, counts)
-            except LedgerError:
-                raise
-            except Exception:
-                log.exception("Left the delays of %s in %s alone: their state is unknown.", task_id, dag_id)
-                counts["unknown"] += len(delays)
-    busy = [
+def _reconcile_batch(ledger: Ledger, delays: list[Delay], counts: Counter[str]) -> None:
+    """Take one task at a time, so that a task which Airflow gives no answer for holds up no other."""
+    by_task = defaultdict(list)
+    for delay in delays:
+        by_task[delay.dag_id, delay.task_id].append(delay)
+    for (dag_id, task_id), of_the_task in by_task.items():
+        try:
+            _reconcile_task(ledger, of_the_task, counts)
+        except (LedgerError, StatementRefused):
+            raise
+        except Exception:
+            log.exception("Left the delays of %s in %s alone: their state is unknown.", task_id, dag_id)
+            counts["unknown"] += len(of_the_task)
+
+
+def _report_backlog(ledger: Ledger) -> None:
+    """Set the gauges. A delayed run whose target is paused or full does not count as overdue."""
+    busy_targets = [
         dag_id
-        for dag_id, each in obstacles.current(ledger).items()
-        if each.cause in (Cause.PAUSED, Cause.FULL)
+        for dag_id, obstacle in obstacles.current(ledger).items()
+        if obstacle.cause in (Cause.PAUSED, Cause.FULL)
     ]
-    is_unexplained = IS_PAUSE | sa.not_(among(table.c.target_dag_id, busy))
+    is_unexplained = IS_PAUSE | sa.not_(among(table.c.target_dag_id, busy_targets))
     overdue = queries.count(ledger, resolve(ledger, {"status": "overdue"}), is_unexplained)
     report_backlog(waiting=queries.count(ledger, Filter(status="waiting")), overdue=overdue)
+
+
+def reconcile() -> dict[str, int]:
+    """Do one pass, and return its counts."""
+    ledger, counts = open_ledger(), Counter(dict.fromkeys(_COUNTS, 0))
+    for batch in pauses.unsettled(ledger).batches():
+        counts["checked"] += len(batch)
+        _reconcile_batch(ledger, batch, counts)
+    _report_backlog(ledger)
     log.info("Done: %s.", ", ".join(f"{count} {name}" for name, count in counts.items()))
     return dict(counts)

@@ -1,4 +1,9 @@
-"""Catching rows up with their tasks: closing those whose task has ended, and firing those that are late."""
+"""Bringing the rows of pauses into line with their tasks.
+
+Airflow tells the ledger nothing when a person marks a task or deletes a run. So the keeper, the monitor and
+the trigger look at the tasks, and then come here to close the rows of those that have ended, and to fire the
+rows that are late.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -10,9 +15,11 @@ from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.model import Delay, Status
 from airflow_delay_provider.runtime import supervisor
 
+# The state of each delay's task, by the delay's id.
 States = Mapping[int, str | None]
 
-# What becomes of a row that still waits. Any other state is alive, also between tries and after a clear.
+# What becomes of a row that still waits when its task has ended in this state, and the reason that it shows.
+# In any other state a task is alive, also between tries and after a clear.
 ENDINGS: dict[str | None, tuple[Status, str]] = {
     "success": (Status.CANCELLED, "Its task was marked as succeeded."),
     "failed": (Status.CANCELLED, "Its task failed, or was marked as failed."),
@@ -24,6 +31,7 @@ ENDINGS: dict[str | None, tuple[Status, str]] = {
 
 
 def task_states(delays: Collection[Delay]) -> States:
+    """Ask Airflow in the way that this process may: through its supervisor, or else in the database."""
     if supervisor.is_present():
         return supervisor.task_states(delays)
     # Airflow's models are slow to import, and tasks have no use for them.
@@ -40,13 +48,12 @@ def close_ended(
     for delay in delays:
         if states[delay.id] in ENDINGS:
             owners[states[delay.id]][delay.id] = delay.ti_id
-    # A run that is gone may well have succeeded first.
-    went_on = ("success", supervisor.GONE)
-    return [
-        closed
-        for state, ids in owners.items()
-        for closed in pauses.settle(ledger, ids, now, actor, ENDINGS[state], state not in went_on)
-    ]
+    closed = []
+    for state, ti_ids in owners.items():
+        # A run that is gone may well have succeeded before it was deleted, so that is no failure.
+        has_failed = state not in ("success", supervisor.GONE)
+        closed += pauses.settle(ledger, ti_ids, now, actor, ENDINGS[state], has_failed)
+    return closed
 
 
 def fire(ledger: Ledger, claims: Collection[firing.Claim], now: datetime) -> dict[int, Delay]:
@@ -57,14 +64,14 @@ def fire_late(
     ledger: Ledger, delays: Collection[Delay], states: States, by: datetime, now: datetime
 ) -> list[Delay]:
     """Fire the pauses of live tasks that were due ``by`` then. Return those that are now executed."""
-    late = [
-        firing.Claim.of(delay)
-        for delay in delays
-        if delay.is_waiting
-        and delay.is_pause
-        and delay.scheduled_at <= by
-        and states[delay.id] not in ENDINGS
-        # An action that came after a clear is left for the new try, which would not keep a fired row.
-        and not (delay.unseen_since and states[delay.id] is None)
-    ]
+    late = []
+    for delay in delays:
+        is_late = delay.is_waiting and delay.is_pause and delay.scheduled_at <= by
+        if not is_late or states[delay.id] in ENDINGS:
+            continue
+        # A person has cleared the task and then resumed the delay. The new try follows that resume if the
+        # row still waits, but would take a fired row for the old try's, and arm the delay again.
+        is_left_for_new_try = delay.unseen_since and states[delay.id] is None
+        if not is_left_for_new_try:
+            late.append(firing.Claim.of(delay))
     return [delay for delay in fire(ledger, late, now).values() if delay.status == Status.EXECUTED]

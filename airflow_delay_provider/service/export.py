@@ -1,4 +1,8 @@
-"""The delays that match a filter, as CSV."""
+"""The delays that match a filter, as CSV, for ``airflow delays export`` and ``GET /export``.
+
+People open the file in a spreadsheet, which guesses what each text means. It would run the key ``=1+1``, and
+turn ``007`` into 7 and ``MAR1`` into a date. So an apostrophe goes before each text that it could misread.
+"""
 
 import csv
 import io
@@ -21,9 +25,11 @@ COLUMNS = (
     *("target_dag_id", "target_run_id", "created_at", "scheduled_at", "executed_at", "closed_at"),
     *("signalled_at", "lateness_seconds", "waiting_because", "error_message"),
 )
-# Excel reads UTF-8 only after it.
+# Excel reads a file as UTF-8 only if it begins with this.
 BYTE_ORDER_MARK = "\ufeff"
-# A spreadsheet reads values in its user's language. These are the words for true and false in each.
+# A spreadsheet guesses in its user's language: a German one reads "Dez/24" as a date and "WAHR" as a boolean.
+# The months come from pendulum's locales. These words are listed by hand, because its locales lack them.
+# An apostrophe before every text would need no list, but programs would then have to strip it from each key.
 _BOOLEANS = {
     "de": ("wahr", "falsch"),
     "en": ("true", "false"),
@@ -39,6 +45,7 @@ _WORD = re.compile(r"[^\W\d_]+")
 @cache
 def _value_words() -> frozenset[str]:
     """The words with which a spreadsheet's booleans and dates begin."""
+    # Spreadsheets also take "Sept", where pendulum's English has "Sep".
     words = {"sept"}
     for language, booleans in _BOOLEANS.items():
         months = pendulum.locale(language).get("translations.months")
@@ -47,9 +54,9 @@ def _value_words() -> frozenset[str]:
 
 
 def _stays_text(text: str) -> bool:
-    """A spreadsheet would run =1+1, and read 007 as 7, MAR1 as a date and true as a boolean."""
-    word = _WORD.match(text)
-    return word is not None and word[0].lower() not in _value_words()
+    """Tell whether a spreadsheet leaves the text alone: it begins with a word that is no month or boolean."""
+    first_word = _WORD.match(text)
+    return first_word is not None and first_word[0].lower() not in _value_words()
 
 
 def _cell(value: object) -> object:
@@ -58,7 +65,7 @@ def _cell(value: object) -> object:
     return f"'{value}" if isinstance(value, str) and value and not _stays_text(value) else value
 
 
-def _text(rows: Iterable[Iterable[object]]) -> str:
+def _csv_lines(rows: Iterable[Iterable[object]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows(map(_cell, row) for row in rows)
     return text.getvalue()
@@ -68,4 +75,4 @@ def as_csv(ledger: Ledger, where: Filter) -> Iterator[str]:
     """Select now, so that a failure comes before the first line. The rows are read a batch at a time."""
     shown = views.of_delays(ledger, Selection.matching(ledger, where))
     rows = ([view[name] for name in COLUMNS] for view in shown)
-    return chain([BYTE_ORDER_MARK + _text([COLUMNS])], map(_text, batched(rows)))
+    return chain([BYTE_ORDER_MARK + _csv_lines([COLUMNS])], map(_csv_lines, batched(rows)))

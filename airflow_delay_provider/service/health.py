@@ -106,7 +106,7 @@ def _monitor() -> Finding:
 
 def _overdue(ledger: Ledger, scope: Scope) -> Finding:
     late, blocked = filtering.resolve(ledger, {"status": "overdue"}, scope), obstacles.current(ledger)
-    # Those of a blocked target are stalled, and that check gives the cause.
+    # The overdue runs of a blocked target are left to the check "stalled", which gives their cause.
     if unexplained := queries.count(ledger, late, IS_PAUSE | sa.not_(among(delays.c.target_dag_id, blocked))):
         return Finding(
             "fault",
@@ -120,9 +120,8 @@ def _stalled(ledger: Ledger, scope: Scope) -> Finding:
     stalled = filtering.resolve(ledger, {"status": "stalled"}, scope)
     if number := queries.count(ledger, stalled):
         oldest = views.of_delays(ledger, queries.search(ledger, stalled, limit=100))
-        causes = " ".join(
-            list(dict.fromkeys(str(view["waiting_because"]) for view in oldest if view["stalled"]))[:3]
-        )
+        distinct_causes = dict.fromkeys(str(view["waiting_because"]) for view in oldest if view["stalled"])
+        causes = " ".join(list(distinct_causes)[:3])
         fix = "See `airflow delays list --status stalled`."
         return Finding("fault", f"{number:,} stalled: their work is due, and has not started. {causes} {fix}")
     return Finding("ok", "Nothing is stalled.")
@@ -149,18 +148,17 @@ def _tasks(ledger: Ledger, scope: Scope) -> Finding:
     failed = Filter(status=Status.ERROR, scope=scope)
     if not (total := queries.count(ledger, failed, IS_PAUSE)):
         return Finding("ok", "No delay was lost with its task or its run.")
-    in_vain = queries.count(ledger, failed, IS_PAUSE, delays.c.executed_at.is_not(None))
-    parts = {
-        "fired, but nothing followed, because their tasks failed.": in_vain,
-        "never fired, because their tasks or runs were deleted, or failed.": total - in_vain,
-    }
+    had_fired = queries.count(ledger, failed, IS_PAUSE, delays.c.executed_at.is_not(None))
+    sentences = []
+    if had_fired:
+        sentences.append(f"{had_fired:,} fired, but nothing followed, because their tasks failed.")
+    if never_fired := total - had_fired:
+        sentences.append(f"{never_fired:,} never fired, because their tasks or runs were deleted, or failed.")
     fix = "Find them with `airflow delays list --status error`, and clear or trigger them again."
-    return Finding(
-        "warning", " ".join([*(f"{number:,} {what}" for what, number in parts.items() if number), fix])
-    )
+    return Finding("warning", " ".join([*sentences, fix]))
 
 
-def _attempt(check: Callable[[], Finding]) -> Finding:
+def _run_check(check: Callable[[], Finding]) -> Finding:
     try:
         return check()
     except DelayError as error:
@@ -175,7 +173,7 @@ def _attempt(check: Callable[[], Finding]) -> Finding:
 
 def findings(scope: Scope = EVERYTHING, outage: DelayError | None = None) -> dict[str, Finding]:
     """Run every check. Counts cover the delays in ``scope``. With an ``outage``, the ledger is not asked."""
-    found = {"ledger": Finding("fault", str(outage)) if outage else _attempt(_ledger)}
+    found = {"ledger": Finding("fault", str(outage)) if outage else _run_check(_ledger)}
     checks: dict[str, Callable[[], Finding]] = {"triggerer": _triggerer, "monitor": _monitor, "hints": _hints}
     if found["ledger"].status == "ok":
         ledger = open_ledger()
@@ -186,4 +184,4 @@ def findings(scope: Scope = EVERYTHING, outage: DelayError | None = None) -> dic
             "delayed runs": lambda: _delayed_runs(ledger, ledger.now(), scope),
             "tasks": lambda: _tasks(ledger, scope),
         }
-    return found | {name: _attempt(check) for name, check in checks.items()}
+    return found | {name: _run_check(check) for name, check in checks.items()}

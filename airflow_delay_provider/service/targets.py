@@ -1,4 +1,8 @@
-"""Refusing, when it is armed, a delayed run that nothing could start."""
+"""Refusing a delayed run that nothing could start, when it is asked for and not weeks later.
+
+A delayed run's *target* is the DAG that it starts. Arming and scheduling call ``require_startable``, and the
+keeper repeats the checks that can have changed by the deadline.
+"""
 
 import re
 from typing import Any
@@ -19,6 +23,7 @@ def missing(dag_id: str) -> MissingTargetDag:
 
 
 def require_allowed_run_ids() -> None:
+    """Raise if this installation would refuse a run id such as ``delay__0123abcd...``."""
     pattern = str(conf.get("scheduler", "allowed_run_id_pattern", fallback=".")).strip()
     if not pattern or not re.match(pattern, RUN_ID_PREFIX + "0123456789abcdef" * 2):
         raise RunRefused(
@@ -28,7 +33,11 @@ def require_allowed_run_ids() -> None:
 
 
 def require_startable(ledger: Ledger, dag_id: str, run_conf: dict[str, Any] | None = None) -> None:
-    """Outside a task the run is a manual one, and the target's run types and params are checked too."""
+    """Raise unless the target exists, Airflow takes our run ids, and a keeper has run on this ledger.
+
+    A task can only ask whether the DAG exists. Any other caller can read Airflow's database, so for it the
+    target's run types and params are checked too.
+    """
     if supervisor.is_present():
         if not supervisor.dag_exists(dag_id):
             raise missing(dag_id)

@@ -1,4 +1,7 @@
-"""The triggers of ``DelayOperator``. Their kwargs are stored in clear text, and hold no data."""
+"""The triggers with which a ``DelayOperator`` waits for its deadline, or for a ledger that is down.
+
+Before Airflow 3.4 their kwargs are stored in clear text, so they hold ids and times, and none of the data.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -15,9 +18,10 @@ from airflow_delay_provider.service import catching_up
 from airflow_delay_provider.triggers.polling import LedgerThread
 from airflow_delay_provider.triggers.watcher import Verdict, watcher_of
 
-# Not the watcher's thread: asking Airflow can take seconds.
+# Closing a row asks Airflow for its task, which can take seconds. On the watcher's thread, that would make
+# other delays late.
 _closer = LedgerThread()
-# How long the keeper has to end a task. It needs a fraction of a second for a thousand.
+# How long a fired trigger leaves its task to the keeper, which ends a thousand in a fraction of a second.
 KEEPER_SECONDS = 5.0
 
 
@@ -57,14 +61,18 @@ class DelayTrigger(BaseTrigger):
         claim = Claim(self.delay_id, self.ti_id, datetime.fromisoformat(self.scheduled_at))
         verdict = await watcher_of(asyncio.get_running_loop()).wait(claim)
         self._has_fired = verdict == Verdict.FIRED
-        # Only the keeper can see whether the DAG was edited. Once it has ended the task, Airflow stops this.
+        # The task needs no worker unless its DAG was edited, which only the keeper can see. If the keeper
+        # ends the task, Airflow cancels this trigger during the sleep.
         if self._has_fired and self.dag_version_id:
             await asyncio.sleep(KEEPER_SECONDS)
         yield TriggerEvent(verdict.value)
 
     async def on_kill(self) -> None:
-        # With the hints on, the keeper closes rows, and most kills only mean that it has shelved the trigger.
-        # The first question to Airflow would cost the triggerer 140 MB.
+        """Close the row of a task that a person has marked or deleted, if the keeper does not.
+
+        With the hints on, the keeper does, and most kills only mean that it has shelved the trigger. It is
+        worth leaving to the keeper, because the first question to Airflow costs the triggerer 140 MB.
+        """
         if not self._has_fired and not settings.scheduler_hints():
             await _closer.call(self._close_if_task_ended)
 

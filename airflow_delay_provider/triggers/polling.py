@@ -1,4 +1,4 @@
-"""Asking the ledger from the event loop without blocking it."""
+"""Asking the ledger from the triggerer's event loop without blocking it, and waiting out its outages."""
 
 import asyncio
 import logging
@@ -20,16 +20,18 @@ _LONGEST_BACKOFF_SECONDS = 8.0
 
 
 class LedgerThread:
-    """One thread, and so one connection at a time."""
+    """Calls functions of the ledger on one thread of its own, and so with one connection at a time."""
 
     def __init__(self) -> None:
         self._executor = ThreadPoolExecutor(1, "delay-ledger")
         self._failures = 0
-        self._failed: Callable[..., Any] | None = None
+        self._failed_function: Callable[..., Any] | None = None
         self._failed_at = 0.0
 
     async def call(self, function: Callable[..., T], *args: Any) -> T:
-        # Through asgiref, which is how Airflow 3.2 lets a thread reach the supervisor for a Connection.
+        """Return ``function(ledger, *args)``."""
+        # Opening the ledger asks the supervisor for the Connection. Airflow 3.2 lets a thread do that only
+        # if asgiref has started it, so `run_in_executor` would not do.
         run = sync_to_async(
             lambda: function(open_ledger(), *args), thread_sensitive=False, executor=self._executor
         )
@@ -45,12 +47,13 @@ class LedgerThread:
                     "Delays wait for the ledger. %s", error, exc_info=not isinstance(error, DelayError)
                 )
             self._failures += 1
-            self._failed, self._failed_at = function, time.monotonic()
+            self._failed_function, self._failed_at = function, time.monotonic()
             await asyncio.sleep(min(0.25 * 2 ** min(self._failures, 10), _LONGEST_BACKOFF_SECONDS))
             return None
-        # A database that has turned read-only answers polls, and is not back for that.
+        # A database that has turned read-only still answers polls, while firing fails. So the outage is over
+        # only when the function that failed works again, or has not been tried for a long time.
         was_given_up = time.monotonic() - self._failed_at > 4 * _LONGEST_BACKOFF_SECONDS
-        if self._failures and (function == self._failed or was_given_up):
+        if self._failures and (function == self._failed_function or was_given_up):
             log.info("The ledger is back.")
             self._failures = 0
         return result

@@ -1,4 +1,7 @@
-"""The trigger of a delay that has ended, and whose task waits for others before it takes its branch."""
+"""The trigger of a delay that has ended, and whose task waits for other tasks before it takes its branch.
+
+A task defers with it when several delays share a branch, or when the scheduler has yet to learn of a new one.
+"""
 
 import asyncio
 import json

@@ -1,4 +1,7 @@
-"""One watcher per triggerer: it fires due delays in batches, and polls for changes once a second."""
+"""One watcher for each triggerer: it fires due delays in batches, and polls for changes once a second.
+
+Every ``DelayTrigger`` waits here, so a thousand triggers cost the ledger one query a second, not a thousand.
+"""
 
 import asyncio
 import contextvars
@@ -18,23 +21,32 @@ from airflow_delay_provider.service import catching_up
 from airflow_delay_provider.triggers.polling import POLL_SECONDS, LedgerThread
 
 _POLL = timedelta(seconds=POLL_SECONDS)
+# How often the ledger's clock is compared with this machine's.
 _RESYNC = timedelta(seconds=30)
 
 
 class Verdict(StrEnum):
+    """Why a trigger ends. Airflow stores the value as the trigger's event."""
+
+    # The row was executed at the deadline that the task had prepared for.
     FIRED = "fired"
+    # Anything else happened to it, such as a cancel or a new deadline, which a worker has to follow.
     CHANGED = "changed"
+    # The ledger has no such row for this try of the task.
     MISSING = "missing"
 
 
 @dataclass(eq=False, slots=True)
-class _Wait:
+class _WaitingTrigger:
+    """:ivar fire_at: When to try to fire its row: at the deadline, and later if that did not work."""
+
     claim: Claim
     verdict: asyncio.Future[Verdict]
     fire_at: datetime
 
 
 def _judge(claim: Claim, row: Delay | None) -> Verdict | None:
+    """Return the verdict for a trigger, or ``None`` if its row still waits as claimed."""
     if row is None or row.ti_id != claim.ti_id:
         return Verdict.MISSING
     if row.scheduled_at != claim.scheduled_at:
@@ -47,8 +59,11 @@ def _judge(claim: Claim, row: Delay | None) -> Verdict | None:
 class Watcher:
     def __init__(self) -> None:
         self._thread = LedgerThread()
-        self._waits: dict[int, set[_Wait]] = {}
+        # By the delay's id. After a clear, the old try's trigger can still be here beside the new one.
+        self._waits: dict[int, set[_WaitingTrigger]] = {}
+        # A poll reads only the rows that were steered. These delays are new, and get one look in any case.
         self._unchecked: set[int] = set()
+        # Set whenever the ledger answers a poll, for the triggers that wait for the end of an outage.
         self._answered = asyncio.Event()
         self._outage_waiters = 0
         # How far the ledger's clock is ahead of this machine's. It only says when to try: the ledger decides.
@@ -60,7 +75,7 @@ class Watcher:
 
     async def wait(self, claim: Claim) -> Verdict:
         """Wait until the row is executed, or is no longer as claimed."""
-        wait = _Wait(claim, asyncio.get_running_loop().create_future(), claim.scheduled_at)
+        wait = _WaitingTrigger(claim, asyncio.get_running_loop().create_future(), claim.scheduled_at)
         self._waits.setdefault(claim.id, set()).add(wait)
         self._unchecked.add(claim.id)
         if wait.fire_at < self._next_fire:
@@ -76,6 +91,7 @@ class Watcher:
                 self._unchecked.discard(claim.id)
 
     async def wait_for_ledger(self) -> None:
+        """Wait until the ledger answers a poll."""
         self._outage_waiters += 1
         self._answered.clear()
         self._start()
@@ -90,6 +106,7 @@ class Watcher:
             self._task = asyncio.create_task(self._run(), name="delay-watcher", context=contextvars.Context())
 
     def _now(self) -> datetime:
+        """Estimate the time on the ledger's clock."""
         return utcnow() + self._skew
 
     def _sync(self, ledger: Ledger) -> datetime:
@@ -109,31 +126,33 @@ class Watcher:
         while self._waits or self._outage_waiters:
             if self._next_fire <= self._now():
                 await self._fire_due()
-            # The second test catches a clock that was set back.
-            if not timedelta() < self._next_poll - self._now() <= _POLL:
+            until_poll = self._next_poll - self._now()
+            # More than a whole interval is left only if the clock has been set back.
+            if until_poll <= timedelta() or until_poll > _POLL:
                 await self._poll()
-            self._wake.clear()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(
-                    min(self._next_poll - self._now(), self._next_fire - self._now(), _POLL).total_seconds()
-                ):
-                    await self._wake.wait()
+            await self._sleep_until(min(self._next_poll, self._next_fire))
 
-    def _open_waits(self) -> list[_Wait]:
+    async def _sleep_until(self, moment: datetime) -> None:
+        """Sleep for one interval at most. A new trigger with an earlier deadline cuts that short."""
+        self._wake.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(min(moment - self._now(), _POLL).total_seconds()):
+                await self._wake.wait()
+
+    def _open_waits(self) -> list[_WaitingTrigger]:
         return [wait for waits in self._waits.values() for wait in waits if not wait.verdict.done()]
 
     async def _fire_due(self) -> None:
         now = self._now()
-        due = sorted(
-            (wait for wait in self._open_waits() if wait.fire_at <= now), key=lambda wait: wait.fire_at
-        )
-        batch = due[:BATCH_SIZE]
+        due = [wait for wait in self._open_waits() if wait.fire_at <= now]
+        batch = sorted(due, key=lambda wait: wait.fire_at)[:BATCH_SIZE]
         rows = await self._thread.attempt(self._fire, [wait.claim for wait in batch]) if batch else None
         if rows is not None:
             for wait in batch:
                 row = rows.get(wait.claim.id)
                 self._settle(wait, row)
-                # A row that was locked is soon tried again. The keeper fires one that is set aside.
+                # A row that someone else had locked is soon tried again. One that a hold or a throttle has
+                # set aside is the keeper's to fire, so it is tried only now and then, in case none runs.
                 pause = settings.grace() if row and row.set_aside_by else _POLL / 4
                 wait.fire_at = max(wait.claim.scheduled_at, self._now() + pause)
         self._next_fire = min((wait.fire_at for wait in self._open_waits()), default=now + timedelta(days=1))
@@ -157,12 +176,13 @@ class Watcher:
             for wait in self._waits[delay_id]:
                 self._settle(wait, rows[delay_id])
 
-    def _settle(self, wait: _Wait, row: Delay | None) -> None:
+    def _settle(self, wait: _WaitingTrigger, row: Delay | None) -> None:
         verdict = _judge(wait.claim, row)
         if verdict and not wait.verdict.done():
             wait.verdict.set_result(verdict)
         elif row and not row.set_aside_by and wait.fire_at > row.scheduled_at + _POLL and row.resumed_at:
-            # It was resumed while it was held, which left its deadline as it was.
+            # A person has resumed a held delay. Its deadline had passed and so stays as it was, which gives
+            # no verdict. Without this, the next try to fire it could be a whole grace away.
             wait.fire_at = self._next_fire = row.scheduled_at
 
 
