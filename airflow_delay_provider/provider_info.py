@@ -36,6 +36,13 @@ OPTIONS = {
     "max_queued_runs": _option(
         "integer", "100", "A DAG's delayed runs are held back while it has this many runs queued.", "0.2.0"
     ),
+    "unchecked_queues": _option(
+        "string",
+        "",
+        "Queues whose workers have no way to the ledger, separated by commas. Their tasks run without the "
+        "start check, so a delay's work counts as started when the delay fires.",
+        "0.4.0",
+    ),
 }
 
 

@@ -29,6 +29,10 @@ def max_queued_runs() -> int:
     return max(1, int(_get("max_queued_runs")))
 
 
+def unchecked_queues() -> set[str]:
+    return {name.strip() for name in _get("unchecked_queues").split(",")} - {""}
+
+
 def client_id() -> str:
     return _get("client_id")
 

@@ -10,7 +10,7 @@ from typing import Any
 from unittest.mock import patch
 
 from airflow_delay_provider.errors import InvalidArgument
-from airflow_delay_provider.ledger import following, queries, throttles
+from airflow_delay_provider.ledger import queries, starts, throttles
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.firing import Claim
 from airflow_delay_provider.ledger.model import Delay
@@ -85,9 +85,9 @@ def skip_delays(
                 records[position : position + 1] = [_record(ledger, delay)]
                 if delay.task_id in cancels:
                     actions.steer(ledger, "cancel", {"ids": (delay.id,)}, tester)
-            else:
-                # No keeper is there to see the next task start.
-                following.finish(ledger, [delay])
+            elif outcome != "started":
+                # `dag.test()` runs its tasks without the start check.
+                starts.count_as_started(ledger, [delay], ledger.now())
                 output = queries.output_of(ledger, delay)
                 records[positions[delay.id]] = replace(
                     records[positions[delay.id]], status=outcome, output=output

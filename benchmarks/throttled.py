@@ -44,7 +44,7 @@ def _queue(rig: Rig, count: int, names: list[str], rate: Rate, are_full: bool = 
         )
         rows = [row for _, row in booking.book(tx, by, [(request, Rule()) for request in requests])]
         if are_full and numbers[0] == 0:
-            throttles.count_endings(tx, rows[: len(names)], now)
+            throttles.count_firings(tx, rows[: len(names)], now)
 
     for numbers in batched(range(count), 2000):
         write(rig.ledger, numbers)

@@ -12,6 +12,7 @@ CREATE TABLE workflow_delays (
     created_at DATETIME(6) NOT NULL,
     scheduled_at DATETIME(6) NOT NULL,
     executed_at DATETIME(6),
+    started_at DATETIME(6),
     closed_at DATETIME(6),
     error_message TEXT,
     owner TEXT,
@@ -28,7 +29,7 @@ CREATE TABLE workflow_delays (
     set_aside_by BIGINT NOT NULL DEFAULT '0',
     throttle VARCHAR(255),
     review_at DATETIME(6),
-    late_cancel TEXT,
+    expected_at DATETIME(6),
     signals_received INTEGER NOT NULL DEFAULT '0',
     signalled_at DATETIME(6),
     target_dag_id VARCHAR(250),
@@ -62,6 +63,8 @@ CREATE INDEX ix_workflow_delays_queue ON workflow_delays (status, set_aside_by, 
 CREATE INDEX ix_workflow_delays_review ON workflow_delays (review_at);
 
 CREATE INDEX ix_workflow_delays_run ON workflow_delays (run_id);
+
+CREATE INDEX ix_workflow_delays_token ON workflow_delays (token);
 
 CREATE INDEX ix_workflow_delays_waiting_key ON workflow_delays (delay_key, closed_at);
 

@@ -12,6 +12,7 @@ CREATE TABLE workflow_delays (
     created_at TIMESTAMP WITH TIME ZONE NOT NULL,
     scheduled_at TIMESTAMP WITH TIME ZONE NOT NULL,
     executed_at TIMESTAMP WITH TIME ZONE,
+    started_at TIMESTAMP WITH TIME ZONE,
     closed_at TIMESTAMP WITH TIME ZONE,
     error_message TEXT,
     owner TEXT,
@@ -28,7 +29,7 @@ CREATE TABLE workflow_delays (
     set_aside_by BIGINT DEFAULT '0' NOT NULL,
     throttle VARCHAR(255) COLLATE "C",
     review_at TIMESTAMP WITH TIME ZONE,
-    late_cancel TEXT,
+    expected_at TIMESTAMP WITH TIME ZONE,
     signals_received INTEGER DEFAULT '0' NOT NULL,
     signalled_at TIMESTAMP WITH TIME ZONE,
     target_dag_id VARCHAR(250),
@@ -62,6 +63,8 @@ CREATE INDEX ix_workflow_delays_queue ON workflow_delays (status, set_aside_by, 
 CREATE INDEX ix_workflow_delays_review ON workflow_delays (review_at) WHERE review_at IS NOT NULL;
 
 CREATE INDEX ix_workflow_delays_run ON workflow_delays (run_id);
+
+CREATE INDEX ix_workflow_delays_token ON workflow_delays (token) WHERE (executed_at IS NOT NULL OR lease_until IS NOT NULL);
 
 CREATE INDEX ix_workflow_delays_waiting_key ON workflow_delays (delay_key, closed_at) WHERE closed_at IS NULL;
 

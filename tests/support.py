@@ -20,10 +20,10 @@ from airflow_delay_provider.ledger import (
     booking,
     delayed_runs,
     firing,
-    following,
     locks,
     pauses,
     queries,
+    starts,
     steering,
 )
 from airflow_delay_provider.ledger.database import Transaction, atomic, transactional
@@ -144,8 +144,8 @@ def steer(ledger, action, *rows, to=(), now=None):
 
 
 def begin_work(ledger, *rows):
-    """Note that the work after fired rows has started, as the keeper would, and return the rows."""
-    following.finish(ledger, rows)
+    """Record that the work after fired rows has started, and return the rows."""
+    starts.count_as_started(ledger, rows, utcnow())
     return queries.get_many(ledger, ids(rows))
 
 

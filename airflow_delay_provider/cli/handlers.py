@@ -195,7 +195,7 @@ def _steer(action: str, command: Any, args: Namespace) -> None:
         counted = {"would_change" if is_dry else "changed": len(report.changed)}
         print_record(counted | {"missed": dict(report.missed), "repeat": report.repeat}, args.output)
     else:
-        actions.raise_if_missed(report, action, one)
+        actions.raise_if_missed(report, one)
         _print_delays(report.changed, args.output)
         _tell_of_unchanged(report, is_dry)
     if report.remembered:

@@ -110,7 +110,7 @@ class DelayHook(BaseHook):
         if report.remembered:
             self.log.info("The %s is remembered for the runs that were triggered before it.", action)
         if "all" not in given:
-            actions.raise_if_missed(report, action, one)
+            actions.raise_if_missed(report, one)
         return Changed(report)
 
     def schedule_runs(

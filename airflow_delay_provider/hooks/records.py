@@ -10,7 +10,7 @@ from airflow_delay_provider.service.actions import Report
 _COLUMNS = (
     *("id", "kind", "status", "key", "client_id"),
     *("workflow_id", "delay_node_id", "dag_id", "run_id", "task_id", "map_index"),
-    *("created_at", "scheduled_at", "executed_at", "closed_at"),
+    *("created_at", "scheduled_at", "executed_at", "started_at", "closed_at"),
     *("next_module", "error_message", "target_dag_id", "throttle"),
 )
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from datetime import datetime, timedelta
 
 from airflow_delay_provider import settings
-from airflow_delay_provider.ledger import holds, pauses, queries, throttles
+from airflow_delay_provider.ledger import holds, pauses, queries, starts, throttles
 from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger, batched
 from airflow_delay_provider.ledger.model import Delay, Status, utcnow
-from airflow_delay_provider.runtime import scheduler, tasks
+from airflow_delay_provider.runtime import graph, next_tasks, scheduler, tasks
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.service import catching_up
 
@@ -30,6 +30,22 @@ def _ended_as_prepared(delay: Delay, wait: tasks.Deferral) -> bool:
     return datetime.fromisoformat(wait.kwargs["scheduled_at"]) == delay.scheduled_at
 
 
+def _may_end(ledger: Ledger, delays: Sequence[Delay], now: datetime) -> set[str]:
+    """Return the ids of the task instances that may succeed now, of delays that have fired.
+
+    If a next task cannot ask the ledger, this is the last moment at which a cancel can stop it. So its work
+    is counted as started first, and a delay that has just been cancelled is left out.
+    """
+    runs, queues = next_tasks.runs_of(delays), settings.unchecked_queues()
+    checked, unchecked = list[Delay](), list[Delay]()
+    for delay in delays:
+        if (run := runs.get(delay.id)) and run.dag:
+            will_ask = graph.all_can_ask(next_tasks.first_tasks(delay, run.dag), queues)
+            (checked if will_ask else unchecked).append(delay)
+    started = starts.count_as_started(ledger, unchecked, now) if unchecked else []
+    return {delay.ti_id for delay in [*checked, *started]}
+
+
 def follow(ledger: Ledger, delays: Sequence[Delay], now: datetime) -> None:
     """Bring a batch of rows that are late or marked into line with their tasks."""
     states = catching_up.task_states(delays)
@@ -48,8 +64,10 @@ def follow(ledger: Ledger, delays: Sequence[Delay], now: datetime) -> None:
         else:
             waiting.add(delay.id)
     outdated = tasks.edited_since_launch(prepared) | tasks.without_their_xcoms(prepared)
-    tasks.succeed([wait for wait in prepared if wait.ti_id not in outdated])
-    tasks.send_to_worker(resuming + [wait for wait in prepared if wait.ti_id in outdated])
+    up_to_date = {str(wait.ti_id) for wait in prepared if wait.ti_id not in outdated}
+    ending = _may_end(ledger, [delay for delay in paused if delay.ti_id in up_to_date], now)
+    tasks.succeed([wait for wait in prepared if str(wait.ti_id) in ending])
+    tasks.send_to_worker(resuming + [wait for wait in prepared if str(wait.ti_id) not in ending])
     catching_up.close_ended(ledger, delays, states, now, "keeper")
     if settings.scheduler_hints():
         scheduler.wake([delay for delay in paused if delay.id not in waiting], utcnow())

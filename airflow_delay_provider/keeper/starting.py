@@ -24,11 +24,11 @@ from airflow_delay_provider.errors import (
     StatementRefused,
     describe_error,
 )
-from airflow_delay_provider.ledger import delayed_runs, obstacles, queries, throttles
+from airflow_delay_provider.ledger import delayed_runs, obstacles, queries, starts, throttles
 from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger
 from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.ledger.obstacles import Cause, Obstacle
-from airflow_delay_provider.runtime import airflow_db, dag_runs
+from airflow_delay_provider.runtime import airflow_db, dag_runs, graph
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.service import targets
 from airflow_delay_provider.values import check_stored
@@ -80,10 +80,16 @@ class _Lease:
 def _start(ledger: Ledger, target: airflow_db.DagRow, leased: list[Delay], lease_ends: float) -> None:
     data = queries.data_of(ledger, [row.id for row in leased])
     started, untried, turn_ends = [], list(leased), time.monotonic() + _TURN_SECONDS
+    dag = airflow_db.definition(target.version_id, target.version_hash).dag
+    will_ask = graph.all_can_ask(graph.first_tasks_of_a_run(dag), settings.unchecked_queues())
     try:
         while untried and time.monotonic() < turn_ends:
             # After an error that is not ours the run may exist, so the row keeps its lease until that ends.
             lease = _Lease(ledger, row := untried.pop(0), lease_ends)
+            # If the run's tasks cannot ask the ledger, this is the last moment at which a cancel can stop
+            # them.
+            if not will_ask and not starts.count_as_started(ledger, [row], ledger.now()):
+                continue
             try:
                 check_stored(data[row.id])
                 dag_runs.start(target, row, queries.output_of(ledger, row, data[row.id]), lease.keep)
@@ -94,11 +100,7 @@ def _start(ledger: Ledger, target: airflow_db.DagRow, leased: list[Delay], lease
                 untried.append(lease.row)
                 break
             else:
-                # A throttle counts from the completion, so that must not wait for the rest of the batch.
-                if row.throttle:
-                    delayed_runs.complete(ledger, [row], ledger.now())
-                else:
-                    started.append(row)
+                started.append(row)
     finally:
         if started:
             delayed_runs.complete(ledger, started, ledger.now())

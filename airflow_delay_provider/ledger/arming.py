@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any
 
 from airflow_delay_provider.errors import DelayConflict
-from airflow_delay_provider.ledger import bursts, key_claims, notices, rivals, series, steering, throttles
+from airflow_delay_provider.ledger import bursts, key_claims, notices, rivals, series, steering, turns
 from airflow_delay_provider.ledger.database import (
     SELECT_DELAYS,
     Ledger,
@@ -87,7 +87,7 @@ def _debounce(tx: Transaction, attempt: Attempt, request: Request, rule: Rule) -
     )
     own = attempt.workflow_id, attempt.node_id
     waiting = [row for row in tx.lock(ids) if row.is_waiting and (row.workflow_id, row.delay_node_id) != own]
-    return series.admit(request, [row for row in waiting if not row.late_cancel], rule, attempt)
+    return series.admit(request, waiting, rule, attempt)
 
 
 @transactional
@@ -128,7 +128,7 @@ def arm(
         tx.record("armed", [armed], attempt.actor, now, reason)
     else:
         armed = _replace(tx, *own, attempt, request, reason)
-    throttles.declare(tx, [armed])
+    turns.declare(tx, [armed])
     notices.note_lookbacks(tx, [armed])
     tx.outcomes.append(("armed", [armed]))
     if first_run:

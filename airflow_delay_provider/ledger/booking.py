@@ -21,7 +21,7 @@ from airflow_delay_provider.ledger import (
     rivals,
     series,
     steering,
-    throttles,
+    turns,
     updating,
 )
 from airflow_delay_provider.ledger.bulk import among
@@ -132,7 +132,7 @@ def _find(tx: Transaction, by: Booker, entries: Sequence[Entry], digests: Collec
     for values in tx.read(query.where(among(delays.c.id, ids))) if ids else ():
         row = Delay._make(values[:-1])
         found.rows[row.id], found.data[row.id] = row, values[-1]
-        if row.is_waiting and row.id in open_ids and not row.late_cancel:
+        if row.is_waiting and row.id in open_ids:
             found.waiting[series_of(row)].append(row)
     return found
 
@@ -266,12 +266,11 @@ def _write(
     updated = tx.update_each([(row, updates[row.id]) for row in outdated])
     tx.record("updated", updated, by.actor, now, before=outdated)
     tx.outcomes.append(("armed", armed + replaced + updated))
-    throttles.declare(tx, armed + replaced + updated)
+    turns.declare(tx, armed + replaced + updated)
     notices.note_lookbacks(tx, armed + replaced + updated)
 
     # `cancel_missing` goes by the map index, so a waiting row belongs to the instance that named it last.
     named = [row for each in (Outcome.SAME, Outcome.UPDATED, Outcome.KEPT) for row, _ in earlier[each]]
-    tx.update([row for row in named if row.late_cancel and row.late_cancel.supersedes], late_cancel=None)
     index = by.columns["map_index"]
     tx.update([row for row in named if row.map_index != index and row.is_waiting], map_index=index)
 

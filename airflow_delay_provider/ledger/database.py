@@ -304,8 +304,8 @@ class Transaction:
         """End locked rows."""
         ended = {"status": status.value, "closed_at": now, "lease_until": None}
         if status != Status.EXECUTED:
-            ended |= {"review_at": None, "late_cancel": None}
-        closed = self.update(rows, **ended, **values)
+            ended |= {"review_at": None}
+        closed = self.update(rows, **ended | values)
         self.outcomes.append((status.value, closed))
         return closed
 

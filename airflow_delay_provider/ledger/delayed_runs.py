@@ -1,7 +1,7 @@
 """The life cycle of a delayed run: a row that starts a run of its target DAG.
 
-The keeper leases a row before it creates the run. Even once the lease has expired the run may exist, so only
-a keeper can settle a leased row.
+The keeper leases a row before it creates the run. Even once the lease has expired the run may exist, so a
+leased row can be cancelled, which its tasks obey at the start check, but not moved.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -9,7 +9,7 @@ from datetime import datetime, timedelta
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger import firing, following, holds, steering
+from airflow_delay_provider.ledger import firing, holds, steering
 from airflow_delay_provider.ledger.database import (
     BATCH_SIZE,
     SELECT_DELAYS,
@@ -66,11 +66,11 @@ def lease(
 
 @transactional
 def renew(tx: Transaction, row: Delay, now: datetime) -> Delay | None:
-    """Extend a lease, even one that has run out, unless it has been settled or a cancel has come."""
+    """Extend a lease, even one that has run out, unless the row has been settled or cancelled."""
     own = [
         each for each in tx.lock([row.id]) if (each.token, each.lease_until) == (row.token, row.lease_until)
     ]
-    return tx.update(own, lease_until=now + LEASE)[0] if own and not own[0].late_cancel else None
+    return tx.update(own, lease_until=now + LEASE)[0] if own else None
 
 
 def abandoned(ledger: Ledger, now: datetime) -> list[Delay]:
@@ -84,9 +84,7 @@ def complete(tx: Transaction, rows: Sequence[Delay], now: datetime, skip_locked:
     tokens = {row.id: row.token for row in rows}
     locked = tx.lock(tokens, skip_locked=skip_locked)
     started = [row for row in locked if row.is_waiting and row.token == tokens[row.id]]
-    superseded = [row for row in started if row.late_cancel and row.late_cancel.supersedes]
-    rest = [row for row in started if row not in superseded]
-    return firing.execute(tx, rest + tx.update(superseded, late_cancel=None), now)
+    return firing.execute(tx, started, now)
 
 
 @transactional
@@ -94,12 +92,10 @@ def release(tx: Transaction, rows: Sequence[Delay], now: datetime, refusal: str 
     """Give back the leases of rows whose runs are known not to exist. With a ``refusal`` they fail."""
     leases = {row.id: (row.token, row.lease_until) for row in rows}
     leased = [r for r in tx.lock(leases, skip_locked=True) if (r.token, r.lease_until) == leases[r.id]]
-    following.close_late(tx, leased, now)
-    rest = [row for row in leased if not row.late_cancel]
+    # The work of a target that cannot ask was counted as started, just before its run was to be made.
+    released = tx.update(leased, lease_until=None, started_at=None)
     if refusal:
-        steering.fail(tx, rest, now, "keeper", refusal)
-    else:
-        tx.update(rest, lease_until=None)
+        steering.fail(tx, released, now, "keeper", refusal)
 
 
 def give_up(ledger: Ledger, target: str, obstacle: Obstacle, now: datetime) -> bool:

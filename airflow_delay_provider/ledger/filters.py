@@ -17,7 +17,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from airflow_delay_provider.ledger.bulk import among
-from airflow_delay_provider.ledger.model import THROTTLE, Delay, Status
+from airflow_delay_provider.ledger.model import THROTTLE, WINDOW, Delay, Status
 from airflow_delay_provider.ledger.schema import delays
 
 Condition = sa.ColumnElement[bool]
@@ -41,14 +41,26 @@ def _by_queue_index(query: sa.Select[Any]) -> sa.Select[Any]:
     return query.with_hint(delays, "FORCE INDEX (ix_workflow_delays_queue)", "mysql")
 
 
-def from_queue(query: sa.Select[Any], set_aside_by: int | sa.ColumnElement[int] = 0) -> sa.Select[Any]:
-    """Narrow a query to the waiting rows that are in their queues, or that a hold has set aside."""
-    return _by_queue_index(query).where(IS_WAITING, delays.c.set_aside_by == set_aside_by)
+def from_queue(
+    query: sa.Select[Any], set_aside_by: int | sa.ColumnElement[int] = 0, status: Status = Status.WAITING
+) -> sa.Select[Any]:
+    """Narrow a query to the rows that are in their queues, or that a hold or a throttle has set aside."""
+    return _by_queue_index(query).where(
+        delays.c.status == status.value, delays.c.set_aside_by == set_aside_by
+    )
 
 
 def unindexed(column: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
     """Hide a text column from planners, which can prefer its index to a far narrower one."""
     return column.concat("")
+
+
+# `Delay.is_followed`, read from the small index of reviews.
+IS_FOLLOWED = sa.and_(
+    is_set(delays.c.review_at),
+    unindexed(delays.c.status) == Status.EXECUTED.value,
+    delays.c.started_at.is_(None),
+)
 
 
 class _Least(sa.TypeDecorator[str]):
@@ -235,7 +247,8 @@ class Filter:
         query = _by_queue_index(query).where(delays.c.status.in_(statuses))
         # It has no order across holds. Asked for one, planners would search another index to its end.
         held = query.where(delays.c.set_aside_by > 0).order_by(None)
-        return [*parts, *(query.where(delays.c.set_aside_by == by).limit(most) for by in (0, THROTTLE)), held]
+        not_held = (query.where(delays.c.set_aside_by == by).limit(most) for by in (0, THROTTLE, WINDOW))
+        return [*parts, *not_held, held]
 
 
 # A field that is declared with neither `_narrows` nor `_supports` fails here, as the module is imported.

@@ -1,4 +1,4 @@
-"""What stands between a due row and its firing, for both kinds of delay and for everyone who fires.
+"""Firing a due row of either kind. The trigger, the keeper, the watchdog and the monitor all do it here.
 
 A row that somebody else has locked is passed over, so that it holds up no other.
 """
@@ -7,11 +7,9 @@ from collections.abc import Collection, Sequence
 from datetime import datetime, timedelta
 from typing import Any, NamedTuple
 
-from airflow_delay_provider.errors import InvalidWindow
-from airflow_delay_provider.ledger import following, holds, notices, queries, steering, throttles
+from airflow_delay_provider.ledger import following, gate, queries, throttles
 from airflow_delay_provider.ledger.database import Transaction, transactional
 from airflow_delay_provider.ledger.model import Delay, Status
-from airflow_delay_provider.timing.deadline import reopening
 
 
 class Claim(NamedTuple):
@@ -26,22 +24,6 @@ class Claim(NamedTuple):
         return cls(delay.id, delay.ti_id, delay.scheduled_at)
 
 
-def _is_in_its_window(tx: Transaction, row: Delay, now: datetime, grace: timedelta) -> bool:
-    """Move a row that is over the grace late, with its window closed, to the next opening."""
-    if not row.options.time_window or now - row.scheduled_at <= grace:
-        return True
-    try:
-        opening = reopening(row.options.time_window, now)
-    except InvalidWindow as error:
-        steering.fail(tx, [row], now, "window", str(error), unseen_since=now)
-        return False
-    if opening and following.expire(tx, [row], now, by=opening[0]):
-        reason = "; ".join(["It came to fire late, with its window closed", *opening[1]])
-        moved = steering.move(tx, [(row, opening[0])], now, keep_window=True)
-        tx.record("moved", moved, "window", now, reason, before=[row])
-    return opening is None
-
-
 def lock_due(tx: Transaction, claims: Collection[Claim], now: datetime) -> list[Delay]:
     claimed, locked = set(claims), tx.lock({claim.id for claim in claims}, skip_locked=True)
     free = [row for row in locked if row.is_waiting and not row.lease_until]
@@ -49,26 +31,21 @@ def lock_due(tx: Transaction, claims: Collection[Claim], now: datetime) -> list[
 
 
 def ready(tx: Transaction, due: Sequence[Delay], now: datetime, grace: timedelta) -> list[Delay]:
-    """Return the rows that no notice, expiry, hold, window or throttle stops."""
-    wanted = following.expire(tx, [row for row in notices.apply(tx, due, now) if row.is_waiting], now)
-    free = [row for row in holds.set_aside(tx, wanted, now) if _is_in_its_window(tx, row, now, grace)]
-    return throttles.let_through(tx, free, now)
+    """Return the locked, due rows that may fire now."""
+    return throttles.let_through(tx, gate.passing(tx, due, now, grace), now)
 
 
 def execute(tx: Transaction, rows: Sequence[Delay], now: datetime, **values: Any) -> list[Delay]:
-    """Record that locked rows have fired. The keeper follows them from here on."""
-    throttles.count_endings(tx, rows, now)
-    fired = tx.close(
-        rows,
-        Status.EXECUTED,
-        now,
-        executed_at=now,
-        set_aside_by=0,
-        review_at=now + following.FIRST_LOOK,
-        **values,
-    )
-    sooner = {row.id: row for row in following.look_again(tx, fired, now + following.FIRST_LOOK)}
-    return [sooner.get(row.id, row) for row in fired]
+    """Record that locked rows have fired. The keeper follows them until their work starts."""
+    throttles.count_firings(tx, rows, now)
+    first_look = now + following.FIRST_LOOK
+    values |= {"executed_at": now, "set_aside_by": 0, "expected_at": None, "review_at": first_look}
+    fired = {row.id: row for row in tx.close(rows, Status.EXECUTED, now, **values)}
+    looks = {
+        row: None if row.started_at else following.before_expiry(row, first_look) for row in fired.values()
+    }
+    exceptions = tx.update_each([(row, {"review_at": at}) for row, at in looks.items() if at != first_look])
+    return list((fired | {row.id: row for row in exceptions}).values())
 
 
 @transactional

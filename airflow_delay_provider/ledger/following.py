@@ -1,13 +1,14 @@
-"""A delay is not over until the work after it has started. Until then it can be cancelled, expire or stall.
+"""Which fired delays the keeper still has to look at in Airflow, and what it found there.
 
-``review_at`` says when the keeper next looks at a row. Only the keeper can see and stop the work in Airflow,
-so a cancel or an expiry that comes after the firing is written into the row, and the keeper settles it.
+A delay is not over until its work has started. Until then ``review_at`` says when the keeper's follower next
+looks at the row: to let it expire, to say why its work is stalled, or to wake a task that the start check has
+put off. The start check clears ``review_at``, so most rows never get a look.
 """
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
@@ -19,12 +20,12 @@ from airflow_delay_provider.ledger.database import (
     Transaction,
     transactional,
 )
-from airflow_delay_provider.ledger.filters import LONG_AGO, is_set, unindexed
+from airflow_delay_provider.ledger.filters import IS_FOLLOWED, LONG_AGO, is_set
 from airflow_delay_provider.ledger.model import Delay
 from airflow_delay_provider.ledger.schema import delays
 from airflow_delay_provider.timing.amounts import describe
 
-# Most work has started by then, so most delays take one look.
+# Most work has started by then.
 FIRST_LOOK = timedelta(seconds=4)
 _USUAL_GAP = timedelta(seconds=5)
 _LOOKS_A_SECOND = 50
@@ -52,21 +53,15 @@ def expire(tx: Transaction, rows: Sequence[Delay], now: datetime, by: datetime |
     return others
 
 
-def _no_later(row: Delay, at: datetime) -> datetime:
-    return LONG_AGO if row.late_cancel else min(at, row.expires_at or at)
+def before_expiry(row: Delay, at: datetime) -> datetime:
+    """Return the time for a look at a row: ``at``, or its expiry if that comes first."""
+    return min(at, row.expires_at or at)
 
 
-def look_again(tx: Transaction, rows: Sequence[Delay], at: datetime) -> list[Delay]:
-    """Set the next look: ``at``, or sooner for a late cancel or an expiry. Return the rows that changed."""
-    times = {row: _no_later(row, at) for row in rows}
-    return tx.update_each(
-        [(row, {"review_at": time}) for row, time in times.items() if time != row.review_at]
-    )
-
-
-def after_backoff(fired_at: datetime, now: datetime, crowd: int) -> datetime:
+def after_backoff(since: datetime, now: datetime, crowd: int) -> datetime:
     """Double a row's gap between looks, up to one at which a ``crowd`` of followed rows costs little."""
-    at = now + min(abs(now - fired_at), max(_USUAL_GAP, timedelta(seconds=crowd / _LOOKS_A_SECOND)))
+    longest_gap = max(_USUAL_GAP, timedelta(seconds=crowd / _LOOKS_A_SECOND))
+    at = now + min(abs(now - since), longest_gap)
     # Up to the whole second, so that rows come in batches.
     return at.replace(microsecond=0) + timedelta(seconds=1)
 
@@ -76,22 +71,20 @@ def next_look(ledger: Ledger) -> datetime | None:
 
 
 def count(ledger: Ledger) -> int:
-    """Count the rows that are followed."""
-    is_followed = is_set(delays.c.review_at), unindexed(delays.c.status) == "executed"
-    return int(ledger.read(sa.select(sa.func.count()).where(*is_followed))[0][0])
+    """Count the rows that have fired, and whose work is still to start."""
+    return int(ledger.read(sa.select(sa.func.count()).where(IS_FOLLOWED))[0][0])
 
 
 def due(ledger: Ledger, now: datetime) -> tuple[list[Delay], bool]:
-    """Apply expiries. Return a batch of fired rows to look at, late cancels first, and if there are more."""
+    """Let rows expire. Return a batch of fired rows to look at, and whether there are more."""
     query = SELECT_DELAYS.where(delays.c.review_at.between(LONG_AGO, now)).order_by(delays.c.review_at)
     rows = ledger.read_delays(query.limit(BATCH_SIZE))
     has_more = len(rows) == BATCH_SIZE
-    if expired := [
-        row.id for row in rows if row.expires_at and row.expires_at <= now and not row.late_cancel
-    ]:
+    can_expire = (row for row in rows if "cancel" in row.actions)
+    if expired := [row.id for row in can_expire if row.expires_at and row.expires_at <= now]:
         _expire(ledger, expired, now)
         rows = queries.get_many(ledger, [row.id for row in rows])
-    return [row for row in rows if row.is_followed], has_more
+    return [row for row in rows if row.executed_at and row.review_at], has_more
 
 
 @transactional
@@ -99,42 +92,38 @@ def _expire(tx: Transaction, ids: Collection[int], now: datetime) -> None:
     expire(tx, tx.lock(ids, skip_locked=True), now)
 
 
-def _as_they_fired(tx: Transaction, rows: Collection[Delay]) -> list[Delay]:
-    """Lock the rows that are still followed for the same firing."""
-    fired = {row.id: row.executed_at for row in rows}
-    return [r for r in tx.lock(fired, skip_locked=True) if r.is_followed and r.executed_at == fired[r.id]]
+def _lock_unchanged(tx: Transaction, rows: Collection[Delay]) -> list[Delay]:
+    """Lock the rows as the keeper read them. A start, an action or a clear since then makes its look void."""
+
+    def state(row: Delay) -> tuple[Any, ...]:
+        return row.status, row.executed_at, row.review_at, row.expected_at
+
+    as_read = {row.id: state(row) for row in rows}
+    return [row for row in tx.lock(as_read, skip_locked=True) if state(row) == as_read[row.id]]
 
 
 @transactional
 def finish(tx: Transaction, rows: Collection[Delay]) -> None:
-    """Record that the rows' work has started, or that none is left to start. A late cancel has lost."""
-    tx.update(_as_they_fired(tx, rows), review_at=None, late_cancel=None, error_message=None)
-
-
-@transactional
-def stopped(tx: Transaction, rows: Collection[Delay], now: datetime) -> None:
-    """Record that the rows' work has been stopped before it started. Their late cancels have won."""
-    close_late(tx, _as_they_fired(tx, rows), now)
-
-
-def close_late(tx: Transaction, rows: Sequence[Delay], now: datetime) -> None:
-    """Cancel the locked rows that have a late cancel, in the name of whoever sent it."""
-    by_cancel = defaultdict(list)
-    for row in rows:
-        if row.late_cancel:
-            by_cancel[row.late_cancel].append(row)
-    for cancel, group in by_cancel.items():
-        steering.close_cancelled(tx, group, now, cancel.actor, cancel.reason)
-        tx.update(group if cancel.supersedes else [], stated_at=None)
+    """Record that no task is left that could start for these rows."""
+    unchanged = _lock_unchanged(tx, rows)
+    over: dict[str, Any] = {"review_at": None, "expected_at": None, "set_aside_by": 0}
+    # The message of a followed row is the cause of its stall. That of a cancelled row is the reason.
+    tx.update([row for row in unchanged if row.is_followed], **over, error_message=None)
+    tx.update([row for row in unchanged if not row.is_followed], **over)
 
 
 @transactional
 def go_on(tx: Transaction, looks: Mapping[Delay, Look]) -> None:
-    """Record that the rows' work has not started."""
+    """Record that tasks are still to come for these rows."""
     by_id = {row.id: look for row, look in looks.items()}
-    tx.update_each(
-        [
-            (row, {"review_at": _no_later(row, by_id[row.id].at), "error_message": by_id[row.id].cause})
-            for row in _as_they_fired(tx, looks)
-        ]
-    )
+    followed, cancelled = [], []
+    for row in _lock_unchanged(tx, looks):
+        at, cause = by_id[row.id]
+        if row.is_followed:
+            # Work that is stalled no longer waits for the hold, window or throttle that once put it off.
+            stall = {"error_message": cause, "set_aside_by": 0 if cause else row.set_aside_by}
+            followed.append((row, {"review_at": before_expiry(row, at), **stall}))
+        else:
+            cancelled.append((row, {"review_at": at}))
+    tx.update_each(followed)
+    tx.update_each(cancelled)

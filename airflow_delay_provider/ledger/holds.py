@@ -1,7 +1,7 @@
-"""Holds, which keep matching delays from firing for a time.
+"""Holds, which keep matching delays from firing, and their work from starting, for a time.
 
-Whoever is about to fire a row asks for the holds after locking it, and sets a held row aside, out of its
-queue. Once the hold has ended, its rows are put back.
+Whoever is about to fire a row or to start its work asks for the holds after locking it, and sets a held row
+aside. Once the hold has ended, the keeper puts its rows back.
 """
 
 from collections import defaultdict
@@ -11,10 +11,11 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
+from airflow_delay_provider.ledger import steering
 from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, Source, Transaction, transactional
 from airflow_delay_provider.ledger.filters import IS_WAITING, Condition, from_queue
-from airflow_delay_provider.ledger.model import Delay
+from airflow_delay_provider.ledger.model import Delay, Status
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.reach import Index, Reach, any_reaches
 from airflow_delay_provider.ledger.schema import delays, holds
@@ -42,9 +43,16 @@ class Hold(NamedTuple):
         return Reach(self.client_id, self.dag_id, self.key_prefix, scope=self.scope)
 
 
-# Not EXISTS: while no row is set aside, Postgres expects the first row to match, and reads the whole table.
-_FIRST_ROW = from_queue(sa.select(delays.c.id), holds.c.id).order_by(delays.c.target_dag_id).limit(1)
-HAS_ROWS = _FIRST_ROW.scalar_subquery().is_not(None)
+def _has_rows(status: Status) -> Condition:
+    # Not EXISTS: while no row is set aside, Postgres expects the first row to match, and reads the whole
+    # table.
+    first = from_queue(sa.select(delays.c.id), holds.c.id, status).order_by(delays.c.target_dag_id).limit(1)
+    return first.scalar_subquery().is_not(None)
+
+
+# A hold sets aside waiting rows, and fired rows whose next task has met it at the start check.
+_HELD_STATUSES = (Status.WAITING, Status.EXECUTED)
+HAS_ROWS = sa.or_(*map(_has_rows, _HELD_STATUSES))
 _SELECT = sa.select(*(holds.c[name] for name in Hold._fields)).order_by(holds.c.id)
 
 
@@ -59,11 +67,11 @@ def every(source: Source, *, hold_id: int | None = None) -> list[Hold]:
 
 
 def holding(row: Delay, found: Index[Hold]) -> Hold | None:
-    """Return the hold that keeps a waiting row longest. A "Resume now" overrides the holds before it."""
+    """Return the hold that keeps a row longest. A "Resume now" overrides the holds before it."""
     covering = (
         hold for hold in found.reaching(row) if not row.resumed_at or row.resumed_at < hold.created_at
     )
-    return max(covering, key=lambda hold: (hold.ends_at, hold.id), default=None) if row.is_waiting else None
+    return max(covering, key=lambda hold: (hold.ends_at, hold.id), default=None) if row.is_to_come else None
 
 
 def is_held(found: Collection[Hold], *, past_its_deadline: bool = False) -> Condition:
@@ -87,9 +95,8 @@ def set_aside(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Del
         elif row.set_aside_by != hold.id:
             held[hold].append(row)
     for hold, caught in held.items():
-        tx.record(
-            "held", tx.update(caught, set_aside_by=hold.id), hold.actor, now, hold.reason, before=caught
-        )
+        changed = tx.update(caught, set_aside_by=hold.id, expected_at=hold.ends_at)
+        tx.record("held", changed, hold.actor, now, hold.reason, before=caught)
     return free
 
 
@@ -98,21 +105,17 @@ def insert(tx: Transaction, hold: Hold) -> Hold:
     return hold._replace(id=tx.insert(holds, {name: getattr(hold, name) for name in Hold._fields[1:]}))
 
 
-def catch_due(ledger: Ledger, hold: Hold) -> list[int]:
-    """Set aside the due rows of a new hold. Return the ids of those whose runs are being started.
-
-    Locking them waits for each firing that began without seeing the hold.
-    """
+def catch_due(ledger: Ledger, hold: Hold) -> None:
+    """Set aside the due rows of a new hold. Locking them waits for each firing that has not seen it."""
     now, matching = ledger.now(), hold.reach.filter().conditions()
-    due = Selection.where(ledger, IS_WAITING, delays.c.scheduled_at <= now, *matching)
-    return [delay_id for ids in due.id_batches() for delay_id in _catch(ledger, ids, now)]
+    for ids in Selection.where(ledger, IS_WAITING, delays.c.scheduled_at <= now, *matching).id_batches():
+        _catch(ledger, ids, now)
 
 
 @transactional
-def _catch(tx: Transaction, ids: Collection[int], now: datetime) -> list[int]:
-    rows = [row for row in tx.lock(ids) if row.is_waiting]
-    set_aside(tx, [row for row in rows if not row.lease_until], now)
-    return [row.id for row in rows if row.lease_until]
+def _catch(tx: Transaction, ids: Collection[int], now: datetime) -> None:
+    # The run of a leased row may exist already. Its first task meets the hold at the start check.
+    set_aside(tx, [row for row in tx.lock(ids) if row.is_waiting and not row.lease_until], now)
 
 
 @transactional
@@ -129,8 +132,10 @@ def put_back(ledger: Ledger, now: datetime) -> bool:
     )
     found = ledger.read(ended)
     for hold_id in (hold_id for hold_id, _, has_any in found if has_any):
-        oldest = from_queue(sa.select(delays.c.id), hold_id).order_by(delays.c.scheduled_at).limit(BULK_SIZE)
-        _put_back(ledger, hold_id, [row.id for row in ledger.read(oldest)])
+        for status in _HELD_STATUSES:
+            oldest = from_queue(sa.select(delays.c.id), hold_id, status).order_by(delays.c.scheduled_at)
+            if ids := [row.id for row in ledger.read(oldest.limit(BULK_SIZE))]:
+                _put_back(ledger, hold_id, ids, now)
     if emptied := [hold_id for hold_id, end, has_any in found if not has_any and now - end > _SETTLING]:
         with ledger.connect() as connection:
             connection.execute(holds.update().where(among(holds.c.id, emptied)).values(emptied_at=now))
@@ -138,5 +143,7 @@ def put_back(ledger: Ledger, now: datetime) -> bool:
 
 
 @transactional
-def _put_back(tx: Transaction, hold_id: int, ids: Collection[int]) -> None:
-    tx.update([row for row in tx.lock(ids, skip_locked=True) if row.set_aside_by == hold_id], set_aside_by=0)
+def _put_back(tx: Transaction, hold_id: int, ids: Collection[int], now: datetime) -> None:
+    rows = [row for row in tx.lock(ids, skip_locked=True) if row.set_aside_by == hold_id]
+    tx.update([row for row in rows if not row.is_followed], set_aside_by=0, expected_at=now)
+    steering.call_back(tx, [row for row in rows if row.is_followed], now)

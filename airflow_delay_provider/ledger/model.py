@@ -8,11 +8,13 @@ from hashlib import sha256
 from secrets import token_hex
 from typing import Any, NamedTuple
 
-from airflow_delay_provider.ledger.options import LateCancel, Options, Owner
+from airflow_delay_provider.ledger.options import Options, Owner
 
 RUN_ID_PREFIX = "delay__"
-# The value of `set_aside_by` for a row that waits for its turn in a throttle. Holds have positive ids.
+# Values of `set_aside_by`, where holds have positive ids: the row waits for its turn in a throttle, or it has
+# fired and its work waits for the window to open.
 THROTTLE = -1
+WINDOW = -2
 
 
 def utcnow() -> datetime:
@@ -129,6 +131,7 @@ class Delay(NamedTuple):
     key: str | None = None
     next_module: str = ""
     executed_at: datetime | None = None
+    started_at: datetime | None = None
     closed_at: datetime | None = None
     error_message: str | None = None
     task_ended_at: datetime | None = None
@@ -137,7 +140,7 @@ class Delay(NamedTuple):
     set_aside_by: int = 0
     throttle: str | None = None
     review_at: datetime | None = None
-    late_cancel: LateCancel | None = None
+    expected_at: datetime | None = None
     signals_received: int = 0
     signalled_at: datetime | None = None
     target_dag_id: str | None = None
@@ -155,8 +158,18 @@ class Delay(NamedTuple):
 
     @property
     def is_followed(self) -> bool:
-        """Whether it has fired, and the work after it is not known to have started."""
-        return self.status == Status.EXECUTED and self.review_at is not None
+        """Whether it has fired, and the work after it is still to start."""
+        return self.status == Status.EXECUTED and self.review_at is not None and self.started_at is None
+
+    @property
+    def is_to_come(self) -> bool:
+        """Whether its conditions still apply: it waits, or it has fired and its work is still to start."""
+        return self.is_waiting or self.is_followed
+
+    @property
+    def is_cancelled_late(self) -> bool:
+        """Whether it was cancelled, or expired, between its firing and the start of its work."""
+        return self.status == Status.CANCELLED and self.executed_at is not None
 
     @property
     def ti_id(self) -> str:
@@ -196,13 +209,21 @@ class Delay(NamedTuple):
     @property
     def target_run_id(self) -> str | None:
         """The id of the run that a delayed run starts."""
-        return f"{RUN_ID_PREFIX}{self.token}" if self.token else None
+        return self.run_id_for(self.token) if self.token else None
+
+    @staticmethod
+    def run_id_for(token: str) -> str:
+        return f"{RUN_ID_PREFIX}{token}"
 
     @property
     def actions(self) -> tuple[str, ...]:
         """What can be done to it now."""
+        if self.started_at:
+            return ()
+        if self.is_followed and self.set_aside_by:
+            return ("resume", "cancel")
         if self.lease_until or self.is_followed:
-            return () if self.late_cancel and not self.late_cancel.supersedes else ("cancel",)
+            return ("cancel",)
         if not self.is_waiting:
             return ("resume", "cancel") if self.status == Status.ERROR and not self.is_pause else ()
         # A signal or a "Resume now" has decided the branch, although a hold may still keep the row waiting.

@@ -31,7 +31,6 @@ class Options(Stored):
 
     :param delay_amount: Empty if the wait is the seconds from the arming to the stated time.
     :param time_window: What ``timing.deadline.reopening`` reads.
-    :param declined: The latest times that ``if_waiting="keep"`` passed over for this delay.
     :param asked_by: With ``asked_at``, who scheduled a delay that has no owner, and when by Airflow's clock.
     """
 
@@ -44,17 +43,5 @@ class Options(Stored):
     lookback: timedelta = timedelta()
     rate: Rate | None = None
     burst: Burst | None = None
-    declined: tuple[datetime, ...] = ()
     asked_by: str | None = None
     asked_at: datetime | None = None
-
-
-class LateCancel(Stored):
-    """A cancel that came while the delay's work was about to start. The keeper finds out which was first.
-
-    :param supersedes: Whether it comes from a newer delay of the series. It then stops no run that exists.
-    """
-
-    actor: str
-    reason: str | None = None
-    supersedes: bool = False

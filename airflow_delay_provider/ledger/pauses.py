@@ -97,8 +97,7 @@ def settle(
     # A delayed run outlives its task.
     pauses = [row for row in rows if row.is_pause]
     waiting = [row for row in pauses if row.is_waiting]
-    # A late cancel skips the task before it closes the row.
-    in_vain = [row for row in pauses if has_failed and row.status == Status.EXECUTED and not row.late_cancel]
+    in_vain = [row for row in pauses if has_failed and row.status == Status.EXECUTED]
     nothing_followed = f"Nothing followed this delay, although it fired. {ending[1]}"
     closed = []
     for group, (status, reason) in [(waiting, ending), (in_vain, (Status.ERROR, nothing_followed))]:

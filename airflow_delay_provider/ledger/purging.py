@@ -13,7 +13,7 @@ import sqlalchemy as sa
 from airflow_delay_provider.ledger import identities, key_claims, queries, schema
 from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, Transaction, batched, transactional
-from airflow_delay_provider.ledger.filters import LONG_AGO, Condition, Filter, starts_with
+from airflow_delay_provider.ledger.filters import IS_PAUSE, LONG_AGO, Condition, Filter, is_set, starts_with
 from airflow_delay_provider.ledger.holds import HAS_ROWS
 from airflow_delay_provider.ledger.items import signals_list
 from airflow_delay_provider.ledger.notices import longest_lookback, uses_of
@@ -55,7 +55,7 @@ def purge(
     :param oldest_live_run: When the oldest run that has not ended was triggered.
     """
     cutoff = before or now
-    closed = sa.and_(*where.conditions(), _is_over(cutoff))
+    closed = sa.and_(*where.conditions(), _is_over(cutoff), ~_numbers_other_items(ledger))
     tenant = where.client_id if where.named == {"client_id"} and before is None else None
     tenant_cancel = None if tenant is None else _last_cancel_of_tenant(ledger, tenant)
 
@@ -97,6 +97,16 @@ def purge(
 def _is_over(cutoff: datetime) -> Condition:
     """Match the delays that closed by then, and that neither their task nor the keeper still needs."""
     return (delays.c.closed_at <= cutoff) & delays.c.unseen_since.is_(None) & delays.c.review_at.is_(None)
+
+
+def _numbers_other_items(ledger: Ledger) -> Condition:
+    """Match the fired items of mapped delays in runs where the work of another item has yet to start.
+
+    The start check of ``send[2]`` finds its delay as the third of the items that have fired.
+    """
+    is_fired_item = IS_PAUSE & (delays.c.map_index >= 0) & delays.c.executed_at.is_not(None)
+    query = sa.select(delays.c.workflow_id).distinct().where(is_set(delays.c.review_at), is_fired_item)
+    return is_fired_item & among(delays.c.workflow_id, [run for (run,) in ledger.read(query)])
 
 
 def _addressed_to(table: sa.Table, where: Filter) -> Condition:

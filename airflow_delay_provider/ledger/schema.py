@@ -8,7 +8,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql
 
-from airflow_delay_provider.ledger.options import LateCancel, Options, Owner, Rate
+from airflow_delay_provider.ledger.options import Options, Owner, Rate
 from airflow_delay_provider.ledger.stored import Stored
 
 VERSION_TABLE = "workflow_delays_version"
@@ -77,6 +77,9 @@ _MYSQL: dict[str, Any] = {
     "mysql_collate": "utf8mb4_bin",
 }
 
+# The run of this delayed run may exist in Airflow.
+HAS_A_RUN = sa.text("(executed_at IS NOT NULL OR lease_until IS NOT NULL)")
+
 metadata = sa.MetaData()
 
 
@@ -108,6 +111,8 @@ delays = _table(
     sa.Column("created_at", Instant, nullable=False),
     sa.Column("scheduled_at", Instant, nullable=False),
     sa.Column("executed_at", Instant),
+    # When the first task after it passed the start check. From then on the delay is over.
+    sa.Column("started_at", Instant),
     sa.Column("closed_at", Instant),
     # Why it failed or was cancelled. In an executed row, why the work after it is stalled.
     sa.Column("error_message", sa.Text),
@@ -125,12 +130,13 @@ delays = _table(
     sa.Column("unseen_since", Instant),
     # A hold that is older than a "Resume now" does not apply, and nor does a throttle.
     sa.Column("resumed_at", Instant),
-    # What took this due row out of its queue: a hold's id, or -1 for its throttle.
+    # What keeps this due row, or its work, waiting: a hold's id, -1 for its throttle, or -2 for its window.
     sa.Column("set_aside_by", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("throttle", _KEY),
     # When the keeper next looks whether it has expired or, once it has fired, whether its work has started.
     sa.Column("review_at", Instant),
-    sa.Column("late_cancel", Json(LateCancel)),
+    # When a row that was set aside should next ask: to fire, or through its next task to start.
+    sa.Column("expected_at", Instant),
     # For pauses alone. `signalled_at` is set by the last signal that the pause needs.
     sa.Column("signals_received", sa.Integer, nullable=False, server_default="0"),
     sa.Column("signalled_at", Instant),
@@ -175,6 +181,8 @@ delays = _table(
     _sparse_index("marked", "unseen_since"),
     _sparse_index("lease", "lease_until"),
     _sparse_index("review", "review_at"),
+    # For the start check. It leaves out the rows that only wait, so scheduling a million does not pay for it.
+    sa.Index("ix_workflow_delays_token", "token", postgresql_where=HAS_A_RUN, sqlite_where=HAS_A_RUN),
 )
 
 history = _table(

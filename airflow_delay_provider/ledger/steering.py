@@ -6,12 +6,14 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from airflow_delay_provider.errors import InvalidWindow
+from airflow_delay_provider.ledger import receipts
 from airflow_delay_provider.ledger.database import Transaction
-from airflow_delay_provider.ledger.filters import LONG_AGO
 from airflow_delay_provider.ledger.model import Delay, Request, Status
-from airflow_delay_provider.ledger.options import LateCancel
 from airflow_delay_provider.timing.amounts import MAX_SPAN
 from airflow_delay_provider.timing.deadline import reopening
+
+# How long a cancel is remembered for a run that exists, even if the run's row is armed again or purged.
+_CANCEL_RECEIPT_LIFE = timedelta(days=365)
 
 
 def _allowing(action: str, rows: Iterable[Delay]) -> list[Delay]:
@@ -53,12 +55,21 @@ def make_due(tx: Transaction, rows: Sequence[Delay], now: datetime, **values: An
     return move(tx, [(row, min(row.scheduled_at, now)) for row in rows], now, keep_window=False, **values)
 
 
+def call_back(tx: Transaction, rows: Sequence[Delay], now: datetime, **values: Any) -> list[Delay]:
+    """Have the keeper wake the tasks that the start check has put off for these fired rows."""
+    return tx.update(rows, set_aside_by=0, expected_at=now, review_at=now, **values)
+
+
 def resume(
     tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str | None
 ) -> list[Delay]:
-    """Make delays due now, in spite of holds. A delayed run that could not be started is tried again."""
+    """Let delays go now, in spite of holds, windows and throttles. A delayed run in error is tried again."""
     rows = _allowing("resume", rows)
-    resumed = make_due(tx, rows, now, resumed_at=now, status=Status.WAITING.value, closed_at=None)
+    unfired = [row for row in rows if not row.is_followed]
+    resumed = make_due(tx, unfired, now, resumed_at=now, status=Status.WAITING.value, closed_at=None)
+    fired = [row for row in rows if row.is_followed]
+    windowless = tx.update_each([(row, {"options": row.options.but(time_window=None)}) for row in fired])
+    resumed += call_back(tx, windowless, now, resumed_at=now)
     tx.record("resumed", resumed, actor, now, reason, before=rows)
     return resumed
 
@@ -95,20 +106,36 @@ def reschedule(
 def cancel(
     tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str | None
 ) -> list[Delay]:
-    """Cancel rows. Those whose work is about to start are left for the keeper, with a late cancel."""
-    rows, late = _allowing("cancel", rows), LateCancel(actor=actor, reason=reason)
-    tx.update([row for row in rows if row.lease_until], late_cancel=late)
-    tx.update([row for row in rows if row.is_followed], late_cancel=late, review_at=LONG_AGO)
-    return close_cancelled(
-        tx, [r for r in rows if not r.lease_until and not r.is_followed], now, actor, reason
+    """Cancel the rows whose work has not started. The tasks after a fired row will skip themselves."""
+    rows = _allowing("cancel", rows)
+    fired = [row for row in rows if row.is_followed]
+    leased = [row for row in rows if row.lease_until]
+    unfired = [row for row in rows if not row.is_followed and not row.lease_until]
+    with_a_run = [row for row in [*fired, *leased] if row.token]
+    receipts.write(
+        tx, [(cancel_receipt(str(row.token)), 0, row.id) for row in with_a_run], _CANCEL_RECEIPT_LIFE
     )
+    cancelled = close_cancelled(tx, unfired, now, actor, reason)
+    # The keeper follows these until their tasks have skipped, and no purge takes them before that.
+    cancelled += close_cancelled(
+        tx, fired, now, actor, reason, set_aside_by=0, expected_at=now, review_at=now
+    )
+    for row in leased:
+        # The keeper may be creating its run at this moment, so it counts as fired.
+        cancelled += close_cancelled(
+            tx, [row], now, actor, reason, executed_at=now, review_at=row.lease_until
+        )
+    return cancelled
+
+
+def cancel_receipt(token: str) -> str:
+    """Name the receipt of a delayed run that was cancelled when its run may already have existed."""
+    return receipts.digest("cancelled run", token)
 
 
 def supersede(tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str) -> list[Delay]:
     """Cancel waiting rows and take them out of their series, so that asking for their times arms again."""
-    late = LateCancel(actor=actor, reason=reason, supersedes=True)
-    tx.update([row for row in rows if row.lease_until and not row.late_cancel], late_cancel=late)
-    cancelled = close_cancelled(tx, [row for row in rows if not row.lease_until], now, actor, reason)
+    cancelled = cancel(tx, rows, now, actor, reason)
     tx.update([row for row in cancelled if row.stated_at], stated_at=None)
     return cancelled
 

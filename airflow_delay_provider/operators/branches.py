@@ -4,16 +4,12 @@ from typing import Any
 
 from airflow_delay_provider.errors import MissingNextModule
 from airflow_delay_provider.operators.base import BaseDelayOperator, is_literal
-from airflow_delay_provider.operators.guarding import guard_next_tasks
+from airflow_delay_provider.runtime import graph
 from airflow_delay_provider.runtime.operator import SkipMixin, skip_when_announced
 
 BRANCHES = ("next_module", "on_signal")
 # In a mapped group, Airflow makes the instances of a task with one of these too late for a delay to skip one.
 _LATE_RULES = ("one_success", "one_failed", "one_done", "none_failed_min_one_success")
-
-
-def children(task: Any) -> set[str]:
-    return {child.task_id for child in task.downstream_list if not child.is_teardown}
 
 
 def child_id(task: Any, argument: str, value: object) -> str:
@@ -28,13 +24,8 @@ def child_id(task: Any, argument: str, value: object) -> str:
     )
 
 
-def share_a_mapped_group(task: Any, other: Any) -> bool:
-    group = task.get_closest_mapped_task_group()
-    return group is not None and other.get_closest_mapped_task_group() is group
-
-
 def is_made_late(task: Any, child: Any) -> bool:
-    return child.trigger_rule in _LATE_RULES and share_a_mapped_group(task, child)
+    return child.trigger_rule in _LATE_RULES and graph.share_a_mapped_group(task, child)
 
 
 class BranchingDelay(BaseDelayOperator, SkipMixin):
@@ -43,6 +34,8 @@ class BranchingDelay(BaseDelayOperator, SkipMixin):
     next_module: Any
     on_signal: Any
     _can_skip_downstream = True
+    # How the start check knows a pause, without importing this class.
+    pauses_its_run = True
 
     def prepare_template(self) -> None:
         # Airflow calls this on the finished graph, so a mistake in it is an import error.
@@ -53,7 +46,6 @@ class BranchingDelay(BaseDelayOperator, SkipMixin):
         for child in self.downstream_list:
             if is_made_late(self, child):
                 skip_when_announced(child, self.task_id)
-        guard_next_tasks(self)
 
     def next_task_id(self) -> str:
         """Return the id of the one task that continues at the deadline, or an empty text if all do."""
@@ -70,7 +62,7 @@ class BranchingDelay(BaseDelayOperator, SkipMixin):
             return None
         answer = self.dag.get_task(child_id(self, "on_signal", self.on_signal))
         # A signal skips what it waits for, and the deadline skips it before a later wait can choose it.
-        between = children(self) & answer.get_flat_relative_ids(upstream=True)
+        between = graph.child_ids(self) & answer.get_flat_relative_ids(upstream=True)
         later = self.get_flat_relative_ids(upstream=False) & answer.upstream_task_ids
         has_later_wait = any(
             issubclass(self.dag.get_task(each).operator_class, BranchingDelay) for each in later

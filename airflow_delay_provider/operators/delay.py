@@ -7,8 +7,7 @@ from airflow.sdk import Context, XComArg
 
 from airflow_delay_provider.operators.base import BaseDelayOperator, check_literals
 from airflow_delay_provider.operators.branches import BRANCHES, BranchingDelay
-from airflow_delay_provider.operators.guarding import guard_next_tasks
-from airflow_delay_provider.runtime.operator import AbstractOperator, with_finished_graph
+from airflow_delay_provider.runtime.operator import AbstractOperator
 
 if TYPE_CHECKING:
     from airflow_delay_provider.operators.base import DelayArguments, PartialArguments
@@ -52,7 +51,7 @@ class DelayOperator(BranchingDelay):
         given: dict[str, Any] = {
             name: _as_id(value) if name in BRANCHES else value for name, value in kwargs.items()
         }
-        return with_finished_graph(super().partial(**given), guard_next_tasks)
+        return super().partial(**given)
 
     def execute(self, context: Context) -> dict[str, Any] | None:
         from airflow_delay_provider.operators.pause import Pause

@@ -17,16 +17,16 @@ from airflow_delay_provider.errors import (
     LedgerNotShared,
     MissingNextModule,
 )
-from airflow_delay_provider.ledger import holds, pauses, queries
+from airflow_delay_provider.ledger import holds, pauses, queries, starts
 from airflow_delay_provider.ledger.firing import Claim
 from airflow_delay_provider.ledger.model import THROTTLE, Delay, Status, iso, utcnow
 from airflow_delay_provider.ledger.reach import Index
 from airflow_delay_provider.operators import launch, sharing, skipping
-from airflow_delay_provider.operators.branches import BranchingDelay, children, is_made_late
-from airflow_delay_provider.runtime import supervisor, task_metrics
+from airflow_delay_provider.operators.branches import BranchingDelay, is_made_late
+from airflow_delay_provider.runtime import graph, supervisor, task_metrics
 from airflow_delay_provider.runtime.connection import SHARE_THE_LEDGER, open_ledger
 from airflow_delay_provider.runtime.context import attempt_of
-from airflow_delay_provider.runtime.operator import needs_worker, succeed_as_if_skipped
+from airflow_delay_provider.runtime.operator import is_item_for_item, needs_worker, succeed_as_if_skipped
 from airflow_delay_provider.service import catching_up
 from airflow_delay_provider.service.planning import stored_data
 from airflow_delay_provider.triggers.delay import DelayTrigger, LedgerTrigger
@@ -111,12 +111,11 @@ class Pause:
                 delay = self._read()
             hold = (
                 holds.holding(delay, Index(holds.active(open_ledger(), now)))
-                if delay.set_aside_by > 0
+                if delay.is_waiting and delay.set_aside_by > 0
                 else None
             )
-            output = (
-                queries.output_of(open_ledger(), delay, data) if delay.status == Status.EXECUTED else None
-            )
+            has_fired = delay.status == Status.EXECUTED or delay.is_cancelled_late
+            output = queries.output_of(open_ledger(), delay, data) if has_fired else None
         if hold:
             self.log.info("Delay %d is held by hold %d until %s.", delay.id, hold.id, iso(hold.ends_at))
         elif delay.is_waiting and delay.set_aside_by == THROTTLE:
@@ -204,7 +203,9 @@ class Pause:
     def _wait_for_scheduler(self, delay: Delay, now: datetime) -> None:
         """Until it has today's branches, the scheduler would run or skip those of the DAG before the edit."""
         if now - (delay.executed_at or now) < _LONGEST_PARSE:
-            states = supervisor.states_of(self.attempt.dag_id, self.attempt.run_id, children(self.operator))
+            states = supervisor.states_of(
+                self.attempt.dag_id, self.attempt.run_id, graph.child_ids(self.operator)
+            )
             unknown = {name: each for name, each in states.items() if set(each.values()) <= {"removed"}}
             self._wait_for_tasks(delay, "for the scheduler to learn of new tasks", unknown)
 
@@ -227,13 +228,36 @@ class Pause:
         # The scheduler misses an announcement from a mapped task or group.
         supervisor.skip_tasks(skipping.instances(operator, attempt, alone) + together)
 
+    @property
+    def _definition(self) -> Any:
+        """The task as its DAG defines it, which for a mapped task is not the instance that runs."""
+        return self.operator.dag.get_task(self.operator.task_id)
+
+    def _will_next_tasks_ask(self, own: skipping.Choice | None) -> bool:
+        """Tell whether every task that can start next will ask the ledger about this very delay."""
+        pause = self._definition
+        tasks = graph.first_tasks(pause, own.skipped if own else ())
+        per_output = [task for task in tasks if graph.has_an_instance_per_output(task, pause)]
+        knows_its_item = all(is_item_for_item(graph.mapping_over(task, pause)) for task in per_output)
+        return knows_its_item and graph.all_can_ask(tasks, settings.unchecked_queues())
+
     def _succeed(self, delay: Delay, data: str, output: dict[str, Any], now: datetime) -> Result:
+        """End the task of a delay that has fired. If a cancel has come since, the next tasks obey it."""
+        if own := skipping.choice(self.operator, delay):
+            self._wait_for_scheduler(delay, now)
+        if not self._will_next_tasks_ask(own):
+            # This is the last moment at which a cancel can stop them.
+            with self._waiting_out_outages():
+                is_started = starts.count_as_started(open_ledger(), [delay], now)
+            if not is_started:
+                return self._skip(self._read())
+        elif delay.is_cancelled_late:
+            self.log.info("Delay %d was cancelled after it fired, so the next tasks will skip.", delay.id)
+            succeed_as_if_skipped(self.operator)
         if not delay.signalled_at:
             self.log.info("Delay %d reached its deadline, %s.", delay.id, iso(delay.scheduled_at))
         else:
             self.log.info("Delay %d got a signal.", delay.id)
-        if own := skipping.choice(self.operator, delay):
-            self._wait_for_scheduler(delay, now)
         self._branch(delay, own, set())
         self.ti.xcom_push("delay", delay.waiting_output(data))
         launch.push_fields(self.operator, self.context, output)
@@ -241,9 +265,9 @@ class Pause:
 
     def _skip(self, delay: Delay) -> Result:
         supervisor.take_back_output(self.attempt, launch.pushed_fields(self.operator))
-        self._branch(delay, None, skipping.stopped_by_cancel(self.operator, delay.map_index))
+        self._branch(delay, None, skipping.stopped_by_cancel(self._definition))
         reason = f": {delay.error_message!r}" if delay.error_message else ""
-        per_item = skipping.mapped_over_the_outputs(self.operator) if delay.map_index >= 0 else []
+        per_item = skipping.mapped_over_the_outputs(self._definition)
         if not any(task.trigger_rule == "all_success" for task in per_item):
             raise AirflowSkipException(f"Delay {delay.id} was cancelled{reason}.")
         # One skipped item would make Airflow skip the tasks that are mapped over all the others.

@@ -14,15 +14,13 @@ from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import Attempt, Delay, Status
 from airflow_delay_provider.operators import skipping
-from airflow_delay_provider.operators.branches import BRANCHES, BranchingDelay, children, share_a_mapped_group
+from airflow_delay_provider.operators.branches import BRANCHES, BranchingDelay
 from airflow_delay_provider.operators.skipping import Choice, Instance
-from airflow_delay_provider.runtime import supervisor
+from airflow_delay_provider.runtime import graph, supervisor
 from airflow_delay_provider.runtime.operator import written_argument
 from airflow_delay_provider.runtime.supervisor import FINISHED
 
 _WENT_ON_TO_NOTHING = ("skipped", "upstream_failed", "removed")
-# A task with one of these starts before all its upstream tasks have ended.
-_EAGER_RULES = ("one_success", "one_done")
 
 
 class Vote(NamedTuple):
@@ -58,9 +56,9 @@ def voters(operator: BranchingDelay, map_index: int, own: Choice | None) -> dict
         *operator.get_flat_relative_ids(upstream=False),
     }
     shared = {}
-    for child in map(operator.dag.get_task, children(operator)):
+    for child in graph.children(operator):
         others = [task for task in child.upstream_list if task.task_id not in in_line and _has_branches(task)]
-        if map_index >= 0 and not share_a_mapped_group(operator, child):
+        if map_index >= 0 and not graph.share_a_mapped_group(operator, child):
             others.append(definition)
         if others:
             shared[child.task_id] = others
@@ -77,7 +75,7 @@ def _vote(task: Any, index: int, row: Delay | None, before: str | None, after: s
     if is_pending or row is None or state in _WENT_ON_TO_NOTHING:
         return Vote(task, index, is_pending)
     # A cancelled item can show as succeeded. So does a task that a person has marked, which does vote.
-    is_item = index >= 0 and skipping.mapped_over_the_outputs(task)
+    is_item = skipping.mapped_over_the_outputs(task)
     if row.status == Status.CANCELLED and state != "failed" and (state != "success" or is_item):
         return Vote(task, index)
     return Vote(task, index, choice=skipping.choice(task, row))
@@ -94,7 +92,7 @@ def _is_skipped(child_id: str, votes: list[Vote]) -> bool:
 def _must_await(operator: BranchingDelay, child: Any, pending: Vote) -> bool:
     """Tell whether the child could start although the pending delay has not counted the votes."""
     if pending.task.task_id == operator.task_id:
-        return child.trigger_rule in _EAGER_RULES
+        return child.trigger_rule in graph.EAGER_RULES
     # Another task may yet be skipped or fail, and then it counts nothing.
     return bool(child.trigger_rule != "all_success")
 
@@ -122,7 +120,7 @@ def count(
         child = operator.dag.get_task(child_id)
         votes = [Vote(operator, attempt.map_index, choice=own)]
         for task in shared[child_id]:
-            is_per_item = share_a_mapped_group(task, child)
+            is_per_item = graph.share_a_mapped_group(task, child)
             votes += [v for v in votes_of(task.task_id) if not is_per_item or v.map_index in (index, -1)]
         if _is_skipped(child_id, votes):
             result.skipped.append((child_id, index))

@@ -3,13 +3,11 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from airflow.sdk import TaskGroup
-
 from airflow_delay_provider.errors import MissingNextModule
 from airflow_delay_provider.ledger.model import Attempt, Delay
 from airflow_delay_provider.operators.base import is_literal
-from airflow_delay_provider.operators.branches import BranchingDelay, child_id, children, share_a_mapped_group
-from airflow_delay_provider.runtime import supervisor
+from airflow_delay_provider.operators.branches import BranchingDelay, child_id
+from airflow_delay_provider.runtime import graph, supervisor
 from airflow_delay_provider.runtime.operator import EXPANDED, written_argument
 
 # A task id and a map index.
@@ -54,34 +52,29 @@ def choice(task: Any, delay: Delay) -> Choice | None:
     if not (next_module or on_signal):
         return None
     chosen = on_signal if on_signal and delay.signalled_at else next_module
-    skipped = refused = (children(task) & {on_signal}) - {chosen}
+    skipped = refused = (graph.child_ids(task) & {on_signal}) - {chosen}
     if chosen:
         goes_on = {chosen, *task.dag.get_task(chosen).get_flat_relative_ids(upstream=False)}
-        skipped = refused | (children(task) - goes_on)
+        skipped = refused | (graph.child_ids(task) - goes_on)
     return Choice(frozenset(skipped), frozenset(refused))
 
 
 def mapped_over_the_outputs(task: Any) -> list[Any]:
-    return [
-        child
-        for node in task.iter_mapped_dependants()
-        for child in (node.iter_tasks() if isinstance(node, TaskGroup) else [node])
-        if child.task_id in task.downstream_task_ids
-    ]
+    """Return the direct downstream tasks that get an instance for each output of a mapped delay."""
+    return [child for child in graph.children(task) if graph.has_an_instance_per_output(child, task)]
 
 
-def stopped_by_cancel(task: Any, map_index: int) -> set[str]:
+def stopped_by_cancel(task: Any) -> set[str]:
     # A task that is mapped over the delays' outputs gets no instance for a cancelled one. Skipping by
     # index would hit another delay's.
-    per_delay = mapped_over_the_outputs(task) if map_index >= 0 else []
-    return children(task) - {child.task_id for child in per_delay}
+    return graph.child_ids(task) - {child.task_id for child in mapped_over_the_outputs(task)}
 
 
 def instances(operator: BranchingDelay, attempt: Attempt, task_ids: Collection[str]) -> list[Instance]:
     """Return the instances of direct downstream tasks that follow the running delay."""
 
     def indexes_of(task_id: str) -> Collection[int]:
-        if share_a_mapped_group(operator, operator.dag.get_task(task_id)):
+        if graph.share_a_mapped_group(operator, operator.dag.get_task(task_id)):
             return [attempt.map_index]
         # A task that is mapped over a literal list has its instances from the start of the run.
         return supervisor.instance_states(attempt.dag_id, attempt.run_id, task_id)

@@ -116,10 +116,6 @@ class DagRow(NamedTuple):
         return parsed_at is None or not self.serialized_at < parsed_at < self.serialized_at + interval
 
 
-# The name by which ``next_tasks`` knows it.
-Dag = DagRow
-
-
 def dags(dag_ids: Collection[str]) -> dict[str, DagRow]:
     """Return those of the DAGs that Airflow has serialized."""
     from airflow.models.dag import DagModel

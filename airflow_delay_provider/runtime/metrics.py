@@ -9,11 +9,14 @@ from airflow_delay_provider.ledger.model import Delay
 
 
 def report_changes(outcome: str, delays: Sequence[Delay]) -> None:
-    """Count delays that were just ``armed``, or ended as ``executed``, ``cancelled`` or ``error``."""
-    Stats.incr("delay.armed" if outcome == "armed" else f"delay.ended.{outcome}", len(delays))
+    """Report a commit's outcome: ``armed``, ``executed``, ``started``, ``cancelled`` or ``error``."""
+    if outcome != "started":
+        Stats.incr("delay.armed" if outcome == "armed" else f"delay.ended.{outcome}", len(delays))
     for delay in delays:
         if outcome == "executed" and delay.lateness is not None:
             Stats.timing("delay.lateness", delay.lateness)
+        if outcome == "started" and delay.started_at:
+            Stats.timing("delay.start_lateness", delay.started_at - delay.scheduled_at)
 
 
 def report_backlog(waiting: int, overdue: int) -> None:

@@ -4,13 +4,14 @@ DAG files load this. So it imports little, and no private name: a DAG with a del
 Airflow has moved one. The private classes that it needs are reached through public ones, or known by shape.
 """
 
-import functools
 from abc import ABC
-from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from airflow.sdk import BaseOperator, Context, XComArg
 from airflow.sdk import SkipMixin as SkipMixin
+
+from airflow_delay_provider.runtime.before_execute import before_execute
 
 if TYPE_CHECKING:
     from airflow.sdk.definitions._internal.abstractoperator import AbstractOperator as AbstractOperator
@@ -177,34 +178,35 @@ def succeed_as_if_skipped(operator: BaseOperator) -> None:
     operator._post_execute_hook = None
 
 
-def with_finished_graph(unexpanded: "OperatorPartial", prepare: Callable[[Any], None]) -> "OperatorPartial":
-    """Have Airflow call ``prepare`` with the mapped task. It calls no ``prepare_template`` for one."""
+def succeed_without_running(operator: BaseOperator) -> NoReturn:
+    """From a hook before its code, end the running task as a success that has the effects of a skip."""
+    from airflow.sdk.exceptions import DownstreamTasksSkipped
 
-    class Partial(type(unexpanded)):  # type: ignore[misc]
-        __slots__ = ()
-
-        def _expand(self, *args: Any, **kwargs: Any) -> Any:
-            task: Any = super()._expand(*args, **kwargs)
-            task.prepare_template = functools.partial(prepare, task)
-            return task
-
-    unexpanded.__class__ = Partial
-    return unexpanded
+    succeed_as_if_skipped(operator)
+    # It is the one exception that Airflow turns into a success.
+    raise DownstreamTasksSkipped(tasks=[])
 
 
-def before_execute(task: Any, check: Callable[[Context], None]) -> None:
-    """Put a check ahead of a task's own ``pre_execute``."""
-    earlier = task.partial_kwargs.get("pre_execute") if task.is_mapped else task._pre_execute_hook
+def is_item_for_item(mapped: Any) -> bool:
+    """Tell whether the n-th instance of a mapped task or group gets the n-th value of what it is mapped over.
 
-    def hook(context: Context) -> None:
-        check(context)
-        if earlier:
-            earlier(context)
+    That is so for ``expand(x=wait.output)``, also with ``map`` or ``zip``. It is not so for the product of
+    two arguments, or for ``concat``.
+    """
+    value = (
+        mapped._expand_input if hasattr(mapped, "children") else mapped._get_specified_expand_input()
+    ).value
+    arguments = list(value.values()) if isinstance(value, Mapping) else [value]
+    return len(arguments) == 1 and _keeps_positions(arguments[0])
 
-    if task.is_mapped:
-        task.partial_kwargs["pre_execute"] = hook
-    else:
-        task._pre_execute_hook = hook
+
+def _keeps_positions(argument: Any) -> bool:
+    kind = type(argument).__name__
+    if kind == "MapXComArg":
+        return _keeps_positions(argument.arg)
+    if kind == "ZipXComArg":
+        return all(map(_keeps_positions, argument.args))
+    return isinstance(argument, PlainXComArg)
 
 
 def skip_when_announced(task: Any, upstream_id: str) -> None:

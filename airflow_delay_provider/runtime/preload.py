@@ -14,6 +14,7 @@ def preload() -> None:
     from airflow_delay_provider import settings
 
     import_module("airflow_delay_provider.operators.pause")
+    import_module("airflow_delay_provider.operators.start_check")
     if settings.conn_id():
         for driver in ("mysql", "postgres"):
             with suppress(ImportError):

@@ -1,56 +1,82 @@
-"""Since when the work after a delay could have started, and what keeps it from starting."""
+"""Since when the work after a delay could have started, and what keeps it from starting.
+
+The keeper's follower asks this about work that ``next_tasks`` has read. Each cause ends with what to do.
+"""
 
 from collections import Counter
-from datetime import datetime
+from datetime import datetime, timedelta
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
 import sqlalchemy as sa
-from airflow.jobs.job import Job, JobState
-from airflow.models.dag import DagModel
-from airflow.models.dagrun import DagRun
-from airflow.models.pool import Pool
-from airflow.models.taskinstance import TaskInstance
 from sqlalchemy.orm import Session
 
-from airflow_delay_provider.runtime.next_tasks import Instance, Run, Step, Work
+from airflow_delay_provider.ledger.model import Delay
+from airflow_delay_provider.runtime import graph
+from airflow_delay_provider.runtime.next_tasks import Instances, RunOfWork, TaskInstanceRow, Work
 
-# A task with one of these needs no upstream task but the delay.
-_EAGER_RULES = ("one_success", "one_done", "always")
 _ACTIVE = ("queued", "running")
+# Airflow records that a task was put off a moment after the ledger has told it to wait, at most this much.
+_TIME_TO_GO_BACK = timedelta(seconds=5)
 
 
-class Turn(NamedTuple):
+class Ready(NamedTuple):
     """Work that waits for no other task. ``instance`` is empty while it is a whole run that waits."""
 
     since: datetime
-    instance: Instance | None
+    instance: TaskInstanceRow | None
 
 
-def _ready_since(work: Work, step: Step, fired_at: datetime) -> datetime | None:
-    instance, task = step.unfinished[0], step.task
+def _ready_since(work: Work, instances: Instances, free_since: datetime) -> datetime | None:
+    instance, task = instances.to_come[0], instances.task
+    if instance.state == "running":
+        # It is about to ask, or it had started before the delay fired, on another upstream task's success.
+        return None
     upstream = [work.run.beside(instance, each) for each in task.upstream_list]
     if instance.state is None:
-        is_behind = any(each is not work.own for other in upstream for each in other.unfinished)
-        if task.depends_on_past or (is_behind and not (work.own and task.trigger_rule in _EAGER_RULES)):
+        waits_for_others = any(each is not work.own for other in upstream for each in other.unfinished)
+        needs_only_the_delay = work.own and task.trigger_rule in graph.EAGER_RULES
+        if task.depends_on_past or (waits_for_others and not needs_only_the_delay):
             return None
-    return max([fired_at, *(other.ended_at for other in upstream if other.ended_at)])
+    return max([free_since, *(other.ended_at for other in upstream if other.ended_at)])
 
 
-def turn_of(work: Work, fired_at: datetime) -> Turn | None:
-    """Return what has been ready for longest, unless all the work waits for other tasks."""
-    own = work.own
-    if own and not own.is_finished and own.state not in ("scheduled", "queued"):
+def longest_ready(work: Work, free_since: datetime) -> Ready | None:
+    """Return what has been ready for longest, unless all the work waits for other tasks.
+
+    :param free_since: Since when nothing in the ledger has kept the work from starting.
+    """
+    own = work.own if work.own and not work.own.is_finished else None
+    if own and own.state not in ("scheduled", "queued"):
         # The delay's task is about to end, or waits for the delays beside it, or for a new try.
         return None
-    if not work.steps:
-        return Turn(fired_at, own)
-    turns = [
-        Turn(since, own if own and not own.is_finished else step.unfinished[0])
-        for step in work.steps
-        if step.unfinished and (since := _ready_since(work, step, fired_at))
-    ]
-    return min(turns, key=lambda turn: turn.since, default=None)
+    if not any(each.rows for each in work.first):
+        return Ready(free_since, own)
+    found = []
+    for instances in work.first:
+        if instances.to_come and (since := _ready_since(work, instances, free_since)):
+            found.append(Ready(since, own or instances.to_come[0]))
+    return min(found, key=lambda ready: ready.since, default=None)
+
+
+def overslept(delay: Delay, work: Work, now: datetime) -> list[TaskInstanceRow]:
+    """Return the tasks that the start check put off, and that the ledger expects back by now.
+
+    A task that was put off again since then has not reached the ledger, and to wake it would not help.
+    """
+    if delay.expected_at is None or delay.expected_at > now:
+        return []
+    put_off = (row for each in work.first for row in each.to_come if row.state == "up_for_reschedule")
+    return [row for row in put_off if (row.end_date or now) <= delay.expected_at + _TIME_TO_GO_BACK]
+
+
+def failure_before_start(work: Work, free_since: datetime) -> str | None:
+    """Name a task that has failed for good without coming to the start check, as for a broken template."""
+    for instances in work.first:
+        if any(row.end_date and row.end_date > free_since for row in instances.failed):
+            task_id = instances.task.task_id
+            return f"Its task `{task_id}` failed before it started. Clear it, or cancel the delay."
+    return None
 
 
 class Causes:
@@ -64,20 +90,27 @@ class Causes:
 
     @cached_property
     def _has_scheduler(self) -> bool:
+        from airflow.jobs.job import Job, JobState
+
         jobs = sa.select(Job).filter_by(job_type="SchedulerJob", state=JobState.RUNNING)
         return any(job.is_alive() for job in self._session.scalars(jobs))
 
     @cached_property
     def _pools(self) -> dict[str, Any]:
+        from airflow.models.pool import Pool
+
         return dict(Pool.slots_stats(session=self._session))
 
     def _count_running_runs(self, dag_id: str) -> int:
+        from airflow.models.dagrun import DagRun
+
         is_counted = DagRun.dag_id == dag_id, DagRun.state == "running", DagRun.backfill_id.is_(None)
         return self._session.scalar(sa.select(sa.func.count(DagRun.id)).where(*is_counted)) or 0
 
     def _count_busy_tasks(self, dag_id: str, task_id: str | None) -> Counter[str]:
         """Count by run what a DAG's limit counts, or a task's, which takes in deferred instances."""
-        ti = TaskInstance
+        from airflow.models.taskinstance import TaskInstance as ti
+
         query = sa.select(ti.run_id, sa.func.count()).where(ti.dag_id == dag_id).group_by(ti.run_id)
         if task_id:
             query = query.where(ti.task_id == task_id, ti.state.in_([*_ACTIVE, "deferred"]))
@@ -86,10 +119,12 @@ class Causes:
         return Counter(dict(self._session.execute(query).tuples().all()))
 
     def _read_max_active_tasks(self, dag_id: str) -> int | None:
+        from airflow.models.dag import DagModel
+
         return self._session.scalar(sa.select(DagModel.max_active_tasks).where(DagModel.dag_id == dag_id))
 
-    def of(self, run: Run, instance: Instance | None) -> str:
-        dag, name = run.model, f"`{run.model.dag_id}`"
+    def of(self, run: RunOfWork, instance: TaskInstanceRow | None) -> str:
+        dag, name = run.dag_row, f"`{run.dag_row.dag_id}`"
         if instance and instance.state == "queued":
             return (
                 f"No worker has taken its task `{instance.task_id}`. "
@@ -101,6 +136,14 @@ class Causes:
             return f"Its DAG {name} is missing, or cannot be loaded. Restore its file, or mend it."
         if not self._has_scheduler:
             return "No scheduler is running. Start `airflow scheduler`."
+        if instance and instance.state == "up_for_reschedule":
+            return (
+                f"Its task `{instance.task_id}` cannot reach the ledger to ask whether it may start. "
+                f"Give the workers of the queue `{instance.queue}` a way there, "
+                "or list it in [delay] unchecked_queues."
+            )
+        if instance and instance.state == "up_for_retry":
+            return f"Its task `{instance.task_id}` failed before it started, and waits for a retry."
         if run.state == "queued" and self._running_runs(dag.dag_id) >= dag.max_active_runs:
             return f"Its DAG {name} has reached max_active_runs. Raise that, or end some of its runs."
         if instance and instance.state == "scheduled":
@@ -110,8 +153,8 @@ class Causes:
             "Raise [scheduler] max_dagruns_per_loop_to_schedule, or start another scheduler."
         )
 
-    def _of_scheduled(self, run: Run, instance: Instance) -> str:
-        dag_id, task_id, task = run.model.dag_id, instance.task_id, run.dag.get_task(instance.task_id)
+    def _of_scheduled(self, run: RunOfWork, instance: TaskInstanceRow) -> str:
+        dag_id, task_id, task = run.dag_row.dag_id, instance.task_id, run.dag.get_task(instance.task_id)
         if (pool := self._pools.get(instance.pool)) is None:
             return f"The pool `{instance.pool}` of its task `{task_id}` does not exist. Create it."
         if pool["open"] < instance.pool_slots:

@@ -83,6 +83,11 @@ def states_of(dag_id: str, run_id: str, task_ids: Collection[str]) -> dict[str, 
     return {task_id: instance_states(dag_id, run_id, task_id) for task_id in task_ids}
 
 
+def is_resuming(ti: Any) -> bool:
+    """Tell whether this launch goes on with a task that has deferred."""
+    return bool(ti._ti_context_from_server.next_method)
+
+
 def skip_tasks(tasks: list[tuple[str, int]]) -> None:
     """Skip task instances of this run, each named by its task id and its map index."""
     from airflow.sdk.execution_time.comms import SkipDownstreamTasks

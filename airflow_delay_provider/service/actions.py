@@ -29,7 +29,7 @@ from airflow_delay_provider.errors import (
 )
 from airflow_delay_provider.ledger import locks, notices, queries, receipts, steering
 from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger, Source, Transaction, batched
-from airflow_delay_provider.ledger.filters import IS_PAUSE, Filter, Scope, is_set, unindexed
+from airflow_delay_provider.ledger.filters import IS_FOLLOWED, IS_PAUSE, Filter, Scope, unindexed
 from airflow_delay_provider.ledger.model import Delay, Status, iso, utcnow
 from airflow_delay_provider.ledger.queries import Selection
 from airflow_delay_provider.ledger.schema import delays
@@ -39,7 +39,7 @@ from airflow_delay_provider.service.callers import Caller
 
 log = logging.getLogger(__name__)
 
-# How long to wait for the keeper to say whether work has started, while it says nothing at all.
+# How long to wait for the keeper to say whether it has created a run, while it says nothing at all.
 _PATIENCE_SECONDS = 5.0
 _REMEMBERED = {"key", "key_prefix", "dag_id", "client_id"}
 Step = dict[str, Any]
@@ -133,12 +133,12 @@ def _matches(ledger: Ledger, action: str, where: Filter) -> Selection:
     query, status = sa.select(delays.c.id).where(*where.conditions()), where.column("status")
     if where.named & {"ids", "status", "state"}:
         return Selection.in_order_of_ids(ledger, query)
-    if action != "cancel":
-        takes_it = IS_PAUSE if action == "signal" else sa.true()
-        return Selection.in_order_of_ids(ledger, query.where(status == "waiting", takes_it))
-    is_open = (status == "waiting") | ((status == "error") & ~IS_PAUSE)
-    is_followed = is_set(delays.c.review_at) & (unindexed(delays.c.status) == "executed")
-    return Selection.in_order_of_ids(ledger, query.where(is_open), query.where(is_followed))
+    if action == "cancel":
+        is_open = (status == "waiting") | ((status == "error") & ~IS_PAUSE)
+        return Selection.in_order_of_ids(ledger, query.where(is_open), query.where(IS_FOLLOWED))
+    waiting = query.where(status == "waiting", IS_PAUSE if action == "signal" else sa.true())
+    put_off = [query.where(IS_FOLLOWED, delays.c.set_aside_by + 0 != 0)] if action == "resume" else []
+    return Selection.in_order_of_ids(ledger, waiting, *put_off)
 
 
 def _close_ended(ledger: Ledger, ids: Sequence[int], now: datetime) -> None:
@@ -155,12 +155,11 @@ def _close_ended(ledger: Ledger, ids: Sequence[int], now: datetime) -> None:
     catching_up.close_ended(ledger, [row for row in pauses if states[row.id] != GONE], states, now, "airflow")
 
 
-def await_keeper(ledger: Ledger, ids: Sequence[int]) -> list[int]:
-    """Give the keeper time to settle leases and late cancels. Return the ids of the rows that it has not."""
+def _await_keeper(ledger: Ledger, ids: Sequence[int]) -> list[int]:
+    """Give the keeper time to settle leased rows. Return the ids of the rows that it has not."""
     left, end = list(ids), time.monotonic() + _PATIENCE_SECONDS
-    is_unsettled = delays.c.lease_until.is_not(None) | delays.c.late_cancel.is_not(None)
     while left:
-        still = [row.id for row in queries.get_many(ledger, left, is_unsettled)]
+        still = [row.id for row in queries.get_many(ledger, left, delays.c.lease_until.is_not(None))]
         if len(still) < len(left):
             left, end = still, time.monotonic() + _PATIENCE_SECONDS
         elif time.monotonic() > end or not locks.is_kept(ledger):
@@ -210,8 +209,8 @@ class _Action:
             self.to is None or bool(steering.new_deadline(row, self.to, now))
         )
 
-    def step(self, source: Source, ids: Sequence[int], now: datetime, was_pending: bool) -> Step:
-        """Act on a batch, or outside a transaction only count. Rows for the keeper to settle are pending."""
+    def step(self, source: Source, ids: Sequence[int], now: datetime) -> Step:
+        """Act on a batch, or outside a transaction only count. Rows whose runs are being made are pending."""
         rows = source.lock(ids) if isinstance(source, Transaction) else queries.get_many(source, ids)
         # A signal by key passes by the delays that wait for none.
         rows = [row for row in rows if self.name != "signal" or row.on_signal or "ids" in self.given]
@@ -220,15 +219,13 @@ class _Action:
             changed = {row.id for row in self._change(source, own, now)}
         else:
             changed = {row.id for row in own if self._would_change(row, now)}
-        if was_pending and self.name == "cancel":
-            changed |= {row.id for row in own if row.status == Status.CANCELLED}
         if self.name == "cancel" and self.notice_id and len(changed) < len(rows):
             changed |= receipts.parts_among(source, notices.uses_of(self.notice_id), ids)
         missed, pending = defaultdict(list), []
         for row in (row for row in rows if row.id not in changed):
             if not self.caller.scope.covers(row):
                 missed["forbidden"].append(row.id)
-            elif row.lease_until or (row.is_followed and self.name == "cancel"):
+            elif row.lease_until:
                 pending.append(row.id)
             else:
                 missed[self._cause(row)].append(row.id)
@@ -271,11 +268,11 @@ def steer(
         pending.update(step["pending"])
         return step
 
-    def take(ids: Sequence[int], was_pending: bool, unknown: list[int], **place: Any) -> Step:
+    def take(ids: Sequence[int], unknown: list[int], **place: Any) -> Step:
         now = ledger.now()
 
         def work(source: Source) -> Step:
-            step = action.step(source, ids, now, was_pending) | place
+            step = action.step(source, ids, now) | place
             step["missed"]["not_found"] = unknown
             return step
 
@@ -299,13 +296,13 @@ def steer(
             batch = matches.ids[start : min(start + matches.batch_size, end)].tolist()
             last = matches.ids[end - 1] if batch else max(through, 0)
             unknown = sorted(set(where.ids or ()) - set(batch)) if through < 0 else []
-            step = take(batch, False, unknown, through=batch[-1] if batch else last, last=last)
+            step = take(batch, unknown, through=batch[-1] if batch else last, last=last)
             through, last = step["through"], step["last"]
             if progress and batch:
                 progress(bisect_right(matches.ids, through), len(matches))
         for batch in batched(sorted(pending) if not is_dry else ()):
-            if settled := sorted(pending.intersection(batch) - set(await_keeper(ledger, batch))):
-                take(settled, True, [], settled=settled, through=last, last=last)
+            if settled := sorted(pending.intersection(batch) - set(_await_keeper(ledger, batch))):
+                take(settled, [], settled=settled, through=last, last=last)
     except LedgerError as error:
         if is_dry or not (report.changed or pending):
             raise
@@ -316,13 +313,11 @@ def steer(
     return report
 
 
-def raise_if_missed(report: Report, action: str, delay_id: int | None = None) -> None:
+def raise_if_missed(report: Report, delay_id: int | None = None) -> None:
     """Raise if an action on one id did nothing, or if one on a key has to be sent again."""
     if delay_id is None:
-        # A cancel stands. Another action is lost if the row's lease is given back, so its sender is told.
-        for missed in (
-            each for each, cause in report.missed_ids.items() if cause == "starting" and action != "cancel"
-        ):
+        # The action is lost if the row's lease is given back, so its sender is told.
+        for missed in (each for each, cause in report.missed_ids.items() if cause == "starting"):
             raise DelayConflict(
                 f"delay {missed} is being started, so it was not changed. Try again. "
                 f"Delays with this key that did change: {report.changed.ids[:20].tolist() or 'none'}."
@@ -339,11 +334,6 @@ def raise_if_missed(report: Report, action: str, delay_id: int | None = None) ->
             )
         case "takes_no_signal":
             raise InvalidArgument(f"delay {delay_id} has no on_signal. Resume or cancel it instead.")
-        case "starting" if action == "cancel":
-            raise DelayConflict(
-                f"the work after delay {delay_id} is being started, and no keeper has said whether in time. "
-                "The cancel stands, and stops that work if it has not started."
-            )
         case str(cause):
             state = {
                 "starting": "is being started",

@@ -23,7 +23,7 @@ from airflow_delay_provider.service import views
 COLUMNS = (
     *("id", "status", "overdue", "held", "key", "client_id", "dag_id", "run_id", "task_id", "map_index"),
     *("target_dag_id", "target_run_id", "created_at", "scheduled_at", "executed_at", "closed_at"),
-    *("signalled_at", "lateness_seconds", "waiting_because", "error_message"),
+    *("started_at", "signalled_at", "lateness_seconds", "waiting_because", "error_message"),
 )
 # Excel reads a file as UTF-8 only if it begins with this.
 BYTE_ORDER_MARK = "\ufeff"

@@ -1,7 +1,7 @@
 """From the filter as a command gives it to the one that the ledger applies."""
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, tzinfo
@@ -16,8 +16,8 @@ from airflow_delay_provider.commands import Given
 from airflow_delay_provider.ledger import holds, obstacles, queries
 from airflow_delay_provider.ledger.bulk import among
 from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.filters import EVERYTHING, Condition, Filter, Scope, is_set
-from airflow_delay_provider.ledger.model import Delay, Status
+from airflow_delay_provider.ledger.filters import EVERYTHING, IS_FOLLOWED, Condition, Filter, Scope
+from airflow_delay_provider.ledger.model import THROTTLE, Delay, Status
 from airflow_delay_provider.ledger.schema import delays
 
 # A delay is shown as the first of these that it is.
@@ -46,15 +46,19 @@ def _states(ledger: Ledger, now: datetime) -> dict[str, dict[str, Condition]]:
     is_held, is_late = holds.is_held(active), due < overdue_before(now)
     last_end = max((hold.ends_at for hold in active), default=now)
     needs_a_turn = delays.c.throttle.is_not(None) & delays.c.resumed_at.is_(None)
-    stalled: dict[str, Condition] = {
-        "executed": is_set(delays.c.review_at) & delays.c.error_message.is_not(None)
-    }
+    stalled: dict[str, Condition] = {"executed": IS_FOLLOWED & delays.c.error_message.is_not(None)}
     if blocked := obstacles.current(ledger):
         stalled["waiting"] = is_late & among(delays.c.target_dag_id, blocked) & ~is_held
     return {
         "overdue": {"waiting": is_late & ~is_held & ~needs_a_turn},
-        "held": {"waiting": (due < last_end) & holds.is_held(active, past_its_deadline=True)},
-        "throttled": {"waiting": (due <= now) & needs_a_turn & ~is_held},
+        "held": {
+            "waiting": (due < last_end) & holds.is_held(active, past_its_deadline=True),
+            "executed": IS_FOLLOWED & among(delays.c.set_aside_by, [hold.id for hold in active]),
+        },
+        "throttled": {
+            "waiting": (due <= now) & needs_a_turn & ~is_held,
+            "executed": IS_FOLLOWED & (delays.c.set_aside_by == THROTTLE),
+        },
         "stalled": stalled,
     }
 
@@ -97,7 +101,8 @@ def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> lis
 def queues(ledger: Ledger, where: Filter) -> dict[str, int]:
     """Count the matches that wait for their turn, by throttle. The longest queue comes first."""
     parts = narrowed(where, _states(ledger, ledger.now())["throttled"])
-    return dict(queries.count_by_throttle(ledger, parts[0]).most_common()) if parts else {}
+    counted = sum((queries.count_by_throttle(ledger, part) for part in parts), Counter[str]())
+    return dict(counted.most_common())
 
 
 def _groups(ledger: Ledger, where: Filter) -> Iterator[tuple[Filter, Condition]]:

@@ -22,7 +22,6 @@ from airflow_delay_provider.ledger.model import Status, iso
 from airflow_delay_provider.ledger.reach import Reach
 from airflow_delay_provider.ledger.schema import delays
 from airflow_delay_provider.service import callers
-from airflow_delay_provider.service.actions import await_keeper
 from airflow_delay_provider.service.callers import Caller
 
 
@@ -68,11 +67,8 @@ def hold(ledger: Ledger, given: Given, caller: Caller) -> Answer:
         has_lapsed = answer.hold.ends_at <= now and answer.hold.released_by in (None, caller.actor)
         if "request_id" in given or not has_lapsed or cast(datetime, commands.deadline(given, now)) <= now:
             break
-    starting = holds.catch_due(ledger, answer.hold) if answer.hold.ends_at > now else []
-    if still := await_keeper(ledger, starting):
-        raise DelayConflict(
-            f"hold {answer.hold.id} is in place, but the runs of the delays {still} may be starting already."
-        )
+    if answer.hold.ends_at > now:
+        holds.catch_due(ledger, answer.hold)
     return answer
 
 

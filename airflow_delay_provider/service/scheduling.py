@@ -7,7 +7,7 @@ from datetime import datetime, tzinfo
 from typing import Any, NamedTuple
 
 from airflow_delay_provider.commands import Given
-from airflow_delay_provider.errors import DelayConflict, InvalidArgument, InvalidInput
+from airflow_delay_provider.errors import InvalidArgument, InvalidInput
 from airflow_delay_provider.ledger import booking, notices, queries, receipts, series
 from airflow_delay_provider.ledger.booking import Booker
 from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, Transaction, without_data
@@ -145,11 +145,6 @@ def schedule_one(ledger: Ledger, given: Given, caller: Caller, team: str | None 
 
     def book(tx: Transaction) -> dict[str, Any]:
         ((outcome, row),) = booking.book(tx, by, [(request, rule)])
-        if row and row.late_cancel and not row.late_cancel.supersedes:
-            raise DelayConflict(
-                f"delay {row.id} has this time, and was cancelled just as its run was being started. "
-                "Send this again in a moment, when it is known whether that run has begun."
-            )
         return {"outcome": outcome, "id": row and row.id}
 
     answer, repeat = receipts.once(ledger, ticket, 0, book)

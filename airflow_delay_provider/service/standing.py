@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from airflow_delay_provider.ledger import holds, obstacles, throttles
 from airflow_delay_provider.ledger.database import Ledger
 from airflow_delay_provider.ledger.holds import Hold
-from airflow_delay_provider.ledger.model import Delay, Status, iso
+from airflow_delay_provider.ledger.model import THROTTLE, WINDOW, Delay, Status, iso
 from airflow_delay_provider.ledger.obstacles import Obstacle
 from airflow_delay_provider.ledger.reach import Index
 from airflow_delay_provider.service.filtering import overdue_before
@@ -58,9 +58,12 @@ class Scene:
 
     def standing(self, delay: Delay) -> Standing:
         cover = holds.holding(delay, self._holds)
-        hold = cover if cover and cover.ends_at > delay.scheduled_at else None
+        # Fired work is held only once its task has met the hold at the start check.
+        is_caught = delay.is_waiting or delay.set_aside_by > 0
+        hold = cover if cover and is_caught and cover.ends_at > delay.scheduled_at else None
         is_due = delay.is_waiting and not hold and delay.scheduled_at <= self._now
-        is_throttled = is_due and delay.throttle is not None and not delay.resumed_at
+        waits_to_fire = is_due and delay.throttle is not None and not delay.resumed_at
+        is_throttled = waits_to_fire or (delay.is_followed and delay.set_aside_by == THROTTLE)
         dag_id = delay.target_dag_id or delay.dag_id
         return Standing(
             cover=cover,
@@ -68,7 +71,7 @@ class Scene:
             is_due=is_due,
             is_late=is_due and delay.scheduled_at < self._late_before,
             is_throttled=is_throttled,
-            place=self._places(delay.throttle).get(delay.id) if is_throttled else None,
+            place=self._places(delay.throttle).get(delay.id) if waits_to_fire else None,
             obstacle=self._obstacles.get(delay.target_dag_id or "") if is_due else None,
             paused_dag_id=dag_id if delay.actions and dag_id in self._paused else None,
         )
@@ -78,10 +81,12 @@ def waiting_because(delay: Delay, standing: Standing) -> str | None:
     """Give the cause alone, for a delay that is held, throttled, late or stalled."""
     if hold := standing.hold:
         return f"It is held by {hold.actor}" + (f": {hold.reason}" if hold.reason else ".")
-    if standing.obstacle or delay.is_followed:
-        return standing.obstacle.reason if standing.obstacle else delay.error_message
+    if standing.obstacle:
+        return standing.obstacle.reason
     if standing.is_throttled:
         return f"It waits for its turn in the throttle {delay.throttle}."
+    if delay.is_followed:
+        return "It waits for its window to open." if delay.set_aside_by == WINDOW else delay.error_message
     if standing.is_late and delay.is_pause:
         return "Neither a triggerer nor the keeper has fired it. Check that both run."
     if standing.is_late:
@@ -102,7 +107,21 @@ def _work(delay: Delay) -> str:
     return "its time-out branch runs" if delay.on_signal else "the tasks after it run"
 
 
-def _after_its_end(delay: Delay, paused: str | None) -> str:
+def _at_the_start_check(delay: Delay, standing: Standing) -> str | None:
+    """Say what a task waits for that the start check has put off."""
+    if hold := standing.hold:
+        return f"Fired, but its work is held until {iso(hold.ends_at)}. Release hold {hold.id} to let it go."
+    if delay.set_aside_by not in (THROTTLE, WINDOW) or delay.expected_at is None:
+        return None
+    what = (
+        "its window to open"
+        if delay.set_aside_by == WINDOW
+        else f"its turn in the throttle `{delay.throttle}`"
+    )
+    return f"Fired, but its work waits for {what}, until {iso(delay.expected_at)}. Resume it to start now."
+
+
+def _after_its_end(delay: Delay, standing: Standing) -> str:
     if delay.status == Status.CANCELLED:
         return "Cancelled, so nothing follows it."
     if delay.status == Status.ERROR and not delay.is_pause:
@@ -112,7 +131,9 @@ def _after_its_end(delay: Delay, paused: str | None) -> str:
         return f"{what}. Clear its task, or trigger its DAG again."
     if not delay.is_followed:
         return "Fired, and nothing more is to come."
-    if paused:
+    if put_off := _at_the_start_check(delay, standing):
+        return put_off
+    if paused := standing.paused_dag_id:
         return f"Fired, but its DAG is paused. Unpause `{paused}`, and {_work(delay)}."
     if delay.error_message:
         return f"Fired, but its work has not started. {delay.error_message}"
@@ -133,10 +154,8 @@ def _until_its_deadline(delay: Delay) -> str:
 def what_next(delay: Delay, standing: Standing) -> str:
     """Say what happens to a delay next, and what to do if that needs somebody."""
     paused, obstacle = standing.paused_dag_id, standing.obstacle
-    if delay.late_cancel and not delay.late_cancel.supersedes:
-        return "A cancel has come, and stops its work unless that has started."
     if not delay.is_waiting:
-        return _after_its_end(delay, paused)
+        return _after_its_end(delay, standing)
     if delay.lease_until:
         return f"Its run of `{delay.target_dag_id}` is being started."
     if paused and standing.is_due:

@@ -26,7 +26,7 @@ _AS_STORED = (
         "target_run_id",
         "throttle",
     ),
-    *("created_at", "scheduled_at", "expires_at", "executed_at", "closed_at", "signalled_at"),
+    *("created_at", "scheduled_at", "expires_at", "executed_at", "started_at", "closed_at", "signalled_at"),
 )
 
 
@@ -82,12 +82,21 @@ def of_hold(hold: Hold) -> View:
     return view
 
 
+def _follows_firing(line: Event, firing: Event) -> bool:
+    if line.action == "resumed":
+        # A "Resume now" can be what fired the delay, or what let its work start afterwards.
+        return line.new_scheduled_at is None
+    return line.action in ("cancelled", "failed", "held") and line.happened_at >= firing.happened_at
+
+
 def history(ledger: Ledger, delay: Delay) -> list[Event]:
     """Return the delay's history with every firing, the latest too."""
     lines = queries.history_of(ledger, delay.id)
     if firing := delay.firing():
-        # Only the failure of its task, or a late cancel, can come after a firing.
-        lines.insert(len(lines) - (delay.status != Status.EXECUTED), firing)
+        position = len(lines)
+        while position and _follows_firing(lines[position - 1], firing):
+            position -= 1
+        lines.insert(position, firing)
     return lines
 
 

@@ -64,7 +64,7 @@ def _one(action: str, delay_id: int, body: Body, request_id: str | None, rights:
         raise Forbidden(f"steering delay {delay_id} needs the right to {right}.")
     # That check stands for the caller's scope, which takes a question for every DAG.
     report = actions.steer(open_ledger(), action, given, Caller(rights.name))
-    actions.raise_if_missed(report, action, delay_id)
+    actions.raise_if_missed(report, delay_id)
     return _answer(action, report, body, given, rights)
 
 
@@ -107,7 +107,7 @@ def _many(
             _raise_if_all_forbidden(report, rights)
         answer = _answer(action, report, body, given, rights)
         if not given.keys() & {"all", "ids"}:
-            actions.raise_if_missed(report, action)
+            actions.raise_if_missed(report)
         return answer
 
     return progress.stream(work) if progress.MEDIA_TYPE in request.headers.get("Accept", "") else work()

@@ -37,10 +37,10 @@ class DelayRow(BaseModel):
     overdue: bool = Field(
         description="Waiting, not held or throttled, and over `[delay] grace_seconds` past its deadline."
     )
-    held: bool = Field(description="Waiting, and under a hold that ends after its deadline.")
+    held: bool = Field(description="A hold keeps it from firing, or its work from starting.")
     hold_id: int | None = Field(description="The last to end of the holds that match it, held or not.")
     held_until: datetime | None
-    throttled: bool = Field(description="Due, and waiting for its turn in its throttle.")
+    throttled: bool = Field(description="It waits for its turn in its throttle, to fire or to start.")
     place_in_throttle: int | None = Field(description="From 1. Null behind the first 1,000.")
     stalled: bool = Field(description="Its work could have started, and is over the grace late.")
     starting: bool = Field(description="A delayed run that the keeper has taken.")
@@ -76,6 +76,7 @@ class DelayRow(BaseModel):
     scheduled_at: datetime
     fires_at: datetime | None = Field(description="While it waits: its deadline, or the end of its hold.")
     executed_at: datetime | None
+    started_at: datetime | None = Field(description="When the first task after it passed the start check.")
     closed_at: datetime | None
     signalled_at: datetime | None
     lateness_seconds: float | None
@@ -138,7 +139,7 @@ class Changed(Answer):
 
 
 class Counts(BaseModel):
-    waiting: int = Field(description="Includes the overdue, the held and the throttled.")
+    waiting: int = Field(description="Includes those that are overdue, held or throttled and have not fired.")
     overdue: int
     held: int
     throttled: int

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Query
 from fastapi.responses import JSONResponse, StreamingResponse
 
 from airflow_delay_provider.errors import InvalidExecutionTime
-from airflow_delay_provider.ledger import throttles
+from airflow_delay_provider.ledger import turns
 from airflow_delay_provider.runtime import dag_runs
 from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.runtime.masking import masked
@@ -68,7 +68,7 @@ def chart_delays(search: Annotated[inputs.ChartSearch, Query()], rights: RightsD
 def list_throttles(search: Annotated[inputs.Search, Query()], rights: RightsDep) -> Queues:
     """The throttles in which matching delays wait for their turn."""
     queued = list(filtering.queues(open_ledger(), search.filter(rights.sees)).items())[:MOST_THROTTLES]
-    known = throttles.named(open_ledger(), {name for name, _ in queued})
+    known = turns.named(open_ledger(), {name for name, _ in queued})
     return Queues(
         throttles=[
             Queue(

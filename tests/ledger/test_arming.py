@@ -85,16 +85,13 @@ def test_debounce_leaves_other_tasks_dags_keys_and_clients_alone(ledger):
     assert ids(queries.search(ledger, Filter(status="cancelled"))) == [older.id]
 
 
-@pytest.mark.parametrize("has_started", [False, True])
-def test_debounce_reaches_a_run_that_is_being_started_only_if_that_comes_to_nothing(ledger, has_started):
+def test_debounce_also_cancels_a_run_that_is_just_being_made(ledger):
     (older,) = lease(ledger, arm(ledger, seconds=-1, key="k", target_dag_id="target"))
     newer = arm(
         ledger, attempt(run_after=utcnow()), seconds=-1, key="k", target_dag_id="target", rule=REPLACE
     )
-    assert queries.get(ledger, older.id).is_waiting
-    delayed_runs.complete(ledger, [older] if has_started else [], utcnow())
-    delayed_runs.release(ledger, [older], utcnow())
-    assert queries.get(ledger, older.id).status == ("executed" if has_started else "cancelled")
+    assert delayed_runs.complete(ledger, [older], utcnow()) == []
+    assert queries.get(ledger, older.id).is_cancelled_late
     assert ids(delayed_runs.due(ledger, "target", utcnow(), 10)) == [newer.id]
 
 

@@ -7,7 +7,7 @@ from itertools import chain
 import pytest
 
 from airflow_delay_provider import Debounce, DelayedRun, DelayError, DelayHook, Throttle
-from airflow_delay_provider.ledger import delayed_runs, following, holds, queries, throttles
+from airflow_delay_provider.ledger import delayed_runs, following, holds, queries, starts, throttles
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from tests.ledger.test_flow import DIGEST, MINUTE, digests, run, wait
@@ -164,15 +164,13 @@ def test_a_list_that_comes_back_to_a_cancelled_time_asks_anew(ledger, schedule, 
     assert [row.scheduled_at for row in waiting()] == [one.at]
 
 
-def test_a_time_is_not_booked_again_until_its_cancel_is_settled(ledger):
+def test_a_time_that_was_cancelled_as_its_run_was_being_made_can_be_booked_again(ledger):
     at = utcnow()
-    leased = lease(ledger, book(ledger, at=at).delay)
+    (leased,) = lease(ledger, book(ledger, at=at).delay)
     hook.cancel(key="k")
-    with pytest.raises(DelayError, match="Send this again"):
-        book(ledger, at=at)
-    delayed_runs.release(ledger, leased, utcnow())
-    book(ledger, at=at)
-    assert len(waiting()) == 1
+    again = book(ledger, at=at).delay
+    assert (len(waiting()), again.token != leased.token) == (1, True)
+    assert starts.was_cancelled(ledger, leased.token)
 
 
 def test_a_failed_time_that_was_booked_again_fires_once(ledger):

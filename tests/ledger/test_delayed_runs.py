@@ -163,7 +163,7 @@ def test_a_lease_is_renewed_unless_it_was_settled_or_a_cancel_has_come(ledger):
     lease(ledger, settled)
     steer(ledger, "cancel", cancelled)
     renewed, *refused = (delayed_runs.renew(ledger, row, utcnow()) for row in (slow, settled, cancelled))
-    assert (refused, ids(delayed_runs.abandoned(ledger, utcnow()))) == ([None, None], [cancelled.id])
+    assert (refused, ids(delayed_runs.abandoned(ledger, utcnow()))) == ([None, None], [])
     # A rival that found no run before the renewal.
     delayed_runs.release(ledger, [slow], utcnow())
     assert hook.get(slow.id) == renewed

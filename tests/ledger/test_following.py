@@ -7,7 +7,7 @@ import pytest
 from airflow_delay_provider import DelayHook
 from airflow_delay_provider.keeper import starting
 from airflow_delay_provider.keeper.follower import Follower
-from airflow_delay_provider.ledger import delayed_runs, following, obstacles, pauses
+from airflow_delay_provider.ledger import delayed_runs, following, obstacles, pauses, starts
 from airflow_delay_provider.ledger.database import BATCH_SIZE
 from airflow_delay_provider.ledger.following import FIRST_LOOK, Look
 from airflow_delay_provider.ledger.model import Status, utcnow
@@ -51,35 +51,23 @@ both_kinds = pytest.mark.parametrize("make", [fired, started_run])
 
 
 @both_kinds
-def test_a_fired_row_is_followed_until_its_work_starts(ledger, make):
+def test_a_fired_row_is_followed_until_no_work_is_left(ledger, make):
     row = make(ledger)
     assert (following.next_look(ledger), following.count(ledger)) == (row.executed_at + FIRST_LOOK, 1)
     assert (following.due(ledger, row.executed_at), ids(due(ledger, FIRST_LOOK))) == (([], False), [row.id])
     following.finish(ledger, [row])
     assert (following.next_look(ledger), following.count(ledger), due(ledger, DAY)) == (None, 0, [])
     steer(ledger, "cancel", row)
-    assert (hook.get(row.id).status, hook.get(row.id).late_cancel) == ("executed", None)
+    assert hook.get(row.id).status == "executed"
 
 
 @both_kinds
-def test_a_late_cancel_is_looked_at_first_and_ends_by_the_keepers_verdict(ledger, make):
-    other, won, lost = (make(ledger) for _ in range(3))
-    assert steer(ledger, "cancel", won, lost) == []
-    found = ids(due(ledger, FIRST_LOOK))
-    assert (sorted(found[:2]), found[2:]) == (ids([won, lost]), [other.id])
-    following.stopped(ledger, [won, other], utcnow())
-    following.finish(ledger, [lost])
-    rows = [hook.get(row.id) for row in (other, won, lost)]
-    assert [(row.status, row.is_followed, row.late_cancel) for row in rows] == [
-        ("executed", True, None),
-        ("cancelled", False, None),
-        ("executed", False, None),
-    ]
-    assert rows[1].executed_at == won.executed_at
-    assert [(event.action, event.actor) for event in hook.history(won.id)[1:]] == [
-        ("executed", "deadline"),
-        ("cancelled", "admin"),
-    ]
+def test_a_cancelled_row_is_followed_until_its_tasks_have_skipped_and_keeps_its_reason(ledger, make):
+    (row,) = hook.cancel(make(ledger).id, reason="Converted.")
+    following.go_on(ledger, {row: Look(utcnow() + HOUR, "Paused.")})
+    assert (due(ledger), ids(due(ledger, 2 * HOUR))) == ([], [row.id])
+    following.finish(ledger, [hook.get(row.id)])
+    assert (due(ledger, DAY), hook.get(row.id).error_message) == ([], "Converted.")
 
 
 def test_a_cancel_that_comes_during_a_look_is_not_put_off(ledger):
@@ -93,7 +81,6 @@ def test_a_task_that_a_late_cancel_has_skipped_does_not_make_its_row_an_error(le
     row = fired(ledger)
     steer(ledger, "cancel", row)
     assert end_task(ledger, row, has_failed=True) == []
-    following.stopped(ledger, [row], utcnow())
     assert hook.get(row.id).status == "cancelled"
 
 
@@ -102,7 +89,7 @@ def test_a_row_expires_after_it_has_fired_however_far_off_its_next_look(ledger, 
     row = make(ledger, expires_after=HOUR)
     following.go_on(ledger, {row: Look(utcnow() + DAY)})
     assert following.due(ledger, row.expires_at - SECOND) == ([], False)
-    following.stopped(ledger, following.due(ledger, row.expires_at)[0], row.expires_at)
+    assert ids(following.due(ledger, row.expires_at)[0]) == [row.id]
     row = hook.get(row.id)
     assert (row.status, hook.history(row.id)[-1].actor) == ("cancelled", "expiry")
 
@@ -129,8 +116,8 @@ def test_a_stall_shows_in_the_filter_and_the_gauge_until_its_cause_is_gone(ledge
     assert ids(hook.list(status="stalled")) == ids([blocked, mended, begun])
     Follower().count()
     assert [call.args for call in stats.gauge.mock_calls] == [("delay.stalled", 3)]
-    following.go_on(ledger, {mended: Look(later)})
-    following.finish(ledger, [begun])
+    following.go_on(ledger, {hook.get(mended.id): Look(later)})
+    starts.count_as_started(ledger, [begun], utcnow())
     assert ids(hook.list(status="stalled")) == [blocked.id]
 
 
@@ -153,23 +140,22 @@ def test_more_rows_than_a_batch_say_so(ledger):
 
 
 @on_servers
-def test_a_locked_row_keeps_no_other_from_its_verdict_or_from_being_settled(ledger, monkeypatch):
-    verdicts, ended = [fired(ledger) for _ in range(2)], [arm(ledger) for _ in range(2)]
-    steer(ledger, "cancel", *verdicts)
+def test_a_locked_row_keeps_no_other_from_being_settled(ledger, monkeypatch):
+    over, ended = [fired(ledger) for _ in range(2)], [arm(ledger) for _ in range(2)]
     runs = [arm(ledger, seconds=-99, target_dag_id="target") for _ in range(4)]
     lease(ledger, *runs, now=utcnow() - delayed_runs.LEASE)
     monkeypatch.setattr(dag_runs, "started", lambda rows: [row for row in rows if row.id in ids(runs[:2])])
 
     def settle():
-        following.stopped(ledger, verdicts, utcnow())
+        following.finish(ledger, over)
         owners = {row.id: row.ti_id for row in ended}
         pauses.settle(ledger, owners, utcnow(), "keeper", (Status.ERROR, "Gone."), has_failed=False)
         starting.settle_abandoned(ledger, utcnow())
-        rows = (hook.get(row.id) for row in [*verdicts, *ended, *runs])
-        return ["leased" if row.lease_until else row.status for row in rows]
+        rows = (hook.get(row.id) for row in [*over, *ended, *runs])
+        return ["leased" if row.lease_until else (row.status, row.is_followed) for row in rows]
 
-    with locked(ledger, verdicts[0], ended[0], runs[0], runs[2]):
+    with locked(ledger, over[0], ended[0], runs[0], runs[2]):
         found = settle()
-    assert found[1::2] == ["cancelled", "error", "executed", "waiting"]
-    assert found[::2] == ["executed", "waiting", "leased", "leased"]
+    assert found[1::2] == [("executed", False), ("error", False), ("executed", True), ("waiting", False)]
+    assert found[::2] == [("executed", True), ("waiting", False), "leased", "leased"]
     assert settle()[::2] == found[1::2]

@@ -5,14 +5,14 @@ from datetime import UTC, datetime
 import pytest
 
 from airflow_delay_provider import DelayError, DelayHook
-from airflow_delay_provider.ledger import delayed_runs, holds, pauses
+from airflow_delay_provider.ledger import delayed_runs, holds, pauses, starts
 from airflow_delay_provider.ledger.database import transactional
 from airflow_delay_provider.ledger.filters import Filter, Scope
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.ledger.reach import Index
 from airflow_delay_provider.service import filtering, holding, views
 from airflow_delay_provider.service.callers import Caller
-from tests.support import HOUR, OFFICE_HOURS, actions_of, arm, attempt, fire, ids, lease, on_sqlite
+from tests.support import GRACE, HOUR, OFFICE_HOURS, actions_of, arm, attempt, fire, ids, lease, on_sqlite
 
 hook = DelayHook("admin")
 
@@ -117,12 +117,10 @@ def test_a_delay_that_was_held_past_its_window_waits_for_the_next(ledger):
     assert pauses.next_deadline(ledger) == moved.scheduled_at
 
 
-def test_a_hold_says_when_a_run_may_be_starting_already(ledger):
-    leased = lease(ledger, arm(ledger, seconds=-1, target_dag_id="target"))
-    with pytest.raises(DelayError, match=r"^DELAY_CONFLICT: hold \d+ is in place"):
-        hook.hold(dag_id="target", duration="1h")
-    delayed_runs.release(ledger, leased, utcnow())
-    assert lease(ledger, *leased) == []
+def test_a_hold_catches_a_run_that_is_just_being_made_at_its_start(ledger):
+    (leased,) = lease(ledger, arm(ledger, seconds=-1, target_dag_id="target"))
+    hold = hook.hold(dag_id="target", duration="1h")
+    assert starts.ask(ledger, [leased.id], utcnow, GRACE).waiting.set_aside_by == hold.id
 
 
 def test_a_hold_reaches_only_what_its_maker_may_steer(ledger):

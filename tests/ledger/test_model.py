@@ -12,12 +12,12 @@ from airflow_delay_provider.ledger import (
     arming,
     delayed_runs,
     firing,
-    following,
     holds,
     notices,
     pauses,
     queries,
     schema,
+    starts,
 )
 from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.holds import Hold
@@ -41,7 +41,7 @@ SPANS = st.sampled_from([timedelta(seconds=seconds) for seconds in (1, 10, 60)])
 
 @dataclass
 class Task:
-    """What has been promised to one task. ``state`` is waiting, starting, executed or cancelled."""
+    """The promise to one task. ``state`` is waiting, starting, executed, started or cancelled."""
 
     by: Attempt
     row: Delay
@@ -51,8 +51,13 @@ class Task:
     # An action that no try has seen yet outlives a clear.
     has_unseen_action: bool = False
     has_ended: bool = False
-    # A cancel came while its run was being started.
-    is_called_off: bool = False
+    was_cancelled_late: bool = False
+    # The start check has told its next task to wait, and the keeper has not called that back.
+    is_put_off: bool = False
+
+
+def state_of(row):
+    return "starting" if row.lease_until else "started" if row.started_at else row.status
 
 
 class Promises(RuleBasedStateMachine):
@@ -80,12 +85,11 @@ class Promises(RuleBasedStateMachine):
         )
         return notices.collect(self.ledger, [row], self.now)[0]
 
-    def is_due(self, task):
+    def is_held(self, task):
         held_since = [
             hold.created_at for hold in self.lasting_holds() if hold.client_id == task.row.client_id
         ]
-        is_held = any(task.resumed_at is None or task.resumed_at < since for since in held_since)
-        return task.state == "waiting" and task.deadline <= self.now and not is_held
+        return any(task.resumed_at is None or task.resumed_at < since for since in held_since)
 
     def lasting_holds(self):
         return [hold for hold in self.holds if hold.ends_at > self.now]
@@ -123,7 +127,7 @@ class Promises(RuleBasedStateMachine):
         if task.has_unseen_action and task.state in ("waiting", "starting", "cancelled"):
             new.deadline, new.resumed_at = task.deadline, task.resumed_at
         if task.has_unseen_action and task.state == "cancelled":
-            new.state = "cancelled"
+            new.state, new.was_cancelled_late = "cancelled", task.was_cancelled_late
         elif cancel_comes_first:
             new.state, new.has_unseen_action = "cancelled", True
 
@@ -142,9 +146,24 @@ class Promises(RuleBasedStateMachine):
     @rule(number=TASKS)
     def cancel(self, number):
         task = self.tasks[number]
-        if self.steered(task, steer(self.ledger, "cancel", task.row, now=self.tick())):
-            task.state = "cancelled"
-        task.is_called_off |= task.state == "starting"
+        is_cancelled = bool(steer(self.ledger, "cancel", task.row, now=self.tick()))
+        assert is_cancelled == (task.state in ("waiting", "starting", "executed"))
+        if is_cancelled:
+            task.was_cancelled_late = task.state != "waiting"
+            task.state, task.has_unseen_action = "cancelled", True
+
+    @rule(number=TASKS)
+    def next_task_asks(self, number):
+        task = self.tasks[number]
+        if not (
+            task.row.token in self.runs or task.state in ("executed", "started") or task.was_cancelled_late
+        ):
+            return
+        verdict = starts.ask(self.ledger, [task.row.id], self.tick, GRACE)
+        must_wait = task.state in ("starting", "executed") and self.is_held(task)
+        assert (bool(verdict.cancelled), bool(verdict.waiting)) == (task.state == "cancelled", must_wait)
+        if task.state != "cancelled":
+            task.state, task.is_put_off = ("executed", True) if must_wait else ("started", False)
 
     @rule(client=CLIENTS)
     def cancel_by_key(self, client):
@@ -156,7 +175,11 @@ class Promises(RuleBasedStateMachine):
     @rule(number=TASKS)
     def resume(self, number):
         task = self.tasks[number]
-        if self.steered(task, steer(self.ledger, "resume", task.row, now=self.tick())):
+        resumed = steer(self.ledger, "resume", task.row, now=self.tick())
+        if task.state == "executed":
+            assert bool(resumed) == task.is_put_off
+            task.resumed_at, task.is_put_off = self.now if resumed else task.resumed_at, False
+        elif self.steered(task, resumed):
             task.deadline, task.resumed_at = min(task.deadline, self.now), self.now
 
     @rule(number=TASKS, span=SPANS)
@@ -181,7 +204,7 @@ class Promises(RuleBasedStateMachine):
         if task.state == "waiting" and task.deadline <= self.now:
             if self.cancels.get(task.row.client_id, RUN_AFTER) > task.by.triggered_at:
                 task.state, task.has_unseen_action = "cancelled", True
-            elif self.is_due(task):
+            elif not self.is_held(task):
                 task.state = state
 
     @rule()
@@ -204,23 +227,24 @@ class Promises(RuleBasedStateMachine):
             self.runs.update(row.token for row in leased)
         if not crash:
             delayed_runs.complete(ledger, leased, now)
-        following.finish(ledger, queries.search(ledger, Filter(status="executed")))
         for task in self.tasks.values():
+            if task.is_put_off:
+                holds_it = queries.get(ledger, task.row.id).set_aside_by
+                assert holds_it == 0 or holds_it in [hold.id for hold in self.lasting_holds()]
+                task.is_put_off = bool(holds_it)
             if task.row.id in [row.id for row in abandoned]:
                 task.state = "executed" if task.row.token in existing else "waiting"
-                if task.is_called_off and task.state == "waiting":
-                    task.state, task.has_unseen_action = "cancelled", True
             self.expect_firing(task, "starting" if crash and task.row.target_dag_id else "executed")
 
     @invariant()
     def the_ledger_keeps_the_promises(self):
         rows = queries.search(self.ledger, Filter(), order_by="id")
-        found = [("starting" if row.lease_until else row.status, row.scheduled_at) for row in rows]
+        found = [(state_of(row), row.scheduled_at) for row in rows]
         assert found == [(task.state, task.deadline) for task in self.tasks.values()]
         assert set(self.runs.values()) <= {1}
         for row in rows:
             assert row.executed_at is None or row.executed_at >= row.scheduled_at
-            if row.token and not row.lease_until:
+            if row.token and not row.lease_until and not row.is_cancelled_late:
                 assert (row.token in self.runs) == (row.status == "executed")
 
     def teardown(self):
@@ -228,7 +252,7 @@ class Promises(RuleBasedStateMachine):
         for after in (timedelta(seconds=10), timedelta(seconds=60), timedelta(days=1)):
             self.keeper_works(after, crash=None)
             self.the_ledger_keeps_the_promises()
-        assert {task.state for task in self.tasks.values()} <= {"executed", "cancelled"}
+        assert {task.state for task in self.tasks.values()} <= {"executed", "started", "cancelled"}
 
 
 @on_each_kind

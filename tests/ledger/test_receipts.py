@@ -212,15 +212,16 @@ def test_one_try_may_schedule_a_key_again_after_it_has_fired(ledger, schedule):
     assert len(hook.list(status="executed")) == 2
 
 
-@pytest.mark.parametrize("has_started", [False, True])
-def test_a_time_that_is_asked_for_again_while_its_run_is_being_started_starts_once(ledger, has_started):
+def test_a_time_that_is_asked_for_again_while_its_run_is_being_started_starts_once(ledger):
     at = utcnow()
     leased = lease(ledger, book(ledger, at=at).delay)
-    assert [book(ledger, at=each).outcome for each in (at + DAY, at)] == ["armed", "same"]
-    delayed_runs.complete(ledger, leased if has_started else [], utcnow())
-    delayed_runs.release(ledger, leased, utcnow())
+    assert [book(ledger, at=each).outcome for each in (at + DAY, at)] == ["armed", "replaced"]
+    assert delayed_runs.complete(ledger, leased, utcnow()) == []
     start(ledger, *hook.list(status="waiting"))
-    assert [row.status for row in hook.list()] == ["executed", "cancelled"]
+    assert [(row.status, bool(row.started_at)) for row in hook.list()] == [
+        ("cancelled", False),
+        ("executed", True),
+    ]
 
 
 def test_no_time_that_was_kept_or_rescheduled_fires_again_after_a_purge(ledger):

@@ -1,7 +1,7 @@
 """At most ``limit`` delays of a throttle end within any span of ``per``, in order, and none is dropped."""
 
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 
 from airflow_delay_provider import DelayHook
 from airflow_delay_provider.ledger import (
@@ -18,7 +18,20 @@ from airflow_delay_provider.ledger.filters import Filter
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.ledger.obstacles import Cause
 from airflow_delay_provider.ledger.options import Rate
-from tests.support import GRACE, arm, attempt, clear_of, end, fire, ids, lease
+from tests.support import (
+    GRACE,
+    OFFICE_HOURS,
+    arm,
+    attempt,
+    begin_work,
+    clear_of,
+    end,
+    fire,
+    ids,
+    lease,
+    on_sqlite,
+    steer,
+)
 
 hook = DelayHook("admin")
 SECOND, MINUTE = timedelta(seconds=1), timedelta(minutes=1)
@@ -86,6 +99,29 @@ def test_a_blocked_target_holds_up_no_other_and_its_runs_then_keep_the_rate(ledg
     assert [keep(ledger, now + n * 61 * SECOND) for n in (1, 2)] == [blocked[:2], blocked[2:]]
 
 
+def test_a_delay_that_nobody_fires_loses_its_turn_until_it_asks_again(ledger):
+    cleared, second, third = queue(ledger, None, None, None, limit=1)
+    # Its task was cleared in a paused DAG, so the keeper leaves the moved row for a try that does not come.
+    now = utcnow()
+    steer(ledger, "reschedule", cleared, to=now - SECOND, now=now - MINUTE)
+    assert [keep(ledger, now + seconds * SECOND) for seconds in (0, 5)] == [[], [second.id]]
+    assert fire(ledger, hook.get(cleared.id), now + 6 * SECOND).is_waiting
+    throttles.put_back(ledger, now + 70 * SECOND)
+    assert [fire(ledger, hook.get(row.id), now + 70 * SECOND).status for row in (third, cleared)] == [
+        "waiting",
+        "executed",
+    ]
+
+
+@on_sqlite
+def test_a_queue_whose_window_has_closed_leaves_together_and_takes_no_turn(ledger):
+    closing = datetime(2026, 3, 2, 17, tzinfo=UTC)
+    office = queue(ledger, *[None] * 40, limit=1, scheduled_at=closing - SECOND, time_window=OFFICE_HOURS)
+    (any_time,) = queue(ledger, None, limit=1, scheduled_at=closing)
+    assert [keep(ledger, closing), keep(ledger, closing + 61 * SECOND)] == [[office[0].id], [any_time.id]]
+    assert {row.scheduled_at for row in hook.list(status="waiting")} == {closing + timedelta(hours=16)}
+
+
 def test_resume_now_jumps_the_queue_and_counts(ledger):
     first, second, last = queue(ledger, None, None, None, limit=1)
     now = utcnow()
@@ -129,7 +165,7 @@ def test_a_delay_expires_in_the_queue(ledger):
     first, second = queue(ledger, None, None, limit=1, expires_after=30 * SECOND)
     now = utcnow()
     assert keep(ledger, now) == [first.id]
-    following.finish(ledger, [hook.get(first.id)])
+    begin_work(ledger, first)
     following.due(ledger, now + 31 * SECOND)
     assert [row.status for row in hook.list()] == ["executed", "cancelled"]
     assert hook.history(second.id)[-1].actor == "expiry"

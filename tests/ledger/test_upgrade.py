@@ -101,6 +101,12 @@ def test_the_migration_keeps_every_value_in_its_column_or_in_json(old):
         assert changed <= {
             "lease_until",
             *(["error_message"] if row.is_waiting else []),
+            # A cancel that waited for the keeper's verdict is now final.
+            *(
+                ["status", "executed_at", "closed_at", "error_message", "stated_at"]
+                if stored.get("superseded")
+                else []
+            ),
             *(["key"] if row.run_id == "accent" else []),
         }
         assert (row.owner is None) == (stored["ti_id"] == "")

@@ -40,7 +40,7 @@ def test_each_stage_of_a_delay_has_its_sentence(ledger):
         blocked: "The DAG full has 9 runs queued. This run waits for that.",
         starting: "Its run of `free` is being started.",
         fired: "Fired, so the tasks after it run next.",
-        stopping: "A cancel has come, and stops its work unless that has started.",
+        stopping: "Cancelled, so nothing follows it.",
         cancelled: "Cancelled, so nothing follows it.",
         end(ledger, arm(ledger, seconds=-1)): "Fired, and nothing more is to come.",
     }

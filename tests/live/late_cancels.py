@@ -3,10 +3,10 @@
 from airflow.utils.db import DBLocks
 
 from airflow_delay_provider.ledger import obstacles, queries
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.service import views
 from devtools.airflow import Run
 from devtools.processes import wait_until
-from tests.support import arm, ids, locked, steer
+from tests.support import arm, ids, steer
 
 
 def set_gate(airflow, slots):
@@ -36,6 +36,21 @@ def await_rows(airflow, rows, what, is_done):
     wait_until(lambda: all(map(is_done, queries.get_many(airflow.ledger, ids(rows)))), what)
 
 
+def view(airflow, row):
+    return next(views.of_delays(airflow.ledger, [reload(airflow, row)]))
+
+
+def await_stall(airflow, row, cause):
+    def has_stalled():
+        return (shown := view(airflow, row))["stalled"] and cause in shown["waiting_because"]
+
+    wait_until(has_stalled, f"delay {row.id} to stall with: {cause}", 45)
+
+
+def fired(airflow, run):
+    return wait_until(lambda: [row for row in airflow.rows(run) if row.executed_at], "the firing")[0]
+
+
 def item_of(airflow, run, index):
     return next(row for row in airflow.rows(run) if row.map_index == index)
 
@@ -58,14 +73,8 @@ def assert_late_cancels_stop_work_behind_a_full_pool(airflow):
 
     assert cancel(airflow, airflow.row(plain), queued) == sorted(ids([airflow.row(plain), queued]))
     rows = [running, *(item_of(airflow, run, 1) for run in (expanded, waiting, group))]
-    # While the keeper cannot write these rows, it is as if it died after each commit to Airflow's database.
     with airflow.without_keeper():
-        steer(airflow.ledger, "cancel", *rows)
-        with locked(airflow.ledger, *rows):
-            airflow.lease_keeper_until(utcnow())
-            group.await_task("each.send[1]", "skipped")
-            expanded.await_task("send[1]", "success")
-    await_rows(airflow, rows, "the verdicts", lambda row: not row.late_cancel)
+        assert cancel(airflow, *rows) == sorted(ids(rows))
     for row in queries.get_many(airflow.ledger, ids([*rows, queued, airflow.row(plain)])):
         assert (row.status, bool(row.executed_at)) == ("cancelled", True)
 
@@ -73,13 +82,14 @@ def assert_late_cancels_stop_work_behind_a_full_pool(airflow):
     steer(airflow.ledger, "resume", item_of(airflow, waiting, 2))
     targets = [run_of(airflow, row) for row in (running, queued)]
     assert {run.await_end() for run in (plain, expanded, waiting, group, *targets)} == {"success"}
-    skipped = dict.fromkeys(("wait", "after", "later", "all_done"), "skipped")
-    assert (plain.states(), plain.xcom("wait")) == (skipped | {"tidy": "success"}, None)
+    skipped = dict.fromkeys(("after", "later", "all_done"), "skipped")
+    assert plain.states() == skipped | {"wait": "success", "tidy": "success"}
     assert [run.states() for run in targets] == [{"after": "skipped", "tidy": "skipped"}] * 2
     sends = [(run, name) for run in (expanded, waiting) for name in ("send", "log")]
     for run, name in [*sends, (group, "each.send"), (group, "each.late")]:
         assert sorted(record["value"] for record in airflow.records(run, name)) == [0, 2], (run.path, name)
 
+    await_rows(airflow, rows, "the keeper to let the rows go", lambda row: not row.review_at)
     plain.clear("all_done")
     assert (plain.await_end(), plain.states()["all_done"]) == ("success", "skipped")
     assert not any(airflow.records(run, name) for run in (plain, *targets) for name in ("after", "all_done"))

@@ -33,7 +33,7 @@ def on_mariadb(fixture):
     """All four components. The ledger is on the fixture ``mariadb``, which a test can kill and start."""
     server = fixture("mariadb")
     ledger = server.airflow_connection(server.create_database())
-    settings = {**FINDS_NEW_FILES, "delay.max_queued_runs": 5}
+    settings = {**FINDS_NEW_FILES, "delay.max_queued_runs": 5, "delay.unchecked_queues": "edge, offline"}
     with fixture("install")(ledger=ledger, settings=settings, migrated=False) as airflow:
         (airflow.home / "config").mkdir(exist_ok=True)
         shutil.copy(DAGS / "lib/slow_runs.py", airflow.home / "config/airflow_local_settings.py")

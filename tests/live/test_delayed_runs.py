@@ -6,21 +6,21 @@ import signal
 from datetime import datetime, timedelta
 
 import pytest
-import sqlalchemy as sa
-from airflow.utils.db import DBLocks
 
 from airflow_delay_provider.ledger import booking, delayed_runs, queries
 from airflow_delay_provider.ledger.model import utcnow
-from airflow_delay_provider.service import views
 from devtools.processes import Child, wait_until
 from tests.live.installation import DAGS
 from tests.live.late_cancels import (
     assert_late_cancels_stop_work_behind_a_full_pool,
     await_rows,
+    await_stall,
     cancel,
+    fired,
     reload,
     run_of,
     set_gate,
+    view,
 )
 from tests.support import ADD, ROOT, arm, lease, request_for, steer
 
@@ -31,21 +31,6 @@ pytestmark = pytest.mark.shared_airflow(
 
 def schedule(airflow, seconds, target="target", **data):
     return arm(airflow.ledger, seconds=seconds, target_dag_id=target, continuation_data=json.dumps(data))
-
-
-def view(airflow, row):
-    return next(views.of_delays(airflow.ledger, [reload(airflow, row)]))
-
-
-def await_stall(airflow, row, cause):
-    def has_stalled():
-        return (shown := view(airflow, row))["stalled"] and cause in shown["waiting_because"]
-
-    wait_until(has_stalled, f"delay {row.id} to stall with: {cause}", 45)
-
-
-def fired(airflow, run):
-    return wait_until(lambda: [row for row in airflow.rows(run) if row.executed_at], "the firing")[0]
 
 
 def runs_of(airflow, dag_id):
@@ -112,10 +97,10 @@ def test_the_leases_of_a_keeper_that_died_are_settled_by_whether_their_runs_exis
         rows = [schedule(airflow, -60, target) for target in ("target", "target", "target", "paused_target")]
         before, after, cancelled, paused = lease(airflow.ledger, *rows, now=utcnow() - delayed_runs.LEASE)
         run = airflow.trigger("target", after.output("{}"), run_id=after.target_run_id)
-        assert steer(airflow.ledger, "cancel", after, cancelled) == []
+        assert steer(airflow.ledger, "cancel", cancelled)
         assert run.await_end() == "success"
     assert_started_once(airflow, before)
-    await_rows(airflow, rows, "the leases", lambda row: not row.lease_until and not row.late_cancel)
+    await_rows(airflow, rows, "the leases", lambda row: not row.lease_until)
     assert [reload(airflow, row).status for row in (after, cancelled)] == ["executed", "cancelled"]
     assert len(airflow.records(run)) == 1
     assert cancelled.target_run_id not in {run["dag_run_id"] for run in runs_of(airflow, "target")}
@@ -249,22 +234,7 @@ def test_of_a_cancel_and_a_start_that_race_one_wins(airflow):
         assert outcome == (("cancelled", 0) if run in won else ("executed", 1))
 
 
-def test_a_late_cancel_waits_while_a_scheduler_chooses_the_tasks_to_queue(airflow, postgres):
-    set_gate(airflow, 0)
-    run = run_of(airflow, row := schedule(airflow, 0, "racing_target"))
-    await_rows(airflow, [row], "the run", lambda row: row.executed_at)
-    run.await_task("after", "scheduled")
-    engine = sa.create_engine(airflow.env["AIRFLOW__DATABASE__SQL_ALCHEMY_CONN"], poolclass=sa.NullPool)
-    waiters = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND NOT granted"
-    with engine.begin() as scheduler:
-        scheduler.execute(sa.select(sa.func.pg_advisory_xact_lock(DBLocks.SCHEDULER_CRITICAL_SECTION.value)))
-        steer(airflow.ledger, "cancel", row)
-        wait_until(lambda: airflow.sql(waiters), "the keeper to wait for the scheduler", 20, every=0.05)
-        assert reload(airflow, row).status == "executed"
-    await_rows(airflow, [row], "the verdict", lambda row: row.status == "cancelled")
-
-
-def test_a_task_that_is_queued_is_refused_to_its_worker_after_a_late_cancel(airflow):
+def test_a_task_that_is_queued_skips_itself_after_a_late_cancel(airflow):
     scheduler = airflow.children["scheduler"]
     workers = [each for each in scheduler.family() if "airflow worker" in " ".join(each.cmdline())]
     try:
@@ -279,6 +249,7 @@ def test_a_task_that_is_queued_is_refused_to_its_worker_after_a_late_cancel(airf
         for worker in workers:
             worker.send_signal(signal.SIGCONT)
     assert_started_once(airflow, schedule(airflow, 0))
+    assert run_of(airflow, row).await_end() == "success"
     assert (run_of(airflow, row).states(), airflow.records(run_of(airflow, row))) == (
         {"receive": "skipped"},
         [],

@@ -6,6 +6,16 @@ import pytest
 
 from airflow_delay_provider.ledger.model import utcnow
 from devtools.processes import wait_until
+from tests.live.late_cancels import await_rows, await_stall, cancel, run_of
+from tests.support import arm
+
+
+def on_celery(redis):
+    return {
+        "core.executor": "CeleryExecutor",
+        "celery.broker_url": f"redis://127.0.0.1:{redis.port}/0",
+        "celery.result_backend": f"redis://127.0.0.1:{redis.port}/1",
+    }
 
 
 @pytest.fixture
@@ -56,9 +66,7 @@ def test_tasks_wait_for_a_ledger_that_is_not_migrated_and_need_a_keeper_for_dela
 @pytest.mark.variant
 def test_celery_with_two_triggerers_and_no_shared_home(install, ledger, postgres, redis, tmp_path):
     settings = {
-        "core.executor": "CeleryExecutor",
-        "celery.broker_url": f"redis://127.0.0.1:{redis.port}/0",
-        "celery.result_backend": f"redis://127.0.0.1:{redis.port}/1",
+        **on_celery(redis),
         "triggerer.capacity": 3,
         # So that no trigger is shelved, and both triggerers get some.
         "delay.scheduler_hints": False,
@@ -78,3 +86,24 @@ def test_celery_with_two_triggerers_and_no_shared_home(install, ledger, postgres
             airflow.assert_resumed_once(run)
         cancelled.await_end()
         assert airflow.records(cancelled) == []
+
+
+@pytest.mark.variant
+def test_on_celery_a_late_cancel_stops_a_queued_task_and_no_slot_is_lost(install, ledger, redis):
+    # With one slot, a task that the executor failed to forget would keep every other from running.
+    settings = {**on_celery(redis), "core.parallelism": 1}
+    with install("handoff.py", ledger=ledger, settings=settings) as airflow:
+        airflow.start("api-server", "scheduler", "dag-processor")
+        airflow.await_dag("target")
+        cancelled = arm(airflow.ledger, seconds=0, target_dag_id="target")
+        await_stall(airflow, cancelled, "No worker has taken its task `receive`.")
+        assert cancel(airflow, cancelled) == [cancelled.id]
+        later = arm(airflow.ledger, seconds=0, target_dag_id="target")
+        airflow.launch("worker")
+        await_rows(airflow, [later], "the next run", lambda row: row.started_at)
+        runs = [run_of(airflow, row) for row in (cancelled, later)]
+        assert [(run.await_end(), len(airflow.records(run))) for run in runs] == [
+            ("success", 0),
+            ("success", 1),
+        ]
+        assert runs[0].states() == {"receive": "skipped"}

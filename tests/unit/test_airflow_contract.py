@@ -34,8 +34,12 @@ USED = {
     "airflow.sdk.api.datamodels._generated:TaskInstance": "dag_version_id",
     "airflow.models.taskinstance:TaskInstance.queued_dttm": "",
     "airflow.sdk.definitions.mappedoperator:MappedOperator": "expand_input partial_kwargs operator_class",
-    "airflow.sdk.definitions.mappedoperator:MappedOperator.prepare_template": "",
-    "airflow.sdk.definitions.mappedoperator:OperatorPartial._expand": "",
+    "airflow.sdk.definitions.mappedoperator:MappedOperator._get_specified_expand_input": "",
+    "airflow.sdk.definitions.taskgroup:MappedTaskGroup._expand_input": "",
+    "airflow.sdk.definitions.xcom_arg:MapXComArg.arg": "",
+    "airflow.sdk.definitions.xcom_arg:ZipXComArg.args": "",
+    "airflow.sdk.api.datamodels._generated:TIRunContext": "next_method task_reschedule_count",
+    "airflow.sdk.execution_time.task_runner:RuntimeTaskInstance.get_first_reschedule_date": "context",
     "airflow.utils.db_cleanup:_build_query": "orm_model session",
     "airflow.cli.commands.db_command:cleanup_tables": "",
     f"{OPERATOR}get_needs_expansion": "",
@@ -55,7 +59,6 @@ USED = {
     f"{DAG}create_dagrun": "run_id run_after logical_date data_interval conf note state run_type "
     "triggered_by triggering_user_name session",
     "airflow.timetables.base:Timetable.infer_manual_data_interval": "run_after",
-    "airflow.models.deadline:Deadline.prune_deadlines": "session conditions",
     "airflow.serialization.definitions.mappedoperator:SerializedMappedOperator.iter_mapped_dependencies": "",
     "airflow.serialization.definitions.taskgroup:SerializedMappedTaskGroup.iter_mapped_dependencies": "",
     "airflow.callbacks.database_callback_sink:DatabaseCallbackSink.send": "callback session",
@@ -256,15 +259,16 @@ def test_db_clean_calls_its_table_base_and_picks_triggers_by_the_column_that_we_
 def test_every_column_by_which_fired_delays_are_followed_exists():
     from airflow_delay_provider.runtime import next_tasks
 
-    assert len(next_tasks._select_instances().selected_columns) == 1 + len(next_tasks.Instance._fields)
-    if next_tasks.HAS_REGIONS:
-        assert find("airflow.models.xcom:XComModelV2.task_instance_id")
-        delete = find("airflow.models.xcom:XComModel.delete_for_attempts")
-        assert {"producer_ids", "key", "session"} <= set(inspect.signature(delete).parameters)
-    else:
-        assert {"dag_run_id", "task_id", "map_index"} <= set(
-            find("airflow.models.xcom:XComModel").__table__.c.keys()
-        )
+    assert len(next_tasks._select_instances().selected_columns) == 1 + len(next_tasks.TaskInstanceRow._fields)
+
+
+def test_a_worker_names_its_task_where_the_policy_looks():
+    from airflow.sdk.definitions._internal.dag_parsing_context import _airflow_parsing_context_manager
+
+    from airflow_delay_provider import policy
+
+    with _airflow_parsing_context_manager(dag_id="dag", task_id="next"):
+        assert os.environ[policy.RUNNING_TASK_VARIABLE] == "next"
 
 
 def test_the_scheduler_and_the_workers_take_the_locks_that_a_late_cancel_relies_on():

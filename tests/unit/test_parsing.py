@@ -118,27 +118,6 @@ def test_a_field_of_the_output_survives_a_copy_of_the_dag():
     assert str(copy.deepcopy(dag).get_task("next").data).endswith("key='return_value')['order']['email'] }}")
 
 
-@pytest.mark.parametrize(
-    ("running", "guarded"), [("next", True), ("behind_empty", True), ("later", False), ("after_plain", False)]
-)
-def test_only_the_first_work_after_a_mapped_delay_is_guarded(monkeypatch, running, guarded):
-    with DAG("dag") as dag:
-        work = {
-            name: task(task_id=name)(lambda: None)()
-            for name in ("next", "behind_empty", "later", "after_plain")
-        }
-        waits = DelayOperator.partial(task_id="waits").expand(duration=["1h"])
-        waits >> work["next"] >> work["later"]
-        waits >> EmptyOperator(task_id="empty") >> work["behind_empty"]
-        DelayOperator(task_id="plain", **MINUTE) >> work["after_plain"]
-    monkeypatch.setenv("_AIRFLOW_PARSING_CONTEXT_TASK_ID", running)
-    dag = copy.deepcopy(dag)
-    dag.resolve_template_files()
-    assert [each.task_id for each in dag.tasks if getattr(each, "_pre_execute_hook", None)] == [
-        running
-    ] * guarded
-
-
 def test_a_nested_field_of_mapped_outputs_is_none_for_an_item_without_it(mocker):
     with DAG("dag"):
         wait = DelayOperator(task_id="wait", **MINUTE)

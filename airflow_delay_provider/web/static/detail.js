@@ -20,6 +20,7 @@ function facts(delay) {
     Due: [stamp(delay.scheduled_at), delay.status === "waiting" && [", ", countdown(delay.scheduled_at)]],
     Expires: delay.expires_at && `${stamp(delay.expires_at)}, unless its work has started`,
     Fired: delay.executed_at && [stamp(delay.executed_at), !delay.stalled && `, ${lateness(delay.lateness_seconds)} late`],
+    "Work started": delay.started_at && stamp(delay.started_at),
     Ended: !delay.executed_at && delay.closed_at && stamp(delay.closed_at),
     Armed: `${stamp(delay.created_at)}, for ${inWords(delay.delay_amount, delay.delay_unit)}`,
     Key: delay.key,

@@ -45,7 +45,6 @@ export function outcome(action, answer, counted = 0) {
     missed.length || stuck.length || !answer.count ? "warning" : "good",
     el("strong", {}, isTooLate ? "It came too late" : [`${number(answer.count)} ${DONE[action]}`, ...counts].join(", ")),
     missed.map(([cause, count]) => missedIds(answer, cause, count)),
-    action === "cancel" && answer.missed.starting && el("p", {}, "The cancel stands, and stops the work that has not started."),
     action === "reschedule" && only && el("p", {}, `#${only.id} is due ${stamp(only.scheduled_at)}.`),
     [...next].slice(0, 3).map((text) => el("p", {}, sentence(text))),
     answer.remembered && el("p", {}, "It also reaches the delays that runs under way arm later."),

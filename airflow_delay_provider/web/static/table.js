@@ -21,7 +21,7 @@ function heading(text, column) {
 
 function timing(delay) {
   if (delay.status === "waiting") return countdown(delay.fires_at);
-  if (delay.stalled) return ["fired ", countdown(delay.executed_at)];
+  if (delay.stalled || (delay.executed_at && delay.waiting_because)) return ["fired ", countdown(delay.executed_at)];
   if (delay.signalled_at && delay.executed_at) return el("span", { class: "muted" }, "by a signal");
   return delay.executed_at && el("span", { class: "muted" }, `${lateness(delay.lateness_seconds)} late`);
 }

@@ -1,4 +1,4 @@
-"""Give each key and stated time one identity, and record the facts that a purge used to infer.
+"""Record when work starts, give each key and stated time one identity, and record what a purge inferred.
 
 A released migration never changes. MySQL cannot roll DDL back, so each step skips or redoes what is there.
 Indexes, and tables that begin empty, are left to ``migrate``, which makes whatever the ledger lacks.
@@ -14,12 +14,14 @@ from typing import Any, NamedTuple
 import sqlalchemy as sa
 from alembic import op
 from pydantic import TypeAdapter
+from sqlalchemy.dialects import mysql
 
 revision = "0004"
 down_revision = "0003"
 
 _MICROSECOND = timedelta(microseconds=1)
 _PAGE = 1000
+_INSTANT = sa.DateTime(timezone=True).with_variant(mysql.DATETIME(fsp=6), "mysql")
 _MYSQL: dict[str, Any] = {
     "mysql_engine": "InnoDB",
     "mysql_charset": "utf8mb4",
@@ -188,7 +190,45 @@ def _count_items_of_digests() -> None:
         _run("UPDATE workflow_delays SET options = :options WHERE id = :id", changed)
 
 
+def _has_column(name: str) -> bool:
+    return name in {column["name"] for column in sa.inspect(op.get_bind()).get_columns("workflow_delays")}
+
+
+def _add_start_columns() -> None:
+    for name in ("started_at", "expected_at"):
+        if not _has_column(name):
+            op.add_column("workflow_delays", sa.Column(name, _INSTANT))
+
+
+def _settle_late_cancels() -> None:
+    """A cancel of a fired or leased row used to wait for the keeper's verdict. Now the next tasks obey it."""
+    now = datetime.now(UTC).replace(tzinfo=UTC if op.get_bind().dialect.name == "postgresql" else None)
+    record = (
+        "INSERT INTO workflow_delays_history "
+        "(delay_id, action, actor, happened_at, reason, old_scheduled_at) "
+        "SELECT id, 'cancelled', :actor, :now, :reason, scheduled_at FROM workflow_delays WHERE id = :id"
+    )
+    close = (
+        "UPDATE workflow_delays SET status = 'cancelled', executed_at = COALESCE(executed_at, :now), "
+        "closed_at = :now, review_at = :now, lease_until = NULL, error_message = :reason, late_cancel = NULL, "
+        # A cancel that came from a newer request for the same key gives the stated time up.
+        "stated_at = CASE WHEN :supersedes THEN NULL ELSE stated_at END WHERE id = :id"
+    )
+    for delay_id, stored in _run(
+        "SELECT id, late_cancel FROM workflow_delays WHERE late_cancel IS NOT NULL"
+    ).all():
+        cancel = json.loads(stored)
+        values = {"id": delay_id, "actor": cancel["actor"], "reason": cancel.get("reason")}
+        values["supersedes"] = bool(cancel.get("supersedes"))
+        for statement in (record, close):
+            op.get_bind().execute(sa.text(statement).bindparams(sa.bindparam("now", now, _INSTANT)), values)
+
+
 def upgrade() -> None:
+    _add_start_columns()
+    if _has_column("late_cancel"):
+        _settle_late_cancels()
+        op.drop_column("workflow_delays", "late_cancel")
     _write_identities()
     _record_longest_lookback()
     _count_items_of_digests()

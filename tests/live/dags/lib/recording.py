@@ -2,7 +2,7 @@
 
 import json
 import os
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 
 from airflow.sdk import get_current_context, task
 
@@ -21,3 +21,9 @@ def recorder(name):
 @task
 def after(value=None, ti=None):
     record(ti.task_id, value)
+
+
+def fails_before_its_code():
+    """Its template fails to render in the first try."""
+    template = "{{ 1 / (ti.try_number - 1) }}"
+    return after.override(retries=1, retry_delay=timedelta(seconds=20))(template)
