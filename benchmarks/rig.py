@@ -18,7 +18,7 @@ import airflow_delay_provider
 from airflow_delay_provider.ledger import queries, steering
 from airflow_delay_provider.ledger.database import transactional
 from airflow_delay_provider.ledger.filters import Filter
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.model import Delay, utcnow
 from benchmarks.seed import new_ledger, refresh_statistics
 from devtools.airflow import Airflow, Run
 from devtools.processes import Child, wait_until
@@ -86,12 +86,10 @@ class Rig:
         started = wait_until(lambda: self.task(run, "after").start_date, "the next task", 300)
         return float((started - deadline).total_seconds())
 
-    def steer(self, action: str, delay_id: int, *times: datetime) -> bool:
-        """Act in the ledger alone, and tell whether the row changed. The last of ``times`` is the present."""
+    def steer(self, action: str, delay_id: int, *times: datetime) -> list[Delay]:
+        """Act in the ledger alone, and return the row if it changed. The last of ``times`` is the present."""
         change = getattr(steering, action)
-        return bool(
-            transactional(lambda tx: change(tx, tx.lock([delay_id]), *times, "bench", None))(self.ledger)
-        )
+        return transactional(lambda tx: change(tx, tx.lock([delay_id]), *times, "bench", None))(self.ledger)
 
     def time_action(self, action: str, phase: float) -> float:
         """Return the seconds from an action on a long delay to the end of its task."""

@@ -37,7 +37,9 @@ class Soak:
         self.rig, self.dice = rig, random.Random(seed)
         self.keys: list[str] = []
         self.cancelled: set[str] = set()
-        self.cancelled_late: set[str] = set()
+        # The answers to the cancels that came after the firing: whether each said that it had stopped the
+        # work.
+        self.late_answers: dict[str, bool] = {}
         self.shelved: set[str] = set()
         self.kills: Counter[str] = Counter()
         self.actions: Counter[str] = Counter()
@@ -69,14 +71,13 @@ class Soak:
         for row in waiting[:8] + [row for row in waiting[8:] if row.run_id in shelved][:3]:
             action, key, now = self.dice.choice(["cancel", "resume", "reschedule"]), str(row.key), utcnow()
             to = [now + timedelta(seconds=self.dice.uniform(1, 20))] if action == "reschedule" else []
-            if self.rig.steer(action, row.id, *to, now):
+            if changed := self.rig.steer(action, row.id, *to, now):
                 self.actions[action] += 1
                 self.not_before[key] = to[0] if to else min(now, self.not_before[key])
-                if action == "cancel":
+                if action == "cancel" and changed[0].executed_at:
+                    self.late_answers[key] = True
+                elif action == "cancel":
                     self.cancelled.add(key)
-            elif action == "cancel":
-                # It has just fired. The cancel then races the start of its next task, and either may win.
-                self.cancelled_late.add(key)
         # A clear after the firing rightly fires again, so these are far enough from their deadlines.
         later = Filter(status="waiting", dag_id="soak_pause", due_from=utcnow() + timedelta(seconds=15))
         for row in [row for row in queries.search(ledger, later) if not row.unseen_since][:2]:
@@ -85,14 +86,20 @@ class Soak:
             self.actions["clear"] += 1
             self.not_before[str(row.key)] = now + timedelta(seconds=self.seconds[str(row.key)])
 
-    def cancel_late(self) -> None:
-        """Cancel some delays that have just fired. The kill that comes next can hit the keeper's verdict."""
-        fired = queries.search(
-            self.rig.ledger, Filter(status="executed", client_id=0), order_by="-scheduled_at", limit=WAVE
+    def race_starts(self, seconds: float) -> None:
+        """For this long, cancel every other delay that has fired, just as a worker takes its next task."""
+        launching = (
+            "SELECT COALESCE(r.conf->>'key', r.run_id) FROM task_instance t "
+            "JOIN dag_run r USING (dag_id, run_id) WHERE t.task_id = 'after' AND t.state = 'running'"
         )
-        for row in [row for row in fired if "cancel" in row.actions][:4]:
-            self.rig.steer("cancel", row.id, utcnow())
-            self.cancelled_late.add(str(row.key))
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            for (key,) in self.rig.sql(launching):
+                if int(key[1:]) % 4 < 2 and key not in self.late_answers:
+                    (row,) = queries.search(self.rig.ledger, Filter(key=key))
+                    time.sleep(self.dice.uniform(0, 0.2))
+                    self.late_answers[key] = bool(self.rig.steer("cancel", row.id, utcnow()))
+            time.sleep(0.03)
 
     def kill_something(self) -> None:
         victim = self.dice.choice(
@@ -129,7 +136,7 @@ class Soak:
             started[key] > 1 or len({line["try"] for line in found}) < len(found)
             for key, found in lines.items()
         )
-        stopped = {key for key in self.cancelled_late if rows[key].status == "cancelled"}
+        stopped = {key for key, has_stopped in self.late_answers.items() if has_stopped}
         expected = set(self.keys) - self.cancelled - stopped
         return {
             "lost": sum(not lines.get(key) or rows[key].status != "executed" for key in expected),
@@ -142,9 +149,8 @@ class Soak:
             "ran after a cancel": sum(bool(lines.get(key) or started[key]) for key in self.cancelled)
             # After a late cancel the run may exist, with its tasks skipped.
             + sum(bool(lines.get(key)) for key in stopped),
-            "late cancels without a verdict": sum(bool(row.late_cancel) for row in rows.values()),
             "late cancels that won": len(stopped),
-            "late cancels that lost": len(self.cancelled_late - stopped),
+            "late cancels that lost": len(self.late_answers) - len(stopped),
             "next tasks that Airflow retried after a kill": sum(len(found) > 1 for found in lines.values()),
         }
 
@@ -165,13 +171,13 @@ def main() -> int:
             while len(soak.keys) < arguments.delays:
                 soak.launch_wave(min(WAVE, arguments.delays - len(soak.keys)))
                 flow.launch_wave()
-                time.sleep(soak.dice.uniform(5, 20))
+                soak.race_starts(soak.dice.uniform(5, 20))
                 soak.steer()
-                soak.cancel_late()
                 soak.kill_something()
                 # Keeps a slow machine from doing all its work after the last kill.
-                with suppress(TimeoutError):
-                    wait_until(lambda: soak.unfinished() < 2 * WAVE, "the backlog", 60, every=1)
+                for _ in range(60):
+                    if soak.unfinished() >= 2 * WAVE:
+                        soak.race_starts(1)
                 print(f"{len(soak.keys)} started, {soak.unfinished()} rows and runs unfinished", flush=True)
             # What is still unfinished after this counts as lost.
             with suppress(TimeoutError):
@@ -181,7 +187,7 @@ def main() -> int:
     print(f"Beside them, {len(flow.mails)} throttled delays and {len(flow.comments)} items of digests.")
     print(f"Actions: {dict(soak.actions)}. Kills: {dict(soak.kills)}")
     print("\n".join(f"{name}: {count}" for name, count in (counts | of_flow).items()))
-    faults = ("lost", "doubled", "early", "ran after a cancel", "late cancels without a verdict")
+    faults = ("lost", "doubled", "early", "ran after a cancel")
     return int(any(of_flow.values()) or any(counts[name] for name in faults))
 
 

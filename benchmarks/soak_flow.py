@@ -5,8 +5,6 @@ from collections import Counter
 from datetime import timedelta
 from pathlib import Path
 
-from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.filters import Filter
 from benchmarks.rig import Rig
 
 # As in soak_dags/flow.py.
@@ -40,14 +38,14 @@ class FlowSoak:
 
     def verdict(self, records: Path) -> dict[str, int]:
         # By run, because Airflow retries a task that was killed after it wrote its line.
-        by_run = dict(map(json.loads, records.read_text().splitlines()))
+        lines = [json.loads(line) for line in records.read_text().splitlines()]
+        by_run = {run_id: items for run_id, items, _ in lines}
         seen = Counter(item for items in by_run.values() for item in items)
-        rows = queries.search(self.rig.ledger, Filter(throttle="soak"))
-        ends = sorted(row.executed_at for row in rows if row.executed_at)
+        starts = sorted(at for _, items, at in lines if at and items[0] in self.mails)
         return {
             "throttled delays that did not end just once": sum(seen[item] != 1 for item in self.mails),
-            "spans over the throttle's limit": sum(
-                b - a < PER for a, b in zip(ends, ends[LIMIT:], strict=False)
+            "spans in which more tasks started than the throttle allows": sum(
+                b - a < PER.total_seconds() for a, b in zip(starts, starts[LIMIT:], strict=False)
             ),
             "items that were not in just one digest": sum(seen[item] != 1 for item in self.comments),
         }

@@ -210,7 +210,8 @@ def _settle_late_cancels() -> None:
     )
     close = (
         "UPDATE workflow_delays SET status = 'cancelled', executed_at = COALESCE(executed_at, :now), "
-        "closed_at = :now, review_at = :now, lease_until = NULL, error_message = :reason, late_cancel = NULL, "
+        "closed_at = :now, review_at = :now, lease_until = NULL, error_message = :reason, "
+        "late_cancel = NULL, "
         # A cancel that came from a newer request for the same key gives the stated time up.
         "stated_at = CASE WHEN :supersedes THEN NULL ELSE stated_at END WHERE id = :id"
     )
