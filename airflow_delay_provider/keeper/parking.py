@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from airflow_delay_provider.keeper import backfills, hints
-from airflow_delay_provider.keeper.run_limits import RunLimits
+from airflow_delay_provider.keeper.run_limits import PutOffRuns, RunLimits
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.runtime import airflow_db, compat, scheduler
 from airflow_delay_provider.runtime.airflow_db import DagRow
@@ -129,6 +129,7 @@ def _versions_of(dags: Mapping[str, DagRow]) -> dict[str, DagVersionKey]:
 class Parker:
     def __init__(self) -> None:
         self._limits = RunLimits()
+        self._put_off = PutOffRuns()
         self._backfill_steps = backfills.StepProcess()
         # By run: the figures of its summary when its task ids were read, and those ids.
         self._task_ids: dict[int, tuple[object, RunTaskIds]] = {}
@@ -141,7 +142,8 @@ class Parker:
 
     def work(self) -> float:
         began, now = time.monotonic(), utcnow()
-        if not self._has_hints and not scheduler.is_any_delay_deferred():
+        put_off = self._put_off.ids()
+        if not self._has_hints and not put_off and not scheduler.is_any_delay_deferred():
             return 1.0
         runs, asleep, dags = self._read_running_runs(now)
         parked = self._find_parked(runs, dags, now)
@@ -153,7 +155,7 @@ class Parker:
         scheduler.stamp(to_back)
         self._versions, self._looked_at, self._woken = _versions_of(dags), now, to_front
 
-        is_hurried = self._limits.adjust(runs, parked, asleep, dags)
+        is_hurried = self._limits.adjust(runs, parked.keys() | put_off, asleep, dags)
         self._has_hints = bool(asleep or parked or to_front or self._limits.raised)
 
         if compat.PUTS_BACKFILLS_LAST and (asleep or parked):

@@ -4,12 +4,19 @@ With Airflow's default of 16, the 17th customer's run would not start until anot
 the keeper adds a DAG's parked runs to the limit in its row. The DAG's next parse writes the default back.
 """
 
+import time
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 
+from airflow_delay_provider.errors import LedgerError
+from airflow_delay_provider.ledger import starts
 from airflow_delay_provider.runtime import airflow_db, scheduler
 from airflow_delay_provider.runtime.airflow_db import DagRow
+from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.runtime.scheduler import RunSummary
+
+_READ_EVERY_SECONDS = 3.0
 
 
 def is_ours_to_change(dag: DagRow) -> bool:
@@ -22,6 +29,25 @@ def is_ours_to_change(dag: DagRow) -> bool:
     if dag.max_active_runs != default and not dag.version_is_current:
         return False
     return airflow_db.definition(dag.version_id, dag.version_hash).max_active_runs == default
+
+
+class PutOffRuns:
+    """The runs in which a task waits at the start check. They give their slots back as parked runs do.
+
+    Otherwise 16 runs of a tenant that is on hold would keep every other tenant's run of that DAG waiting.
+    """
+
+    def __init__(self) -> None:
+        self._ids: set[int] = set()
+        self._read_at = -_READ_EVERY_SECONDS
+
+    def ids(self) -> set[int]:
+        if time.monotonic() - self._read_at >= _READ_EVERY_SECONDS:
+            # While the ledger is down, the runs that it last named still wait.
+            with suppress(LedgerError):
+                self._ids = scheduler.ids_of_running(starts.runs_put_off(open_ledger()))
+            self._read_at = time.monotonic()
+        return self._ids
 
 
 class RunLimits:

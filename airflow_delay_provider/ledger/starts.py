@@ -12,7 +12,6 @@ import sqlalchemy as sa
 
 from airflow_delay_provider.ledger import firing, following, gate, queries, receipts, start_turns, steering
 from airflow_delay_provider.ledger.database import Ledger, Source, Transaction, transactional
-from airflow_delay_provider.ledger.filters import IS_FOLLOWED
 from airflow_delay_provider.ledger.model import Delay, Status
 from airflow_delay_provider.ledger.schema import HAS_A_RUN, delays
 
@@ -152,10 +151,12 @@ def count_as_started(tx: Transaction, rows: Sequence[Delay], now: datetime) -> l
     return [started.get(row.id, row) for row in locked if row.status == Status.EXECUTED or row.lease_until]
 
 
-def runs_put_off(ledger: Ledger, now: datetime) -> set[tuple[str, str]]:
+def runs_put_off(ledger: Ledger) -> set[tuple[str, str]]:
     """Return the DAG id and run id of each run in which a task waits at the start check."""
     columns = delays.c.dag_id, delays.c.run_id, delays.c.target_dag_id, delays.c.token
-    query = sa.select(*columns).where(IS_FOLLOWED, delays.c.set_aside_by + 0 != 0, delays.c.expected_at > now)
+    # Two ranges of the queues' index, which are empty unless a task waits.
+    fired = sa.select(*columns).where(delays.c.status == Status.EXECUTED.value)
+    query = sa.union_all(fired.where(delays.c.set_aside_by < 0), fired.where(delays.c.set_aside_by > 0))
     return {
         (target, Delay.run_id_for(token)) if target else (dag_id, run_id)
         for dag_id, run_id, target, token in ledger.read(query)

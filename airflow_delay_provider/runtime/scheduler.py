@@ -238,6 +238,21 @@ def wake(delays: Collection[Delay], now: datetime) -> None:
     bring_to_front(_read_ids(query), now)
 
 
+def ids_of_running(names: Collection[tuple[str, str]]) -> set[int]:
+    """Return the ids of those runs that are running, of which each is named by its DAG id and its run id."""
+    from airflow.models.dagrun import DagRun
+
+    found = set[int]()
+    for batch in batched(names):
+        query = sa.select(DagRun.id, DagRun.dag_id, DagRun.run_id).where(
+            DagRun.dag_id.in_({dag_id for dag_id, _ in batch}),
+            DagRun.run_id.in_({run_id for _, run_id in batch}),
+            DagRun.state == "running",
+        )
+        found.update(run.id for run in airflow_db.read(query) if (run.dag_id, run.run_id) in names)
+    return found
+
+
 def queued_runs(dag_ids: Collection[str]) -> dict[str, int]:
     """Count, by DAG, the queued runs that ``max_active_runs`` applies to."""
     if not dag_ids:
