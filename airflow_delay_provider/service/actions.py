@@ -26,6 +26,7 @@ from airflow_delay_provider.errors import (
     InvalidExecutionTime,
     LedgerError,
     LedgerUnavailable,
+    StatementRefused,
 )
 from airflow_delay_provider.ledger import locks, notices, queries, receipts, steering
 from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger, Source, Transaction, batched
@@ -76,7 +77,7 @@ class Report:
 class CutShort(LedgerUnavailable):
     """The ledger failed in the middle of an action. ``report`` has what was done until then."""
 
-    def __init__(self, cause: LedgerError, report: Report, unreached: int) -> None:
+    def __init__(self, cause: LedgerError | StatementRefused, report: Report, unreached: int) -> None:
         super().__init__(
             f"{cause.detail} The action was cut short: {len(report.changed):,} changed, "
             f"{report.missed.total():,} missed and {unreached:,} not reached. "
@@ -303,7 +304,7 @@ def steer(
         for batch in batched(sorted(pending) if not is_dry else ()):
             if settled := sorted(pending.intersection(batch) - set(_await_keeper(ledger, batch))):
                 take(settled, [], settled=settled, through=last, last=last)
-    except LedgerError as error:
+    except (LedgerError, StatementRefused) as error:
         if is_dry or not (report.changed or pending):
             raise
         report.miss("starting", sorted(pending))

@@ -6,7 +6,7 @@ import pytest
 
 from airflow_delay_provider.ledger import queries
 from tests.ledger.rest import Rest
-from tests.support import arm, attempt, on_sqlite
+from tests.support import arm, arm_many, attempt, on_sqlite
 
 pytestmark = on_sqlite
 
@@ -73,3 +73,16 @@ def test_an_audit_line_about_one_delay_names_its_dag_and_has_the_request(ledger,
     rest.post("/delays/cancel", key="k", reason="Paid").raise_for_status()
     (line,) = rest.audited
     assert (line["dag_id"], line["extra"]["key"], line["extra"]["reason"]) == ("payroll", "k", "Paid")
+
+
+def test_an_action_that_a_refused_statement_cuts_short_says_how_far_it_got_and_is_audited(ledger, rest):
+    arm_many(ledger, 600)
+    with ledger.connect() as live:
+        live.exec_driver_sql(
+            "CREATE TRIGGER fault BEFORE UPDATE ON workflow_delays WHEN old.delay_key = 'k599' "
+            "BEGIN SELECT json('no JSON'); END"
+        )
+    detail = rest.post("/delays/cancel", key_prefix="k", all=True).json()["detail"]
+    assert "has refused a statement" in detail
+    assert "500 changed, 0 missed and 100 not reached" in detail
+    assert [(line["extra"]["count"], line["extra"]["cut_short"]) for line in rest.audited] == [(500, True)]
