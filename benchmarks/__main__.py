@@ -26,6 +26,7 @@ CASES = {
         ledger.nightly,
         ledger.purge,
         flow.flow_control,
+        flow.long_past,
         throttled.throttled,
         rest.rest,
         interfaces.interfaces,

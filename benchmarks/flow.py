@@ -1,9 +1,10 @@
-"""What each argument of flow control adds to an arming. No Airflow runs."""
+"""What each argument of flow control, and the past of a key, add to an arming. No Airflow runs."""
 
 import logging
 from collections.abc import Callable
 from datetime import UTC
-from itertools import count
+from functools import partial
+from itertools import count, product
 from statistics import median
 from typing import Any
 from unittest.mock import patch
@@ -15,8 +16,8 @@ from airflow_delay_provider.runtime import supervisor
 from airflow_delay_provider.service import actions, planning, scheduling, targets
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.timing.deadline import TimeRules
-from benchmarks.ledger import DAY, milliseconds, new_run
-from benchmarks.seed import DATABASES, empty_ledger, refresh_statistics
+from benchmarks.ledger import DAY, milliseconds, new_results, new_run, show_all
+from benchmarks.seed import DATABASES, empty_ledger, refresh_statistics, seed
 
 # How many delays are in the throttle's queue, the digest or the key's past. Signals stop at their limit.
 SIZES = (100, 1_000)
@@ -85,3 +86,20 @@ def flow_control() -> None:
                             f"{name} {value:.2f}" for name, value in _ratios(ledger, way, arm, size).items()
                         )
                         print(f"{kind}, {way}, behind {size:,}: {', '.join(shown)}", flush=True)
+
+
+def long_past() -> None:
+    """Time a request over REST for a key with 100 runs behind it, beside one for a key with 100,000."""
+    results, sizes = new_results(), (100, 100_000)
+    with patch.object(targets, "require_startable"):
+        for kind in DATABASES:
+            with empty_ledger(kind) as (ledger, _):
+                for size in sizes:
+                    seed(ledger, size, percent={"executed": 100}, target_dag_id="remind", key=f"past/{size}")
+                # In turn, so that a busy moment slows both alike.
+                for days, size in product(range(1, SAMPLES + 1), sizes):
+                    fields = {"target_dag_id": "remind", "key": f"past/{size}", "at": utcnow() + days * DAY}
+                    given = commands.read(commands.Schedule, fields, UTC)
+                    taken = milliseconds(partial(scheduling.schedule_one, ledger, given, Caller("bench")))
+                    results[f"{kind}, one request, ms"][f"{size:,} past rows"].append(taken)
+    show_all(results)

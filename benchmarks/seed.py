@@ -77,12 +77,14 @@ def seed(
     first_due: timedelta = timedelta(days=1),
     spread: timedelta = timedelta(days=30),
     with_history: bool = False,
+    key: str | None = None,
 ) -> None:
     """Add rows whose keys go on from the last, as ``customer/1`` and up. Pauses are of ``DAGS`` DAGs.
 
     :param percent: The share of each status, adding up to 100. Default: all are waiting.
     :param target_dag_id: Makes the rows delayed runs of this DAG, which the DAG ``nightly`` has scheduled.
     :param first_due: Waiting rows fall due from this far ahead, over ``spread``. The others lie as far back.
+    :param key: Gives all rows this one key, as runs of client 0 that were scheduled from outside Airflow.
     """
     shares, cases = 0, []
     for status, share in (percent or {"waiting": 100}).items():
@@ -129,6 +131,9 @@ def seed(
     if target_dag_id:
         token = joined(f"'{'0' * 22}'", "(1000000000 + n)")
         columns |= {"target_dag_id": f"'{target_dag_id}'", "token": token, "stated_at": due}
+    if key:
+        outsider = {"dag_id": f"'{target_dag_id}'", "task_id": "''", "client_id": "0"}
+        columns |= outsider | {"delay_key": f"'{key}'"}
     statements = [
         f"INSERT INTO workflow_delays ({', '.join(columns)}) "
         f"SELECT {', '.join(columns.values())} FROM ({numbered}) AS numbered"

@@ -19,6 +19,7 @@ from airflow_delay_provider.ledger import (
     notices,
     queries,
     rivals,
+    schema,
     series,
     steering,
     turns,
@@ -331,6 +332,40 @@ def _replacing(by: Booker, row: Delay, request: Request) -> dict[str, Any]:
         "resumed_at": None,
         "set_aside_by": 0,
     }
+
+
+def already_as_asked(tx: Transaction, by: Booker, entries: Sequence[Entry]) -> dict[Series, int]:
+    """Return, by series, the id of each run that alone waits for its key and is just as its request asks.
+
+    ``book`` would answer ``same`` for these. They are most of a nightly list, and this finds them with one
+    narrow read and no lock.
+    """
+    # Under "add" a key can have thousands of waiting runs, which this would all read.
+    asked = {
+        series_of(request): request for request, rule in entries if rule.is_stated and not rule.is_additive
+    }
+    if not asked:
+        return {}
+    names = ("target_dag_id", "client_id", "key", "id", "stated_at", "scheduled_at", "throttle", "options")
+    has_identity = sa.exists().where(schema.identities.c.delay_id == delays.c.id)
+    is_own = (delays.c.map_index == by.columns["map_index"]) & has_identity
+    columns = [*(delays.c[name] for name in names), sa.case((is_own, delays.c.continuation_data))]
+    query = rivals.select_waiting(by.dag_id, by.task_id, {key for _, _, key in asked}, *columns)
+
+    found: dict[Series, int] = {}
+    seen: set[Series] = set()
+    for target, client_id, key, delay_id, stated_at, deadline, throttle, options, data in tx.read(query):
+        if (its_series := (target, client_id, key)) in seen:
+            found.pop(its_series, None)
+        elif (
+            (request := asked.get(its_series))
+            and (stated_at, deadline) == (request.stated_at, request.scheduled_at)
+            and (data, throttle) == (request.continuation_data, request.throttle)
+            and updating.are_equal(options, request.options)
+        ):
+            found[its_series] = delay_id
+        seen.add(its_series)
+    return found
 
 
 def waiting_in(tx: Transaction, by: Booker, requests: Sequence[Request]) -> list[Any]:

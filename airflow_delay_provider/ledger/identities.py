@@ -32,8 +32,9 @@ class Holder(NamedTuple):
 
 def digest(dag_id: str, task_id: str, run: Request | Delay, at: datetime) -> str:
     """Return the identity of a run. Its caller is a task, or else the target DAG with no task."""
-    series = receipts.digest("series", dag_id, task_id, run.target_dag_id, run.client_id, run.key)
-    return receipts.digest(series, receipts.part_for(at))
+    # In two steps, because the digest of the series is all that revision 0003 kept of a purged run.
+    series = receipts.digest(f"series\0{dag_id}\0{task_id}\0{run.target_dag_id}\0{run.client_id}\0{run.key}")
+    return receipts.digest(f"{series}\0{receipts.part_for(at)}")
 
 
 def holders(tx: Transaction, digests: Collection[str]) -> dict[str, Holder]:

@@ -117,6 +117,9 @@ def admit(new: Request, waiting: Sequence[Delay], rule: Rule, by: Attempt | None
     :param by: The try, if an operator sends the request.
     """
     if rule.if_waiting == "replace" and (waiting or _begins_a_burst(rule)):
+        if by is None and len(waiting) == 1 and _is_plain(waiting[0]) and not _begins_a_burst(rule):
+            # What `_replace` would say, in a fraction of its time. A nightly list can move a million runs.
+            return Admission(Outcome.REPLACED, waiting[0])
         return _replace(new, [row for row in waiting if not is_closed(row, new.created_at)], rule, by)
     if rule.if_waiting == "keep" and waiting:
         return Admission(Outcome.KEPT, waiting[-1])
@@ -139,6 +142,10 @@ def capped(new: Request, burst: Burst | None, rule: Rule, carriers: Sequence[Del
 
 def _begins_a_burst(rule: Rule) -> bool:
     return bool(rule.collect or rule.max_wait or rule.max_items)
+
+
+def _is_plain(row: Delay) -> bool:
+    return not (row.options.burst or row.lease_until)
 
 
 def _is_newer(row: Delay, by: Attempt | None) -> bool:

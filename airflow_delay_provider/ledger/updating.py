@@ -55,11 +55,11 @@ def _is_alike(row: Delay, data: str, request: Request) -> bool:
         data == request.continuation_data
         and row.scheduled_at == request.scheduled_at
         and row.throttle == request.throttle
-        and _are_equal(row.options, request.options)
+        and are_equal(row.options, request.options)
     )
 
 
-def _are_equal(first: Options, second: Options) -> bool:
+def are_equal(first: Options, second: Options) -> bool:
     # Several times as fast as pydantic's own comparison, and a nightly list makes one for each run.
     return vars(first) == vars(second)
 

@@ -8,7 +8,7 @@ do this job, because a retry may state another time, as with ``at=now``, or stat
 
 from base64 import b64decode, b64encode
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import lru_cache
@@ -18,7 +18,7 @@ from uuid import uuid4
 from airflow_delay_provider import commands
 from airflow_delay_provider.errors import DelayConflict
 from airflow_delay_provider.ledger import booking, receipts, rivals
-from airflow_delay_provider.ledger.booking import Booker, Result
+from airflow_delay_provider.ledger.booking import Booker, Result, Series
 from airflow_delay_provider.ledger.database import Ledger, Source, Transaction, transactional
 from airflow_delay_provider.ledger.model import Attempt, Request
 from airflow_delay_provider.ledger.series import CHANGING, Outcome, Rule
@@ -29,6 +29,7 @@ from airflow_delay_provider.service.run_records import RECORD_BYTES, Records
 # In a receipt, one more byte says whether the run was armed or replaced. A retry adds those to its count.
 _STORED_BYTES = RECORD_BYTES + 1
 _SET_APART_BY_AT_MOST = timedelta(milliseconds=10)
+_UNCHANGED = Result(Outcome.SAME, None)
 
 
 class ListedRun(NamedTuple):
@@ -131,14 +132,25 @@ class ListCall:
         rivals.take_turn(tx, self._by.dag_id, self._by.task_id, [run.request.key for run in runs])
         self._replay.catch_up(tx)
         new, passed_over = self._split(runs)
-        results = booking.book(tx, self._by, [(run.request, run.rule) for run in new]) if new else []
+        unchanged = booking.already_as_asked(tx, self._by, [(run.request, run.rule) for run in new])
+        results = self._book(tx, new, unchanged)
         self._leave_receipt(tx, new, results)
-        named_ids = [row.id for _, row in results if row]
+        named_ids = [*unchanged.values(), *(row.id for _, row in results if row)]
         # A retry does not know which row an earlier try gave to a run, so it names all of that key.
         named_ids += [
             row.id for row in booking.waiting_in(tx, self._by, [run.request for _, run in passed_over])
         ]
         return _Written(results, passed_over, named_ids + self._set_apart_ids(tx, new, results))
+
+    def _book(self, tx: Transaction, runs: Sequence[ListedRun], unchanged: Container[Series]) -> list[Result]:
+        """Book the runs that may change something, and return the results of all in their order."""
+        to_book = {
+            position: (request, rule)
+            for position, (request, rule, _) in enumerate(runs)
+            if booking.series_of(request) not in unchanged
+        }
+        booked = iter(booking.book(tx, self._by, list(to_book.values())) if to_book else ())
+        return [next(booked) if position in to_book else _UNCHANGED for position in range(len(runs))]
 
     def _set_apart_ids(
         self, tx: Transaction, runs: Sequence[ListedRun], results: Sequence[Result]

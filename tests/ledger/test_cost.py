@@ -9,7 +9,7 @@ from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.ledger.schema import delays
 from benchmarks.ledger import DAY, keepers_queries
 from benchmarks.seed import USUAL, refresh_statistics, seed
-from tests.support import arm_as_task, arm_many, attempt
+from tests.support import arm_as_task, arm_many, attempt, book
 
 
 def statements_of(ledger, work):
@@ -78,4 +78,19 @@ def test_a_batch_of_runs_reads_none_of_the_batches_before_it(ledger):
     arm_many(ledger, 5000, prefix="earlier")
     statements = statements_of(ledger, lambda: arm_many(ledger, 5, prefix="last"))
     reads = [each for each in statements if each[0].startswith("SELECT workflow_delays.")]
+    assert max(effort(ledger, *each) for each in reads) < 1000
+
+
+@pytest.mark.usefixtures("any_target")
+@pytest.mark.parametrize("if_waiting", ["replace", "keep", "add"])
+def test_a_request_reads_no_past_row_of_its_key(ledger, if_waiting):
+    seed(ledger, 10_000, percent={"executed": 100}, target_dag_id="target", key="k")
+    seed(ledger, 10_000, percent=USUAL, target_dag_id="other")
+
+    def send_past_and_coming_times_twice():
+        for at in [utcnow() - 9 * DAY, utcnow() + DAY] * 2:
+            book(ledger, at=at, if_waiting=if_waiting)
+
+    statements = statements_of(ledger, send_past_and_coming_times_twice)
+    reads = [each for each in statements if each[0].startswith("SELECT workflow_delays")]
     assert max(effort(ledger, *each) for each in reads) < 1000

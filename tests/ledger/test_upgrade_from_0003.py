@@ -122,3 +122,10 @@ def test_its_digests_votes_and_queue_go_on(ledger, send):
     assert ids(hook.list(status="throttled")) == [20, 21, 23]
     throttles.put_back(ledger, utcnow())
     assert ids(start(ledger, hook.get(20), hook.get(21))) == [20]
+
+
+def test_its_undecided_late_cancels_are_final_and_a_superseded_time_is_free_again(ledger, send):
+    rows = [hook.get(delay_id) for delay_id in range(30, 34)]
+    assert [(row.status, hook.history(row.id)[-1].action) for row in rows] == [("cancelled", "cancelled")] * 4
+    assert send("late", [run("late-cancel/leased", PAST), run("superseded", PAST)]) == 1
+    assert [(row.id, row.stated_at) for row in hook.list(key="superseded", status="waiting")] == [(35, PAST)]
