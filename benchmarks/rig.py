@@ -69,7 +69,7 @@ class Rig:
             raise RuntimeError(f"{run.path} ended as {state}.")
 
     def task(self, run: Run, task_id: str) -> Any:
-        query = "SELECT * FROM task_instance WHERE run_id = :run AND task_id = :task"
+        query = "SELECT * FROM task_instance WHERE run_id = :run AND task_id = :task AND working_set"
         return self.sql(query, run=run.run_id, task=task_id)[0]
 
     def deadline(self, run: Run) -> datetime:

@@ -131,7 +131,8 @@ class Soak:
         started = Counter(key for (key,) in self.rig.sql(query))
         # Airflow retries a next task that was killed after it wrote its line. Each such try has a
         # number of its own, and only the last succeeds, so that is no second firing.
-        query = "SELECT count(*) FROM task_instance_history WHERE task_id = 'after' AND state = 'success'"
+        query = """SELECT count(*) FROM task_instance
+            WHERE working_set IS NULL AND task_id = 'after' AND state = 'success'"""
         doubled = self.rig.one(query) + sum(
             started[key] > 1 or len({line["try"] for line in found}) < len(found)
             for key, found in lines.items()
