@@ -4,8 +4,13 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
+
 from tests.live.conftest import code_blocks
 from tests.support import ROOT
+
+# It starts no component of Airflow, so it need not wait its turn among the live tests.
+pytestmark = pytest.mark.xdist_group("others")
 
 EXAMPLES = sorted((ROOT / "dags").glob("example_*.py"))
 

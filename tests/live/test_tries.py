@@ -34,17 +34,19 @@ def failing_before_the_ledger(airflow, run):
     flag.unlink()
 
 
+@pytest.mark.together
 def test_next_module_skips_the_other_branch(airflow):
     run = airflow.trigger("branching")
     airflow.assert_resumed_once(run)
     assert run.states()["other"] == "skipped"
 
 
+@pytest.mark.together
 def test_a_clear_waits_again_although_retries_was_lowered_by_just_that_much(airflow):
-    run, file = airflow.trigger("lowered"), airflow.dags / "tries.py"
+    run = airflow.trigger("lowered")
     run.await_task("after", "success")
-    file.write_text(file.read_text().replace("RETRIES = 3", "RETRIES = 2"))
-    airflow.call("PUT", f"/parseDagFile/{airflow.call('GET', '/dags/lowered')['file_token']}")
+    airflow.edit_dag_file("tries.py", "RETRIES = 3", "RETRIES = 2")
+    airflow.reparse("lowered")
     wait_until(lambda: airflow.call("GET", "/dags/lowered/tasks/wait")["retries"] == 2, "the parse")
     cleared_at = utcnow()
     run.clear("wait", downstream=True)
@@ -53,6 +55,7 @@ def test_a_clear_waits_again_although_retries_was_lowered_by_just_that_much(airf
     assert airflow.records(run)[1]["at"] >= cleared_at + timedelta(seconds=4)
 
 
+@pytest.mark.together
 def test_a_cancel_outlasts_a_run_that_was_set_to_queued_and_a_new_try(airflow):
     run = airflow.park("flaky")
     started = run.info()["start_date"]
@@ -64,6 +67,7 @@ def test_a_cancel_outlasts_a_run_that_was_set_to_queued_and_a_new_try(airflow):
     assert (airflow.row(run).status, airflow.records(run)) == ("cancelled", [])
 
 
+@pytest.mark.together
 @pytest.mark.parametrize("dag_id", ["flaky", "flaky_hand_off"])
 def test_an_action_after_a_clear_holds_though_the_new_try_fails_before_the_ledger(airflow, dag_id):
     runs = cancelled, moved = [airflow.trigger(dag_id) for _ in range(2)]
@@ -84,6 +88,7 @@ def test_an_action_after_a_clear_holds_though_the_new_try_fails_before_the_ledge
     airflow.await_status(cancelled, "waiting")
 
 
+@pytest.mark.together
 def test_a_resume_after_a_clear_waits_for_the_new_try_however_late_that_comes(airflow):
     run = airflow.park("flaky")
     with failing_before_the_ledger(airflow, run):
@@ -93,6 +98,7 @@ def test_a_resume_after_a_clear_waits_for_the_new_try_however_late_that_comes(ai
     airflow.assert_resumed_once(run)
 
 
+@pytest.mark.together
 def test_a_clear_arms_a_delayed_run_again_that_was_cancelled_before_it(airflow):
     run = airflow.trigger("flaky_hand_off")
     assert run.await_end() == "success"
@@ -102,6 +108,7 @@ def test_a_clear_arms_a_delayed_run_again_that_was_cancelled_before_it(airflow):
     airflow.await_status(run, "waiting")
 
 
+@pytest.mark.together
 def test_a_deadline_in_the_past_is_a_mistake_in_the_second_try_too(airflow):
     run = airflow.trigger("past")
     assert run.await_end() == "failed"
@@ -109,6 +116,7 @@ def test_a_deadline_in_the_past_is_a_mistake_in_the_second_try_too(airflow):
     assert "INVALID_EXECUTION_TIME" in run.log("wait")
 
 
+@pytest.mark.together
 def test_an_armed_delay_needs_none_of_its_templates(airflow):
     airflow.call("POST", "/variables", {"key": "address", "value": "a@example.com"})
     resumed, cancelled = airflow.park_all("variable", {}, {})
@@ -120,6 +128,7 @@ def test_an_armed_delay_needs_none_of_its_templates(airflow):
     assert resumed.tasks()["wait"]["rendered_fields"]["data"] == "a@example.com"
 
 
+@pytest.mark.together
 def test_the_limits_in_default_args_neither_fail_a_delay_nor_keep_its_clock_from_starting(airflow):
     runs = airflow.park_all("strict_defaults", {}, {})
     assert [airflow.row(run).owner.try_number for run in runs] == [2, 2]
@@ -134,6 +143,7 @@ def test_a_cancel_just_after_the_task_was_marked_is_a_conflict(airflow):
     assert airflow.row(run).error_message == "Its task was marked as succeeded."
 
 
+@pytest.mark.together
 def test_native_rendering_leaves_text_alone_and_the_zone_is_the_timetables(airflow):
     row = airflow.row(airflow.park("native", phone="+34600000000"))
     assert (row.key, row.scheduled_at) == ("+34600000000", datetime(2081, 3, 4, 1, tzinfo=UTC))

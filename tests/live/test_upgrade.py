@@ -7,7 +7,7 @@ import tarfile
 
 from airflow_delay_provider.ledger import queries
 from devtools.airflow import COMPONENTS, Run
-from tests.live.conftest import DAGS
+from tests.live.installation import DAGS
 from tests.support import ROOT
 
 RELEASE = "ff4741b"
@@ -73,7 +73,7 @@ def test_an_airflow_is_upgraded_with_delays_in_every_state(install, mariadb, tmp
 
         # Its task announced its skips under the old release, and under the old name.
         (airflow.dags / "gates.py").write_text(GATES.replace('"refund"', '"issue_refund"'))
-        airflow.call("PUT", f"/parseDagFile/{airflow.call('GET', '/dags/gates')['file_token']}")
+        airflow.reparse("gates")
         airflow.act("resume", edited)
         assert edited.await_end() == "success"
         assert [len(airflow.records(edited, name)) for name in ("escalate", "refund", "issue_refund")] == [

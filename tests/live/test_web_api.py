@@ -11,7 +11,7 @@ import sqlalchemy as sa
 from airflow_delay_provider.ledger import delayed_runs, queries
 from airflow_delay_provider.ledger.model import iso, utcnow
 from tests.live.web import ids, insert_many, problem
-from tests.support import arm, arm_as_task, attempt, end, keep_keepers_off, lease
+from tests.support import arm, arm_as_task, attempt, end, lease
 
 API = "/delays/api/v1"
 HOUR = {"delay_amount": 1, "delay_unit": "hours"}
@@ -31,16 +31,7 @@ ACTIONS = {
 }
 
 
-@pytest.fixture(scope="module")
-def airflow(install):
-    with install("web_links.py") as airflow:
-        keep_keepers_off(airflow.ledger)
-        airflow.launch("dag-processor")
-        airflow.start("api-server")
-        airflow.await_dag("links")
-        airflow.await_dag("remind")
-        airflow.kill("dag-processor")
-        yield airflow
+pytestmark = pytest.mark.shared_airflow("api_only", "web_links.py")
 
 
 @pytest.fixture(scope="module")
@@ -505,7 +496,7 @@ def test_the_cli_schedules_the_same_run_and_shows_the_same_view(airflow, admin):
     printed = json.loads(
         airflow.cli("delays", "schedule", "--target-dag-id", "remind", "--key", "7", *when).stdout
     )
-    body = {"target_dag_id": "remind", "key": 7, "at": "2090-01-01"}
+    body = {"target_dag_id": "remind", "key": 7, "at": "2090-01-01", "data": {"seats": 3}}
     answer = admin.post("/delays", json=body).json()
     assert (printed["outcome"], answer["outcome"], answer["id"]) == ("armed", "same", printed["id"])
     assert printed.keys() ^ answer.keys() == {"due", "task", "run_exists", "target_run_exists"}

@@ -41,11 +41,7 @@ WRONG = {
 }
 
 
-@pytest.fixture(scope="module")
-def airflow(install):
-    with install() as airflow:
-        airflow.start("api-server")
-        yield airflow
+pytestmark = pytest.mark.shared_airflow("api_only")
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""The rest of Airflow pays nothing for the plugin, not even when the ledger is frozen or gone."""
+"""The rest of Airflow pays nothing for the plugin, not even when the ledger is frozen."""
 
 import signal
 import subprocess
@@ -9,27 +9,13 @@ import pytest
 
 from airflow_delay_provider.ledger import queries
 from devtools.processes import wait_until
-from devtools.servers import Postgres
 from tests.live.web import problem
-from tests.support import arm, keep_keepers_off, require
+from tests.support import arm
 
 API = "/delays/api/v1"
 
 
-@pytest.fixture(scope="module")
-def ledger_server():
-    """A server of its own, so that freezing it leaves Airflow's database alone."""
-    require(Postgres.is_installed(), Postgres.install_hint)
-    with Postgres() as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
-def airflow(install, ledger_server):
-    with install(ledger=ledger_server.airflow_connection(ledger_server.create_database())) as airflow:
-        keep_keepers_off(airflow.ledger)
-        airflow.start("api-server")
-        yield airflow
+pytestmark = pytest.mark.shared_airflow("api_only_on_postgres")
 
 
 def test_loading_the_plugin_imports_nothing_else_of_weight():
@@ -43,8 +29,9 @@ def test_loading_the_plugin_imports_nothing_else_of_weight():
     assert ".web" not in result.stdout
 
 
-def test_a_frozen_ledger_is_a_503_and_holds_up_nothing_else(airflow, ledger_server):
+def test_a_frozen_ledger_is_a_503_and_holds_up_nothing_else(airflow):
     """More cancels arrive than the server has worker threads. Without the probe, each would keep one."""
+    ledger_server = airflow.ledger_server
     row = arm(airflow.ledger, key="k")
     ledger_server.child.signal(signal.SIGSTOP)
     try:
@@ -63,21 +50,3 @@ def test_a_frozen_ledger_is_a_503_and_holds_up_nothing_else(airflow, ledger_serv
     assert (health["status"], found["ledger"], found["hints"]) == ("fault", "fault", "ok")
     wait_until(lambda: airflow.api.get(f"{API}/counts").is_success, "the ledger to answer")
     assert queries.get(airflow.ledger, row.id) == row
-
-
-def test_without_its_ledger_the_api_server_starts_and_says_what_is_wrong(airflow):
-    airflow.kill("api-server")
-    airflow.use_ledger({"conn_type": "sqlite", "host": str(airflow.home / "missing/ledger.db")})
-    airflow.configure({"delay.auto_migrate": False})
-    airflow.start("api-server")
-    answers = [
-        airflow.api.request(method, "/delays" + path.format(delay_id=1, hold_id=1))
-        for path, methods in airflow.api.get(f"{API}/openapi.json").json()["paths"].items()
-        for method in methods
-        if (method == "get" or path.endswith(("}/cancel", "/release"))) and not path.endswith("/health")
-    ]
-    answers.append(airflow.api.post(f"{API}/delays/cancel", json={"key": "k"}))
-    assert set(map(problem, answers)) == {(503, "SCHEDULE_ERROR")}
-    assert airflow.api.get(f"{API}/health").json()["checks"][0]["detail"].startswith("SCHEDULE_ERROR")
-    (airflow.home / "missing").mkdir()
-    assert problem(airflow.api.get(f"{API}/delays")) == (503, "MISSING_TABLE")

@@ -18,19 +18,9 @@ from devtools.processes import wait_until
 from tests.live.web import insert_many
 from tests.live.web_browser import *  # noqa: F403
 from tests.live.web_browser import button, heading, line_of, local
-from tests.support import HOUR, arm, attempt, end, fire, keep_keepers_off, lease, start, steer
+from tests.support import HOUR, arm, attempt, end, fire, lease, start, steer
 
-
-@pytest.fixture(scope="module")
-def airflow(browser, install, postgres):
-    ledger = postgres.airflow_connection(postgres.create_database())
-    with install("web_page.py", "web_links.py", ledger=ledger) as airflow:
-        keep_keepers_off(airflow.ledger)
-        airflow.start("api-server", "dag-processor")
-        airflow.await_dag("approval")
-        airflow.await_dag("remind")
-        airflow.kill("dag-processor")
-        yield airflow
+pytestmark = pytest.mark.shared_airflow("api_only_on_postgres", "web_page.py", "web_links.py")
 
 
 @pytest.fixture
@@ -191,21 +181,25 @@ def test_a_cancel_that_is_cut_short_accounts_for_all_is_audited_and_goes_on(
         found = airflow.call("GET", "/eventLogs", event="delays.cancel", order_by="event_log_id")[
             "event_logs"
         ]
-        lines = [json.loads(line["extra"]) for line in found if key in line["extra"]]
-        return [(line["count"], "cut_short" in line) for line in lines]
+        lines = [json.loads(line["extra"]) for line in found]
+        # A line about many delays holds no key, so this test's are known by the delays that they name.
+        own = {row.id for row in queries.search(ledger, Filter(key_prefix=key))}
+        return [(line["count"], "cut_short" in line) for line in lines if own & set(line["changed_ids"])]
 
     insert_many(ledger, 2000, key)
     visit(f"key_prefix={key}")
     page.get_by_label("Select all on this page").check()
     button(page, "Select all 2,000 matching").click()
     button(page.locator("#selection"), "Cancel").click()
-    # The third batch fails, as it would in an outage.
-    rule = f"CHECK (delay_key <> '{key}/1000' OR status = 'waiting')"
+    # The server's disk is full when the third batch comes.
+    fault = f"""CREATE FUNCTION fault() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
+        CREATE TRIGGER fault BEFORE UPDATE ON workflow_delays FOR EACH ROW
+        WHEN (OLD.delay_key = '{key}/1000') EXECUTE FUNCTION fault()"""
     with ledger.connect() as connection:
-        connection.exec_driver_sql(f"ALTER TABLE workflow_delays ADD CONSTRAINT fault {rule}")
+        connection.exec_driver_sql(fault)
         button(page, "Cancel all 2,000 matching").click()
         expect(dialog).to_contain_text("1,000 changed, 0 missed and 1,000 not reached")
-        connection.exec_driver_sql("ALTER TABLE workflow_delays DROP CONSTRAINT fault")
+        connection.exec_driver_sql("DROP FUNCTION fault CASCADE")
     assert page.locator("#confirm-status").inner_text().lower().count("cannot be used") == 1
     assert audited() == [(1000, True)]
     button(page, "Cancel all 2,000 matching").click()

@@ -14,17 +14,12 @@ from devtools.processes import wait_until
 from tests.live.web import insert_many, outage
 from tests.live.web_browser import *  # noqa: F403
 from tests.live.web_browser import ZONE, button, heading, line_of
-from tests.support import arm, attempt, clear_of, end, end_task, fire, keep_keepers_off, request_for, start
+from tests.support import arm, attempt, clear_of, end, end_task, fire, request_for, start
 
 HOUR = timedelta(hours=1)
 
 
-@pytest.fixture(scope="module")
-def airflow(browser, install):
-    with install() as airflow:
-        keep_keepers_off(airflow.ledger)
-        airflow.start("api-server")
-        yield airflow
+pytestmark = pytest.mark.shared_airflow("api_only")
 
 
 def cancelled(ledger, prefix):
