@@ -1,4 +1,8 @@
-"""Firing the pauses that the triggerer has not, and resuming their tasks in bulk."""
+"""The keeper's job "resume tasks": firing the pauses that no trigger has, and resuming their tasks in bulk.
+
+A task that has written its output and its skips ahead of the deadline is *prepared*, and the keeper marks it
+as succeeded. Any other task whose row has changed is sent to a worker, which follows the row.
+"""
 
 import time
 from collections.abc import Sequence
@@ -73,6 +77,18 @@ def follow(ledger: Ledger, delays: Sequence[Delay], now: datetime) -> None:
         scheduler.wake([delay for delay in paused if delay.id not in waiting], utcnow())
 
 
+def _seconds_until_next_look(deadline: datetime | None, now: datetime, spent: float) -> float:
+    """Return how long the next deadline lets the job rest, after a round that has taken ``spent`` seconds."""
+    if deadline is None:
+        return 1.0
+    # Just after the deadline, when its trigger has fired the row.
+    if (until_fired := (deadline - now).total_seconds() - spent + 0.05) > 0:
+        return until_fired
+    # A row that has only just come due is about to be fired, by its trigger or by the next round. One that
+    # has been due for longer cannot be fired now, as when someone has it locked.
+    return 0.05 if now - deadline < 2 * LATE else 0.25
+
+
 class Resumer:
     def __init__(self) -> None:
         self._swept_at: datetime | None = None
@@ -86,19 +102,24 @@ class Resumer:
         if deadline and deadline <= now - LATE and (late := pauses.due(ledger, now - LATE)):
             follow(ledger, late, now)
             has_more |= len(late) == BATCH_SIZE
-        marked = recent = pauses.changed(ledger, now - _RECENT)
-        if self._swept_at is None or abs(now - self._swept_at) >= _SWEEP:
-            self._swept_at, marked = now, list(dict.fromkeys(recent + pauses.changed(ledger)))
-        for ids in batched(marked):
-            follow(ledger, queries.get_many(ledger, ids), now)
+        had_recent_changes = self._follow_changed_rows(ledger, now)
         if has_more:
             return 0.05
         spent = time.monotonic() - began
-        # Just after the next deadline, when its trigger has fired the row.
-        until_fired = (deadline - now).total_seconds() - spent + 0.05 if deadline else 1.0
-        # One that has passed and is not fired yet soon will be, by its trigger or by the next round.
-        until_due = (
-            until_fired if until_fired > 0 else 0.05 if deadline and now - deadline < 2 * LATE else 0.25
-        )
-        until_turn = max(0.01, (next_turn - now).total_seconds() - spent) if next_turn else 1.0
-        return min(1.0, until_turn, max(2 * spent, min(until_due, 0.25 if recent else 1.0)))
+        pause = min(_seconds_until_next_look(deadline, now, spent), 0.25 if had_recent_changes else 1.0)
+        # Resting twice as long as it has worked keeps the job to a third of a core. Only a throttle's next
+        # turn may cut that short, or the throttle would fall below its rate.
+        pause = max(pause, 2 * spent)
+        if next_turn:
+            pause = min(pause, max(0.01, (next_turn - now).total_seconds() - spent))
+        return min(pause, 1.0)
+
+    def _follow_changed_rows(self, ledger: Ledger, now: datetime) -> bool:
+        """Follow the rows whose change their tasks have not seen. Tell whether any such change is recent."""
+        changed = recent = pauses.changed(ledger, now - _RECENT)
+        if self._swept_at is None or abs(now - self._swept_at) >= _SWEEP:
+            self._swept_at = now
+            changed = list(dict.fromkeys(recent + pauses.changed(ledger)))
+        for ids in batched(changed):
+            follow(ledger, queries.get_many(ledger, ids), now)
+        return bool(recent)

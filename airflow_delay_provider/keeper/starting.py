@@ -1,4 +1,4 @@
-"""Starting exactly one run for each delayed run that is due.
+"""The keeper's job "start runs": starting exactly one run for each delayed run that is due.
 
 A row is leased before its run is created, and the run's id comes from the row's token. So after a crash
 the next keeper only has to look whether that run exists.
@@ -35,23 +35,26 @@ from airflow_delay_provider.values import check_stored
 
 log = logging.getLogger(__name__)
 
-_BATCH = 20
+_RUNS_PER_BATCH = 20
 _REST_AFTER_A_FAULT_SECONDS = 5.0
 # A batch takes no more rows after this long, and the other targets no longer wait for it.
 _TURN_SECONDS = 0.5
-# Each takes one of the API server's connections to Airflow's database.
+# Each batch takes one of the API server's connections to Airflow's database.
 _MOST_BATCHES_AT_ONCE = 6
 
 
 @dataclass
-class _Queue:
+class _TargetQueue:
     """What the keeper remembers of a target that has rows due."""
 
+    # A reading of time.monotonic, before which a target that has just failed is not tried again.
     resting_until: float = 0.0
+    # Whether the last batch met rows that it could not lease. The next then reads further ahead.
     meets_held_rows: bool = False
 
 
 def settle_abandoned(ledger: Ledger, now: datetime, being_served: Collection[str] = ()) -> None:
+    """Settle the rows whose leases have run out, as after a crash, by looking whether their runs exist."""
     if rows := [row for row in delayed_runs.abandoned(ledger, now) if row.target_dag_id not in being_served]:
         started = dag_runs.started(rows)
         delayed_runs.complete(ledger, started, now, skip_locked=True)
@@ -109,7 +112,7 @@ def _start(ledger: Ledger, target: airflow_db.DagRow, leased: list[Delay], lease
 
 
 def _in_a_thread(name: str, work: Callable[[], bool]) -> Future[bool]:
-    """Not an executor's thread, for which the API server would wait as it stops."""
+    """Start a daemon thread. The API server would wait for a ``ThreadPoolExecutor``'s as it stops."""
     future = Future[bool]()
 
     def run() -> None:
@@ -123,8 +126,10 @@ def _in_a_thread(name: str, work: Callable[[], bool]) -> Future[bool]:
 
 
 class Starter:
+    """Each target's batch has a thread of its own, so that a slow DAG holds up no other."""
+
     def __init__(self) -> None:
-        self._queues: dict[str, _Queue] = {}
+        self._queues: dict[str, _TargetQueue] = {}
         self._obstacles: dict[str, Obstacle] = {}
         self._batches: dict[str, Future[bool]] = {}
 
@@ -136,36 +141,46 @@ class Starter:
         is_any_due, upcoming = delayed_runs.deadlines_around(ledger, now)
         due = sorted(delayed_runs.due_targets(ledger, now)) if is_any_due else []
         self._obstacles = obstacles.current(ledger)
-        self._queues = {target: self._queues.get(target, _Queue()) for _, target in due}
+        self._queues = {target: self._queues.get(target, _TargetQueue()) for _, target in due}
         for target in self._obstacles.keys() - self._queues.keys():
             self._note(ledger, target, None)
-        # One batch for each target in turn, so that none holds up another.
+        self._begin_batches(ledger)
+        if self._collect_batches():
+            return 0.01
+        wake = min(filter(None, (upcoming, next_turn)), default=None)
+        until_due = (wake - now).total_seconds() - (time.monotonic() - began) if wake else 1.0
+        return min(1.0, max(0.01, until_due))
+
+    def _begin_batches(self, ledger: Ledger) -> None:
+        """Begin one batch for each target in turn. The next begins when it is done, or has had its time."""
         for target, queue in self._queues.items():
             running = [batch for batch in self._batches.values() if not batch.done()]
             is_free = target not in self._batches and len(running) < _MOST_BATCHES_AT_ONCE
             if is_free and time.monotonic() >= queue.resting_until:
                 self._batches[target] = _in_a_thread(target, partial(self._serve, ledger, target, queue))
                 wait([self._batches[target]], _TURN_SECONDS)
+
+    def _collect_batches(self) -> bool:
+        """Take the results of the batches that are done. Tell whether the next round should come at once."""
         done = [self._batches.pop(target) for target, batch in list(self._batches.items()) if batch.done()]
-        if sum(batch.result() for batch in done):
-            return 0.01
+        # Every result is taken, so that no batch's error goes unseen.
+        has_more = [batch.result() for batch in done]
+        if any(has_more):
+            return True
         if self._batches:
             wait(self._batches.values(), 0.2, FIRST_COMPLETED)
-            return 0.01
-        wake = min(filter(None, (upcoming, next_turn)), default=None)
-        until_due = (wake - now).total_seconds() - (time.monotonic() - began) if wake else 1.0
-        return min(1.0, max(0.01, until_due))
+        return bool(self._batches)
 
     def _note(self, ledger: Ledger, target_id: str, cause: Cause | None, reason: str | None = None) -> bool:
         """Record the target's obstacle, and tell whether that is news."""
         known = self._obstacles.get(target_id)
         if is_news := (known[:2] if known else (None, None)) != (cause, reason):
             obstacles.note(ledger, target_id, cause, reason, ledger.now())
-            # A batch can fail right after it has noted that nothing is in its way.
+            # What was read is out of date now. If this batch goes on to fail for the old cause, that is news.
             self._obstacles.pop(target_id, None)
         return is_news
 
-    def _serve(self, ledger: Ledger, target_id: str, queue: _Queue) -> bool:
+    def _serve(self, ledger: Ledger, target_id: str, queue: _TargetQueue) -> bool:
         """Start a batch of the target's runs, or record why not. Tell whether there is more to do."""
         try:
             return self._start_batch(ledger, target_id, queue)
@@ -186,7 +201,7 @@ class Starter:
         queue.resting_until = time.monotonic() + _REST_AFTER_A_FAULT_SECONDS
         return False
 
-    def _start_batch(self, ledger: Ledger, target_id: str, queue: _Queue) -> bool:
+    def _start_batch(self, ledger: Ledger, target_id: str, queue: _TargetQueue) -> bool:
         if (target := dag_runs.find_target(target_id)) is None:
             raise targets.missing(target_id)
         if target.is_paused or target.is_draining:
@@ -201,10 +216,10 @@ class Starter:
         targets.require_allowed_run_ids()
         # Loaded before the lease begins, since a large DAG takes its time.
         airflow_db.definition(target.version_id, target.version_hash)
-        began, now, size = time.monotonic(), ledger.now(), min(room, _BATCH)
+        began, now, size = time.monotonic(), ledger.now(), min(room, _RUNS_PER_BATCH)
         rows = delayed_runs.due(ledger, target_id, now, BATCH_SIZE if queue.meets_held_rows else size)
         if not rows:
-            # They keep their leases after a failure, so its cause stands.
+            # The due rows are all leased, as they stay after a failure. So the obstacle is not cleared.
             return False
         self._note(ledger, target_id, None)
         leased, moved_on = delayed_runs.lease(ledger, rows, now, settings.grace(), size)

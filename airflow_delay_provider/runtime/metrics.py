@@ -1,4 +1,7 @@
-"""What the provider reports through Airflow's Stats."""
+"""The provider's own metrics, which go through Airflow's Stats.
+
+Each process reports the changes that it has committed. The monitor and the keeper set the gauges.
+"""
 
 from collections.abc import Sequence
 from importlib import import_module

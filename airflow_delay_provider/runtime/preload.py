@@ -1,4 +1,7 @@
-"""Importing once, in the processes that fork workers, what each delay's launch would import for itself."""
+"""Importing once, in the processes that fork workers, what each delay's launch would import for itself.
+
+The plugin calls this as it is loaded. A forked worker inherits the modules, which saves it their import.
+"""
 
 import sys
 from contextlib import suppress
