@@ -196,7 +196,7 @@ def test_this_counts_as_a_switch_on_airflows_version(source):
 
 def test_only_compat_switches_on_airflows_version():
     switching = {path.name for path in PACKAGE.rglob("*.py") if any(version_switches(path.read_text()))}
-    assert switching - {"next_tasks.py"} == {"compat.py"}
+    assert switching == {"compat.py"}
 
 
 def test_the_classes_that_dag_files_know_by_shape_are_airflows():
