@@ -85,6 +85,11 @@ USED = {
 SWITCHED = {
     "airflow.models.dag:DagModel.is_draining": "HAS_DRAINING",
     "airflow.models.taskinstance:TaskInstance.region_id": "HAS_REGIONS",
+    "airflow.models.taskinstance:TaskInstance.region_index": "HAS_REGIONS",
+    **{
+        f"airflow.models.dynamic_region:DynamicRegion{column}": "HAS_REGIONS"
+        for column in ("", ".id", ".node_id", ".parent_region_index")
+    },
     "airflow.models.log:Log.task_instance_id": "AUDIT_NAMES_INSTANCE_AND_TEAM",
     "airflow.models.log:Log.team_name": "AUDIT_NAMES_INSTANCE_AND_TEAM",
     "airflow.utils.types:DagRunType.OPERATOR_TRIGGERED": "HAS_OPERATOR_RUN_TYPE",
@@ -149,8 +154,11 @@ def test_the_scheduler_orders_by_last_scheduling_decision_and_puts_backfills_las
 
 @pytest.mark.parametrize(("name", "switch"), SWITCHED.items())
 def test_a_switch_is_on_exactly_when_airflow_has(name, switch):
-    owner, _, attribute = name.rpartition(".")
-    assert hasattr(find(owner), attribute) == find(f"airflow_delay_provider.runtime.compat:{switch}")
+    if find(f"airflow_delay_provider.runtime.compat:{switch}"):
+        find(name)
+    else:
+        with pytest.raises((AttributeError, ImportError)):
+            find(name)
 
 
 def test_a_task_is_told_its_team_when_we_think_so():
