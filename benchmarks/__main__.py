@@ -6,7 +6,7 @@ import platform
 import tempfile
 from importlib.metadata import version
 
-from benchmarks import at_rest, flow, handoff, interfaces, keeper, ledger, rest, throttled, waits
+from benchmarks import at_rest, flow, handoff, interfaces, keeper, ledger, rest, starts, throttled, waits
 
 CASES = {
     case.__name__: case
@@ -19,6 +19,7 @@ CASES = {
         at_rest.hundred_thousand,
         keeper.without_triggerer,
         waits.cpu,
+        starts.start_check,
         waits.steered,
         waits.imports,
         handoff.pending,
@@ -28,6 +29,8 @@ CASES = {
         flow.flow_control,
         flow.long_past,
         throttled.throttled,
+        throttled.full_throttle,
+        starts.throttled_start,
         rest.rest,
         interfaces.interfaces,
     )

@@ -32,14 +32,16 @@ OVER_REST = {
 }
 
 
-def _queue(rig: Rig, count: int, names: list[str], rate: Rate, are_full: bool = False) -> None:
+def _queue(
+    rig: Rig, count: int, names: list[str], rate: Rate, are_full: bool = False, target: str = TARGET
+) -> None:
     """Add delayed runs that are due. With ``are_full``, each throttle has just had a turn."""
     now, options, by = utcnow(), Options(rate=rate), booking.Booker.task(new_run())
 
     @transactional
     def write(tx, numbers):
         requests = (
-            Request(now, now, "{}", 0, options, uuid4().hex, "", TARGET, names[n % len(names)], now)
+            Request(now, now, "{}", 0, options, uuid4().hex, "", target, names[n % len(names)], now)
             for n in numbers
         )
         rows = [row for _, row in booking.book(tx, by, [(request, Rule()) for request in requests])]
@@ -65,25 +67,36 @@ def _measure(rig: Rig, results: Results, side: str) -> None:
             results[f"POST /delays, {side}, ms"].setdefault(name, []).append(taken)
 
 
-def _share_of_rate(rig: Rig, where: Filter, count: int, rate: Rate) -> list[float]:
-    """Return, in percent of the rate, how fast each ``limit`` endings followed those before."""
-    wait_until(lambda: queries.count(rig.ledger, where) == count, "the throttle to drain", 300, every=1)
-    ends = sorted(row.executed_at for row in queries.search(rig.ledger, where))
-    return [
-        100 * rate.per / (later - earlier) for earlier, later in zip(ends, ends[rate.limit :], strict=False)
-    ]
+def _share_of_rate(rig: Rig, name: str, count: int, rate: Rate) -> list[float]:
+    """Return, in percent of the rate, how fast each ``limit`` starts followed those before."""
+    where, has_started = Filter(throttle=name), delays.c.started_at.is_not(None)
+    wait_until(lambda: queries.count(rig.ledger, where, has_started) == count, "the queue", 300, every=1)
+    times = sorted(row.started_at for row in queries.search(rig.ledger, where))
+    pairs = zip(times, times[rate.limit :], strict=False)
+    return [100 * rate.per / (later - earlier) for earlier, later in pairs]
+
+
+def full_throttle() -> None:
+    """The rate at which real tasks start: behind a throttle that is full, and out of a backlog."""
+    rate, shares = Rate(limit=5, per=timedelta(seconds=5)), {}
+    with running_rig() as rig:
+        rig.airflow.trigger("throttled_ours")
+        shares["pauses"] = _share_of_rate(rig, "pauses", 25, rate)
+        _queue(rig, 25, ["runs"], rate, target="checked_target")
+        shares["delayed runs"] = _share_of_rate(rig, "runs", 25, rate)
+        rig.airflow.kill("scheduler")
+        _queue(rig, 25, ["backlog"], rate, target="checked_target")
+        fired = Filter(throttle="backlog", status="executed")
+        wait_until(lambda: queries.count(rig.ledger, fired) == 25, "the backlog", every=1)
+        rig.airflow.launch("scheduler")
+        shares["a backlog of delayed runs"] = _share_of_rate(rig, "backlog", 25, rate)
+    show("A full throttle of 5 in 5 s: % of its rate", shares)
 
 
 def throttled(count: int = 100_000, names: int = 1_000) -> None:
     results: Results = defaultdict(dict)
     with running_rig() as rig:
         _measure(rig, results, "none queued")
-        rig.airflow.trigger("throttled_ours")
-        rate = Rate(limit=5, per=timedelta(seconds=5))
-        shares = results["A full throttle of 5 in 5 s: % of its rate"]
-        shares["pauses"] = _share_of_rate(rig, Filter(throttle="pauses", status="executed"), 25, rate)
-        _queue(rig, 20, ["runs"], rate)
-        shares["delayed runs"] = _share_of_rate(rig, Filter(throttle="runs", status="executed"), 20, rate)
         began = time.monotonic()
         _queue(rig, count, [f"tenant/{n}" for n in range(names)], Rate(limit=1, per=DAY), are_full=True)
         is_aside = delays.c.set_aside_by == THROTTLE

@@ -1,5 +1,5 @@
 from airflow.providers.standard.operators.empty import EmptyOperator
-from airflow.sdk import DAG, task
+from airflow.sdk import DAG, task, task_group
 
 from airflow_delay_provider import DelayOperator, Throttle
 
@@ -32,8 +32,13 @@ with DAG("together_ours"):
     DelayOperator.partial(task_id="wait").expand(until=deadlines()) >> after()
 
 with DAG("throttled_ours"):
-    turns = DelayOperator.partial(task_id="wait", throttle=Throttle("pauses", limit=5, per="5s"))
-    turns.expand(data=list(range(25))) >> EmptyOperator(task_id="after")
+
+    @task_group
+    def each(item):
+        DelayOperator(task_id="wait", throttle=Throttle("pauses", limit=5, per="5s"), data=item) >> after()
+
+    each.expand(item=list(range(25)))
+
 
 with DAG("empty_target"):
     EmptyOperator(task_id="after")
