@@ -167,6 +167,14 @@ class Delay(NamedTuple):
         return self.is_waiting or self.is_followed
 
     @property
+    def only_awaits_its_turn(self) -> bool:
+        """Whether its deadline has ended its wait, and nothing but its throttle has kept it from firing."""
+        is_put_back = self.set_aside_by == 0 and self.expected_at is not None
+        return (
+            self.is_waiting and self.throttle is not None and (self.set_aside_by == THROTTLE or is_put_back)
+        )
+
+    @property
     def is_cancelled_late(self) -> bool:
         """Whether it was cancelled, or expired, between its firing and the start of its work."""
         return self.status == Status.CANCELLED and self.executed_at is not None
@@ -229,12 +237,8 @@ class Delay(NamedTuple):
         # A signal or a "Resume now" has decided the branch, although a hold may still keep the row waiting.
         if self.signalled_at:
             return ("resume", "cancel")
-        return (
-            "resume",
-            "reschedule",
-            "cancel",
-            *(["signal"] if self.on_signal and not self.resumed_at else []),
-        )
+        takes_signals = self.on_signal and not self.resumed_at and not self.only_awaits_its_turn
+        return ("resume", "reschedule", "cancel", *(["signal"] if takes_signals else []))
 
     def _info(self) -> dict[str, Any]:
         amount = self.delay_amount

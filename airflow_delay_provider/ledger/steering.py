@@ -41,7 +41,7 @@ def move(
         }
 
     def write(rows: Sequence[Delay], **mark: Any) -> list[Delay]:
-        shared = {**values, **mark, "set_aside_by": 0, "error_message": None}
+        shared = {**values, **mark, "set_aside_by": 0, "expected_at": None, "error_message": None}
         is_alike = len({deadlines[row.id] for row in rows}) == 1
         if is_alike and not any(row.options.time_window or row.options.expires_after for row in rows):
             return tx.update(rows, scheduled_at=deadlines[rows[0].id], **shared)

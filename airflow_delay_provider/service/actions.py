@@ -52,8 +52,8 @@ class Report:
 
     :param changed: The delays that changed, or on a dry run would.
     :param missed: How many matches did not change, by cause: a status that the delay has ended in,
-        ``starting``, ``signalled``, ``resumed``, ``moved``, ``out_of_range``, ``takes_no_signal``,
-        ``forbidden`` or ``not_found``.
+        ``starting``, ``signalled``, ``timed_out``, ``resumed``, ``moved``, ``out_of_range``,
+        ``takes_no_signal``, ``forbidden`` or ``not_found``.
     :param missed_ids: The cause for each of the first 500 of those.
     :param remembered: Whether it also reaches delays that earlier runs arm later.
     :param repeat: Whether the request had come before.
@@ -191,6 +191,8 @@ class _Action:
             return "signalled" if row.on_signal else "takes_no_signal"
         if not row.is_waiting:
             return row.status
+        if self.name == "signal" and row.only_awaits_its_turn:
+            return "timed_out"
         if self.name not in row.actions:
             return "signalled" if row.signalled_at else "resumed"
         return "moved" if self._has_moved(row) else "signalled" if self.name == "signal" else "out_of_range"
@@ -339,6 +341,7 @@ def raise_if_missed(report: Report, delay_id: int | None = None) -> None:
             state = {
                 "starting": "is being started",
                 "signalled": "has got its signal",
+                "timed_out": "has passed its deadline",
                 "moved": "has another deadline by now",
             }.get(cause)
             raise DelayConflict(

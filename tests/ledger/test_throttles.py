@@ -122,6 +122,15 @@ def test_a_queue_whose_window_has_closed_leaves_together_and_takes_no_turn(ledge
     assert {row.scheduled_at for row in hook.list(status="waiting")} == {closing + timedelta(hours=16)}
 
 
+def test_a_signal_after_the_deadline_does_not_turn_a_delay_that_waits_for_its_turn(ledger):
+    _, queued = queue(ledger, None, None, limit=1, key="k", on_signal="approve")
+    keep(ledger, now := utcnow())
+    assert hook.signal(key="k").missed == {"timed_out": 1}
+    throttles.put_back(ledger, now + 61 * SECOND)
+    assert hook.signal(key="k").missed == {"timed_out": 1}
+    assert (keep(ledger, now + 61 * SECOND), hook.get(queued.id).signalled_at) == ([queued.id], None)
+
+
 def test_resume_now_jumps_the_queue_and_counts(ledger):
     first, second, last = queue(ledger, None, None, None, limit=1)
     now = utcnow()

@@ -11,6 +11,7 @@ const TOO_LATE = {
   cancelled: "had already been cancelled",
   error: "had already failed",
   signalled: "had already been answered",
+  timed_out: "had already passed its deadline",
   resumed: "had already been resumed",
 };
 export const CAUSES = {
