@@ -38,7 +38,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not variant" $(ARGS)
 
 test-mysql: $(WITH)test+mysql .venv/mysql/bin/mysqld
-	$(BIN)/pytest --mysql -m mariadb $(or $(ARGS),tests/ledger tests/live/test_keeper.py)
+	$(BIN)/pytest --mysql -m mariadb $(or $(ARGS),--ignore-glob '*/live/test_[!k]*')
 
 sql: $(WITH)examples
 	$(BIN)/python -m devtools.write_sql

@@ -115,13 +115,13 @@ class Zoned(TypedDict, total=False):
     ]
 
 
-class Request(TypedDict, total=False):
+class Repeatable(TypedDict, total=False):
     request_id: Annotated[
         str | None, Takes("Up to 255 characters. A repeat with the same id does nothing", _text)
     ]
 
 
-class Change(Request, total=False):
+class Change(Repeatable, total=False):
     reason: Annotated[str | None, Takes("Why, for the history", _by(parse_reason))]
 
 
@@ -130,13 +130,13 @@ class Whose(TypedDict, total=False):
     client_id: Annotated[int | str | None, Takes("Only this tenant's delays", _client)]
 
 
-class Reach(Whose, total=False):
+class WhoseWithPrefix(Whose, total=False):
     key_prefix: Annotated[
         str | int | None, Takes("Only keys that begin with this", _not_empty(parse_key_prefix))
     ]
 
 
-class Where(Reach, Zoned, total=False):
+class Where(WhoseWithPrefix, Zoned, total=False):
     """The filter. ``None`` does not narrow."""
 
     status: Annotated[str | None, Takes(f"One of {', '.join(STATUSES)}", _status)]
@@ -201,13 +201,13 @@ class Signal(SignalOne, Whose, total=False):
     ids: Ids
 
 
-class Hold(Change, Reach, Length, total=False):
+class PlaceHold(Change, WhoseWithPrefix, Length, total=False):
     """Give ``duration`` or ``until``, and at least one of ``client_id``, ``dag_id`` and ``key_prefix``."""
 
     until: Annotated[Moment | None, Takes("When the hold ends, such as '2031-03-04 09:00'")]
 
 
-class Schedule(Request, Zoned, total=False):
+class ScheduleRun(Repeatable, Zoned, total=False):
     """Give ``at`` or a length of time, unless there is a ``time_of_day``, a ``window`` or a ``throttle``."""
 
     # `fields_of` adds the arguments of `wait.Wait`.
@@ -232,7 +232,7 @@ def fields_of(command: Any) -> dict[str, Field]:
         is_required = get_origin(hint) is Required
         annotation, takes = get_args(get_args(hint)[0] if is_required else hint)
         found[name] = Field(annotation, takes, is_required)
-    return found | _fields_of_a_wait() if command is Schedule else found
+    return found | _fields_of_a_wait() if command is ScheduleRun else found
 
 
 def _fields_of_a_wait() -> dict[str, Field]:

@@ -13,7 +13,7 @@ from typing import Any
 
 from airflow.plugins_manager import AirflowPlugin
 
-from airflow_delay_provider.runtime.preload import preload
+from airflow_delay_provider.airflow_internals.worker.preload import preload
 
 log = logging.getLogger(__name__)
 

@@ -25,15 +25,15 @@ def task_policy(task: Any) -> None:
 
 
 def _add_start_check(task: Any) -> None:
-    from airflow_delay_provider.runtime import graph
-    from airflow_delay_provider.runtime.before_execute import before_execute
+    from airflow_delay_provider.airflow_internals import graph
+    from airflow_delay_provider.airflow_internals.worker.before_execute import before_execute
 
     pauses, may_begin_a_run = graph.pauses_before(task), graph.may_begin_a_run(task)
 
     def check(context: Any) -> None:
         token = graph.token_of(context["run_id"]) if may_begin_a_run else None
         if pauses or token:
-            from airflow_delay_provider.operators.start_check import StartCheck
+            from airflow_delay_provider.operators.on_worker.start_check import StartCheck
 
             StartCheck(task, context, pauses, token).run()
 

@@ -9,14 +9,16 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
+from airflow_delay_provider.airflow_internals.connections import ledger_connection
 from airflow_delay_provider.errors import InvalidArgument
-from airflow_delay_provider.ledger import queries, starts, throttles
-from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.firing import Claim
-from airflow_delay_provider.ledger.model import Delay
-from airflow_delay_provider.operators.pause import Pause, Result
-from airflow_delay_provider.runtime import connection
-from airflow_delay_provider.service import actions, catching_up, targets
+from airflow_delay_provider.ledger.conditions import throttles
+from airflow_delay_provider.ledger.lifecycle import starts
+from airflow_delay_provider.ledger.lifecycle.firing import Claim
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.store.database import Ledger
+from airflow_delay_provider.ledger.store.model import Delay
+from airflow_delay_provider.operators.on_worker.pause import Pause, Result
+from airflow_delay_provider.service import actions, reconciling, targets
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.values import encode_data
 
@@ -107,15 +109,15 @@ def skip_delays(
                 actions.steer(ledger, "signal", signal, tester)
         delay = queries.get(ledger, delay.id)
         # If it is held, the worker comes back here with the hold's end.
-        catching_up.fire(
+        reconciling.fire(
             ledger, [Claim.of(delay)], max(ledger.now(), until if delay.set_aside_by else delay.scheduled_at)
         )
         return pause.resume({})
 
     with TemporaryDirectory() as folder:
-        ledger = connection.own_sqlite_ledger(Path(folder, "delays.db"), observe)
+        ledger = ledger_connection.own_sqlite_ledger(Path(folder, "delays.db"), observe)
         with (
-            patch.object(connection, "_open", lambda *_: ledger),
+            patch.object(ledger_connection, "_open", lambda *_: ledger),
             patch.object(targets, "require_startable", lambda *_: None),
             patch.object(throttles, "let_through", lambda _, rows, now: list(rows)),
             patch.object(Pause, "_wait", end_now),

@@ -10,7 +10,7 @@ To add an argument:
 3. For a time rule, add a field of the same name to ``TimeRules``. For flow control, add one to ``Flow``, and
    one to the ledger's ``Options``. It is then stored, and shown among the delay's ``options``.
 
-``tests/ledger/test_wait.py`` fails until the argument makes the same difference through every interface.
+``tests/service/test_wait.py`` fails until the argument makes the same difference through every interface.
 """
 
 from collections.abc import Callable, Mapping

@@ -7,7 +7,7 @@ from contextlib import suppress
 from datetime import timedelta
 from statistics import median
 
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.store.model import utcnow
 from benchmarks.keeper import GAP, SHORT, Results, await_rest, short_delays, task_to_task
 from benchmarks.report import show
 from benchmarks.rig import Rig, cpu_seconds, running_rig

@@ -10,10 +10,10 @@ from typing import Any
 from unittest.mock import patch
 
 from airflow_delay_provider import Debounce, DelayedRun, Throttle, commands, flow
-from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.model import utcnow
-from airflow_delay_provider.runtime import supervisor
-from airflow_delay_provider.service import actions, planning, scheduling, targets
+from airflow_delay_provider.airflow_internals.worker import supervisor
+from airflow_delay_provider.ledger.store.database import Ledger
+from airflow_delay_provider.ledger.store.model import utcnow
+from airflow_delay_provider.service import actions, operator_arming, scheduling, targets
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.timing.deadline import TimeRules
 from benchmarks.ledger import DAY, milliseconds, new_results, new_run, show_all
@@ -39,8 +39,8 @@ _numbers = count()
 
 def _operator(ledger: Ledger, key: str, arguments: dict[str, Any]) -> object:
     rules = TimeRules(duration="1d", time_of_day=arguments.get("time_of_day"))
-    terms = planning.Terms(rules, UTC, {"n": 1}, 0, key, flow.read(arguments, "add"), "", "go")
-    return planning.arm(ledger, new_run("wait"), lambda: terms, is_retry=False)
+    terms = operator_arming.Terms(rules, UTC, {"n": 1}, 0, key, flow.read(arguments, "add"), "", "go")
+    return operator_arming.arm(ledger, new_run("wait"), lambda: terms, is_retry=False)
 
 
 def _hook(ledger: Ledger, key: str, arguments: dict[str, Any]) -> object:
@@ -50,7 +50,7 @@ def _hook(ledger: Ledger, key: str, arguments: dict[str, Any]) -> object:
 
 def _request(ledger: Ledger, key: str, arguments: dict[str, Any]) -> object:
     fields = {"target_dag_id": "remind", "key": key, "duration": "1d", "data": {"n": 1}, **arguments}
-    return scheduling.schedule_one(ledger, commands.read(commands.Schedule, fields, UTC), Caller("bench"))
+    return scheduling.schedule_one(ledger, commands.read(commands.ScheduleRun, fields, UTC), Caller("bench"))
 
 
 def _ratios(ledger: Ledger, way: str, arm: Arm, size: int) -> dict[str, float]:
@@ -99,7 +99,7 @@ def long_past() -> None:
                 # In turn, so that a busy moment slows both alike.
                 for days, size in product(range(1, SAMPLES + 1), sizes):
                     fields = {"target_dag_id": "remind", "key": f"past/{size}", "at": utcnow() + days * DAY}
-                    given = commands.read(commands.Schedule, fields, UTC)
+                    given = commands.read(commands.ScheduleRun, fields, UTC)
                     taken = milliseconds(partial(scheduling.schedule_one, ledger, given, Caller("bench")))
                     results[f"{kind}, one request, ms"][f"{size:,} past rows"].append(taken)
     show_all(results)

@@ -5,11 +5,11 @@ from collections import defaultdict
 from datetime import datetime, timedelta
 from uuid import uuid4
 
-from airflow_delay_provider.ledger import booking
-from airflow_delay_provider.ledger.database import batched
-from airflow_delay_provider.ledger.model import Attempt, Request, utcnow
-from airflow_delay_provider.ledger.options import Options
-from airflow_delay_provider.ledger.series import Rule
+from airflow_delay_provider.ledger.keys import runs_by_key
+from airflow_delay_provider.ledger.keys.series import Rule
+from airflow_delay_provider.ledger.store.database import batched
+from airflow_delay_provider.ledger.store.model import Attempt, DelayRequest, utcnow
+from airflow_delay_provider.ledger.store.options import Options
 from benchmarks.keeper import CPU, idle_cpu, task_to_task
 from benchmarks.report import REPEATS, show
 from benchmarks.rig import Rig, running_rig
@@ -21,11 +21,13 @@ def _schedule(rig: Rig, target: str, deadlines: list[datetime]) -> None:
     by = Attempt("bench", uuid4().hex, "schedule", -1, str(uuid4()), 1, 0, utcnow())
     common = {"client_id": 0, "options": Options(delay_amount=1, delay_unit="days"), "target_dag_id": target}
     requests = (
-        Request(utcnow(), at, f'{{"customer":{number}}}', key=uuid4().hex, stated_at=at, **common)
+        DelayRequest(utcnow(), at, f'{{"customer":{number}}}', key=uuid4().hex, stated_at=at, **common)
         for number, at in enumerate(deadlines)
     )
     for batch in batched(requests):
-        booking.book(rig.ledger, booking.Booker.task(by), [(request, Rule("add")) for request in batch])
+        runs_by_key.book(
+            rig.ledger, runs_by_key.Booker.task(by), [(request, Rule("add")) for request in batch]
+        )
 
 
 def _created(rig: Rig, target: str, count: int, column: str = "queued_at") -> list[datetime]:

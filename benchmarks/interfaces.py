@@ -13,8 +13,8 @@ from itertools import count
 from typing import Any
 from uuid import uuid4
 
-from airflow_delay_provider.ledger import locks
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.store import locks
+from airflow_delay_provider.ledger.store.model import utcnow
 from benchmarks.ledger import DAY, milliseconds, new_results, new_run, show_all
 from benchmarks.rest import installation
 from benchmarks.seed import empty_ledger, seed
@@ -27,14 +27,14 @@ Cases = dict[str, Callable[[], object]]
 
 def _armings() -> Cases:
     from airflow_delay_provider import Window
+    from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
     from airflow_delay_provider.flow import Flow
-    from airflow_delay_provider.runtime.connection import open_ledger
-    from airflow_delay_provider.service import planning
+    from airflow_delay_provider.service import operator_arming
     from airflow_delay_provider.timing.deadline import TimeRules
 
     def arm(rules: TimeRules, **terms: Any) -> None:
-        asked = planning.Terms(rules, UTC, None, 0, None)._replace(**terms)
-        planning.arm(open_ledger(), new_run("wait"), lambda: asked, is_retry=False)
+        asked = operator_arming.Terms(rules, UTC, None, 0, None)._replace(**terms)
+        operator_arming.arm(open_ledger(), new_run("wait"), lambda: asked, is_retry=False)
 
     hour, office = TimeRules(duration="1h"), Window(hours="9-17", days="mon-fri", holidays="DE")
     return {

@@ -8,7 +8,7 @@ from statistics import quantiles
 
 import psutil
 
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.store.model import utcnow
 from benchmarks.report import REPEATS, show
 from benchmarks.rig import SIDES, Rig, running_rig
 from devtools.airflow import Run

@@ -12,12 +12,13 @@ from uuid import uuid4
 import psutil
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger import delayed_runs, following, holds, pauses, purging, throttles
-from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.filters import Filter
-from airflow_delay_provider.ledger.holds import Hold
-from airflow_delay_provider.ledger.model import Attempt, utcnow
-from airflow_delay_provider.ledger.schema import delays
+from airflow_delay_provider.ledger.conditions import holds, throttles
+from airflow_delay_provider.ledger.conditions.holds import Hold
+from airflow_delay_provider.ledger.lifecycle import delayed_runs, following, pauses, purging
+from airflow_delay_provider.ledger.reading.filters import Filter
+from airflow_delay_provider.ledger.store.database import Ledger
+from airflow_delay_provider.ledger.store.model import Attempt, utcnow
+from airflow_delay_provider.ledger.store.schema import delays
 from benchmarks.report import show
 from benchmarks.seed import empty_ledger, refresh_statistics, seed
 
@@ -57,11 +58,11 @@ def new_run(task_id: str = "schedule") -> Attempt:
 
 
 def _arm(ledger: Ledger, key: str | None = None) -> None:
-    from airflow_delay_provider.service import planning
+    from airflow_delay_provider.service import operator_arming
     from airflow_delay_provider.timing.deadline import TimeRules
 
-    terms = planning.Terms(TimeRules(duration="1h"), UTC, None, 0, key)
-    planning.arm(ledger, new_run("wait"), lambda: terms, is_retry=False)
+    terms = operator_arming.Terms(TimeRules(duration="1h"), UTC, None, 0, key)
+    operator_arming.arm(ledger, new_run("wait"), lambda: terms, is_retry=False)
 
 
 def _round_trips(ledger: Ledger, key: str | None) -> int:

@@ -11,10 +11,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from airflow_delay_provider.ledger import locks, queries
-from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.filters import Filter
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import Filter
+from airflow_delay_provider.ledger.store import locks
+from airflow_delay_provider.ledger.store.database import Ledger
+from airflow_delay_provider.ledger.store.model import utcnow
 from benchmarks.ledger import (
     DAY,
     Results,

@@ -15,10 +15,11 @@ import psutil
 import sqlalchemy as sa
 
 import airflow_delay_provider
-from airflow_delay_provider.ledger import queries, steering
-from airflow_delay_provider.ledger.database import transactional
-from airflow_delay_provider.ledger.filters import Filter
-from airflow_delay_provider.ledger.model import Delay, utcnow
+from airflow_delay_provider.ledger import steering
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import Filter
+from airflow_delay_provider.ledger.store.database import transactional
+from airflow_delay_provider.ledger.store.model import Delay, utcnow
 from benchmarks.seed import new_ledger, refresh_statistics
 from devtools.airflow import Airflow, Run
 from devtools.processes import Child, wait_until

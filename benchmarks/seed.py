@@ -9,11 +9,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.migrations import migrate
-from airflow_delay_provider.ledger.model import Attempt, utcnow
-from airflow_delay_provider.ledger.options import Options
-from airflow_delay_provider.ledger.schema import delays
+from airflow_delay_provider.ledger.store.database import Ledger
+from airflow_delay_provider.ledger.store.migrations import migrate
+from airflow_delay_provider.ledger.store.model import Attempt, utcnow
+from airflow_delay_provider.ledger.store.options import Options
+from airflow_delay_provider.ledger.store.schema import delays
 from devtools.servers import MariaDB, Postgres, SqlServer
 
 DATABASES = ("SQLite", "Postgres", "MariaDB")

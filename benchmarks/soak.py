@@ -11,9 +11,10 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 
-from airflow_delay_provider.ledger import following, queries
-from airflow_delay_provider.ledger.filters import Filter
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.lifecycle import following
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import Filter
+from airflow_delay_provider.ledger.store.model import utcnow
 from benchmarks.rig import Rig
 from benchmarks.soak_flow import FlowSoak
 from devtools.airflow import COMPONENTS, Airflow, Run

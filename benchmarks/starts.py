@@ -4,11 +4,13 @@ import time
 from datetime import timedelta
 from uuid import uuid4
 
-from airflow_delay_provider.ledger import booking, delayed_runs, queries, starts
-from airflow_delay_provider.ledger.database import Ledger, batched
-from airflow_delay_provider.ledger.model import Request, utcnow
-from airflow_delay_provider.ledger.options import Options, Rate
-from airflow_delay_provider.ledger.series import Rule
+from airflow_delay_provider.ledger.keys import runs_by_key
+from airflow_delay_provider.ledger.keys.series import Rule
+from airflow_delay_provider.ledger.lifecycle import delayed_runs, starts
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.store.database import Ledger, batched
+from airflow_delay_provider.ledger.store.model import DelayRequest, utcnow
+from airflow_delay_provider.ledger.store.options import Options, Rate
 from benchmarks.ledger import new_results, new_run, show_all
 from benchmarks.report import REPEATS
 from benchmarks.rig import running_rig
@@ -47,13 +49,13 @@ def start_check() -> None:
 
 
 def _make_due(ledger: Ledger, target: str, count: int, rate: Rate | None) -> None:
-    now, by, options = utcnow(), booking.Booker.task(new_run()), Options(rate=rate)
+    now, by, options = utcnow(), runs_by_key.Booker.task(new_run()), Options(rate=rate)
     requests = (
-        Request(now, now, "{}", 0, options, uuid4().hex, "", target, rate and target, now)
+        DelayRequest(now, now, "{}", 0, options, uuid4().hex, "", target, rate and target, now)
         for _ in range(count)
     )
     for batch in batched(requests, 2000):
-        booking.book(ledger, by, [(request, Rule()) for request in batch])
+        runs_by_key.book(ledger, by, [(request, Rule()) for request in batch])
 
 
 def _start_a_batch(ledger: Ledger, target: str) -> tuple[float, float]:

@@ -5,13 +5,15 @@ from collections import defaultdict
 from datetime import timedelta
 from uuid import uuid4
 
-from airflow_delay_provider.ledger import booking, queries, throttles
-from airflow_delay_provider.ledger.database import batched, transactional
-from airflow_delay_provider.ledger.filters import Filter
-from airflow_delay_provider.ledger.model import THROTTLE, Request, utcnow
-from airflow_delay_provider.ledger.options import Options, Rate
-from airflow_delay_provider.ledger.schema import delays
-from airflow_delay_provider.ledger.series import Rule
+from airflow_delay_provider.ledger.conditions import throttles
+from airflow_delay_provider.ledger.keys import runs_by_key
+from airflow_delay_provider.ledger.keys.series import Rule
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import Filter
+from airflow_delay_provider.ledger.store.database import batched, transactional
+from airflow_delay_provider.ledger.store.model import THROTTLE, DelayRequest, utcnow
+from airflow_delay_provider.ledger.store.options import Options, Rate
+from airflow_delay_provider.ledger.store.schema import delays
 from benchmarks.keeper import SHORT, Results, short_delays
 from benchmarks.ledger import DAY, milliseconds, new_run
 from benchmarks.report import show
@@ -36,15 +38,15 @@ def _queue(
     rig: Rig, count: int, names: list[str], rate: Rate, are_full: bool = False, target: str = TARGET
 ) -> None:
     """Add delayed runs that are due. With ``are_full``, each throttle has just had a turn."""
-    now, options, by = utcnow(), Options(rate=rate), booking.Booker.task(new_run())
+    now, options, by = utcnow(), Options(rate=rate), runs_by_key.Booker.task(new_run())
 
     @transactional
     def write(tx, numbers):
         requests = (
-            Request(now, now, "{}", 0, options, uuid4().hex, "", target, names[n % len(names)], now)
+            DelayRequest(now, now, "{}", 0, options, uuid4().hex, "", target, names[n % len(names)], now)
             for n in numbers
         )
-        rows = [row for _, row in booking.book(tx, by, [(request, Rule()) for request in requests])]
+        rows = [row for _, row in runs_by_key.book(tx, by, [(request, Rule()) for request in requests])]
         if are_full and numbers[0] == 0:
             throttles.count_firings(tx, rows[: len(names)], now)
 

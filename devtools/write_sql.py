@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from airflow_delay_provider.ledger.migrations import ddl
+from airflow_delay_provider.ledger.store.migrations import ddl
 
 if __name__ == "__main__":
     folder = Path(__file__).parents[1] / "sql"

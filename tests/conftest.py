@@ -14,12 +14,14 @@ for _name in [name for name in os.environ if name.startswith("AIRFLOW")]:
     del os.environ[_name]
 os.environ.update(AIRFLOW_HOME=_home.name, AIRFLOW__CORE__LOAD_EXAMPLES="False")
 
-from airflow_delay_provider.ledger.migrations import migrate  # noqa: E402
-from airflow_delay_provider.ledger.schema import metadata  # noqa: E402
-from airflow_delay_provider.runtime import connection  # noqa: E402
+from airflow_delay_provider.airflow_internals.connections import ledger_connection  # noqa: E402
+from airflow_delay_provider.ledger.store.migrations import migrate  # noqa: E402
+from airflow_delay_provider.ledger.store.schema import metadata  # noqa: E402
 from devtools.servers import MariaDB, MySQL, PgBouncer, Postgres, Redis  # noqa: E402
 from tests.own_server import OwnServer  # noqa: E402
 from tests.support import ROOT, require  # noqa: E402
+
+pytest_plugins = ["tests.stand_ins"]
 
 
 def pytest_addoption(parser):
@@ -107,21 +109,21 @@ def database(request, tmp_path):
 
 
 @pytest.fixture
-def use_connection(monkeypatch):
+def use_connection(monkeypatch, task_states, no_live_run):
     """Make a Connection this process's ledger, and open it."""
     opened = []
 
     def use(fields):
         monkeypatch.setenv("AIRFLOW__DELAY__CONN_ID", "ledger")
         monkeypatch.setenv("AIRFLOW_CONN_LEDGER", json.dumps(fields))
-        connection._open.cache_clear()
-        opened.append(connection.open_ledger())
+        ledger_connection._open.cache_clear()
+        opened.append(ledger_connection.open_ledger())
         return opened[-1]
 
     yield use
     for ledger in opened:
         ledger.engine.dispose()
-    connection._open.cache_clear()
+    ledger_connection._open.cache_clear()
 
 
 @pytest.fixture(scope="session")

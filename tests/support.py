@@ -15,22 +15,16 @@ import pytest
 from uuid6 import uuid7
 
 from airflow_delay_provider import commands
-from airflow_delay_provider.ledger import (
-    arming,
-    booking,
-    delayed_runs,
-    firing,
-    locks,
-    pauses,
-    queries,
-    starts,
-    steering,
-)
-from airflow_delay_provider.ledger.database import Transaction, atomic, transactional
-from airflow_delay_provider.ledger.model import Attempt, Request, Status, utcnow
-from airflow_delay_provider.ledger.options import Options
-from airflow_delay_provider.ledger.series import Rule
-from airflow_delay_provider.service import filtering, planning, scheduling
+from airflow_delay_provider.ledger import steering
+from airflow_delay_provider.ledger.keys import runs_by_key
+from airflow_delay_provider.ledger.keys.series import Rule
+from airflow_delay_provider.ledger.lifecycle import arming, delayed_runs, firing, pauses, starts
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.store import locks
+from airflow_delay_provider.ledger.store.database import Transaction, atomic, transactional
+from airflow_delay_provider.ledger.store.model import Attempt, DelayRequest, Status, utcnow
+from airflow_delay_provider.ledger.store.options import Options
+from airflow_delay_provider.service import filtering, operator_arming, scheduling
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.timing.deadline import TimeRules
 
@@ -76,7 +70,7 @@ def request_for(seconds=3600, **changes):
         utcnow(),
         {name: changes.pop(name) for name in Options.model_fields.keys() & changes.keys()},
     )
-    usual = Request(
+    usual = DelayRequest(
         now, now + timedelta(seconds=seconds), "{}", 0, Options(**{"delay_amount": seconds} | options)
     )
     return usual._replace(**changes)
@@ -90,8 +84,8 @@ def arm(ledger, by=None, seconds=3600, rule=ADD, **changes):
 
 def arm_as_task(ledger, by, **terms):
     """Arm an hour's delay with the key ``k`` as an operator does, which looks for cancels and signals."""
-    usual = planning.Terms(TimeRules(duration="1h"), UTC, None, 0, "k")
-    return planning.arm(ledger, by, lambda: usual._replace(**terms), is_retry=False).delay
+    usual = operator_arming.Terms(TimeRules(duration="1h"), UTC, None, 0, "k")
+    return operator_arming.arm(ledger, by, lambda: usual._replace(**terms), is_retry=False).delay
 
 
 def arm_many(ledger, count, prefix="k", **changes):
@@ -100,12 +94,12 @@ def arm_many(ledger, count, prefix="k", **changes):
         keys = (f"{prefix}{number}" for number in range(first, min(first + 500, count)))
         requests = [request_for(key=key, **{"target_dag_id": "target", **changes}) for key in keys]
         entries = [(request._replace(stated_at=request.scheduled_at), REPLACE) for request in requests]
-        booking.book(ledger, booking.Booker.task(attempt()), entries)
+        runs_by_key.book(ledger, runs_by_key.Booker.task(attempt()), entries)
 
 
 def book(ledger, **fields):
     """Schedule a run of ``target`` with the key ``k``, as REST and the CLI do."""
-    given = filtering.read(commands.Schedule, {"target_dag_id": "target", "key": "k"} | fields)
+    given = filtering.read(commands.ScheduleRun, {"target_dag_id": "target", "key": "k"} | fields)
     return scheduling.schedule_one(ledger, given, Caller("api"))
 
 

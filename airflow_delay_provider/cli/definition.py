@@ -6,7 +6,8 @@ imports little: ``handlers``, which does the work, is loaded only when a command
 
 from typing import Any
 
-from airflow.cli.cli_config import (
+from airflow_delay_provider import commands
+from airflow_delay_provider.airflow_internals.interfaces.command_line import (
     ARG_OUTPUT,
     ARG_VERBOSE,
     ARG_YES,
@@ -18,8 +19,6 @@ from airflow.cli.cli_config import (
     positive_int,
     string_lower_type,
 )
-
-from airflow_delay_provider import commands
 from airflow_delay_provider.cli.compounds import PARTS
 
 _SHORT = {"dag_id": ("-d",)}
@@ -50,7 +49,7 @@ def _flags(command: Any, **defaults: str) -> list[Arg]:
 
 
 def _schedule_flags() -> list[Arg]:
-    fields = commands.fields_of(commands.Schedule)
+    fields = commands.fields_of(commands.ScheduleRun)
     flags = [_flag(name, field) for name, field in fields.items() if name not in PARTS]
     flags.append(
         _arg("--debounce", action="store_true", help="Keep only the newest, as --if-waiting replace does")
@@ -76,8 +75,8 @@ _ACTION = (_ID, *_flags(commands.Action), *_ASKS)
 _RESCHEDULE = (_ID, *_flags(commands.Reschedule), *_ASKS)
 _SIGNAL = (_ID, *_flags(commands.Signal), *_ASKS)
 _SCHEDULE = (*_schedule_flags(), _OUTPUT)
-_HOLD = (*_flags(commands.Hold), *_ASKS)
-_RELEASE = (_arg("id", help="The hold's id"), *_flags(commands.Request), *_ASKS)
+_HOLD = (*_flags(commands.PlaceHold), *_ASKS)
+_RELEASE = (_arg("id", help="The hold's id"), *_flags(commands.Repeatable), *_ASKS)
 _HOLDS = (_arg("--ended", action="store_true", help="Also list those that have ended"), _OUTPUT)
 _PURGE = (
     _arg("--older-than", metavar="AGE", help="How long ago they closed, such as 90d. Default: any age"),

@@ -15,9 +15,11 @@ from datetime import datetime, timedelta
 from functools import partial, wraps
 from typing import Any, cast
 
-from airflow.utils.cli import suppress_logs_and_warning
-
 from airflow_delay_provider import commands
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
+from airflow_delay_provider.airflow_internals.interfaces.command_line import suppress_logs_and_warning
+from airflow_delay_provider.airflow_internals.interfaces.masking import masked
+from airflow_delay_provider.airflow_internals.metadata import airflow_db, dag_runs
 from airflow_delay_provider.cli import compounds
 from airflow_delay_provider.cli.output import (
     FOR_PROGRAMS,
@@ -33,13 +35,19 @@ from airflow_delay_provider.cli.printed import COLUMNS, delay_records, plain
 from airflow_delay_provider.commands import Given, read_id
 from airflow_delay_provider.errors import DelayError, InvalidArgument, InvalidData, InvalidInput
 from airflow_delay_provider.flow import read_length
-from airflow_delay_provider.ledger import purging, queries
-from airflow_delay_provider.ledger.filters import EVERYTHING, Filter
-from airflow_delay_provider.ledger.model import Delay, iso
-from airflow_delay_provider.runtime import airflow_db, dag_runs
-from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.runtime.masking import masked
-from airflow_delay_provider.service import actions, export, filtering, health, holding, scheduling, views
+from airflow_delay_provider.ledger.lifecycle import purging
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import EVERYTHING, Filter
+from airflow_delay_provider.ledger.store.model import Delay, iso
+from airflow_delay_provider.service import (
+    actions,
+    export,
+    filtering,
+    health,
+    hold_commands,
+    scheduling,
+    views,
+)
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.timing.text import quote, tidy
 
@@ -108,7 +116,7 @@ def _print_delays(delays: Iterable[Delay], output: str) -> None:
 
 @_command
 def migrate(args: Namespace) -> None:
-    from airflow_delay_provider.ledger import migrations
+    from airflow_delay_provider.ledger.store import migrations
 
     print("Migrated the ledger." if migrations.migrate(open_ledger()) else "The ledger is up to date.")
 
@@ -224,24 +232,24 @@ def signal(args: Namespace) -> None:
 
 @_command
 def schedule(args: Namespace) -> None:
-    given = _read(commands.Schedule, args, **compounds.assembled(args))
+    given = _read(commands.ScheduleRun, args, **compounds.assembled(args))
     team = airflow_db.teams_that_tasks_know().get(given["target_dag_id"])
     outcome, delay_id, delay, repeat = scheduling.schedule_one(open_ledger(), given, _caller(), team)
     shown = delay_records([delay])[0] if delay else {"id": delay_id}
     print_record({"outcome": outcome.value, "repeat": repeat, **shown}, args.output)
 
 
-def _print_hold(answer: holding.Answer, output: str) -> None:
+def _print_hold(answer: hold_commands.HoldOutcome, output: str) -> None:
     print_record(plain(views.of_hold(answer.hold)) | {"repeat": answer.repeat}, output)
 
 
 @_command
 def hold(args: Namespace) -> None:
-    given = _read(commands.Hold, args)
+    given = _read(commands.PlaceHold, args)
     if not args.yes:
         ends = cast(datetime, commands.deadline(given, open_ledger().now()))
         _confirm(f"Keep the matching delays from firing until {iso(ends)}?")
-    _print_hold(holding.hold(open_ledger(), given, _caller()), args.output)
+    _print_hold(hold_commands.hold(open_ledger(), given, _caller()), args.output)
 
 
 @_command
@@ -250,13 +258,14 @@ def release(args: Namespace) -> None:
     if not args.yes:
         _confirm(f"Release hold {hold_id}, so that its delays that are due fire?")
     _print_hold(
-        holding.release(open_ledger(), hold_id, _read(commands.Request, args), _caller()), args.output
+        hold_commands.release(open_ledger(), hold_id, _read(commands.Repeatable, args), _caller()),
+        args.output,
     )
 
 
 @_command
 def holds(args: Namespace) -> None:
-    found = holding.visible(open_ledger(), EVERYTHING, ended=args.ended)
+    found = hold_commands.visible(open_ledger(), EVERYTHING, ended=args.ended)
     print_records([plain(views.of_hold(each)) for each in found], args.output)
     if not found:
         tell("There is no hold.")

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from datetime import datetime
 
-from airflow_delay_provider.ledger.model import Delay, Status, iso
-from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
+from airflow_delay_provider.ledger.store.model import Delay, Status, iso
 from airflow_delay_provider.service import views
 from airflow_delay_provider.service.views import View
 from airflow_delay_provider.timing.amounts import describe

@@ -13,15 +13,15 @@ from typing import Any, Literal, Unpack, cast
 from airflow.sdk import BaseHook
 
 from airflow_delay_provider import commands, flow
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
+from airflow_delay_provider.airflow_internals.worker import context
 from airflow_delay_provider.errors import InvalidArgument
 from airflow_delay_provider.hooks.records import Changed, Record, records
-from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.filters import Scope
-from airflow_delay_provider.ledger.holds import Hold
-from airflow_delay_provider.ledger.model import Delay, Event
-from airflow_delay_provider.runtime import context
-from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.service import actions, filtering, holding, scheduling, views
+from airflow_delay_provider.ledger.conditions.holds import Hold
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import Scope
+from airflow_delay_provider.ledger.store.model import Delay, Event
+from airflow_delay_provider.service import actions, filtering, hold_commands, scheduling, views
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.service.filtering import read
 from airflow_delay_provider.service.run_arguments import DelayedRun
@@ -135,20 +135,20 @@ class DelayHook(BaseHook):
             open_ledger(), self._caller(), runs, zone, if_waiting, cancel_missing, request_id
         )
 
-    def hold(self, **command: Unpack[commands.Hold]) -> AnsweredHold:
+    def hold(self, **command: Unpack[commands.PlaceHold]) -> AnsweredHold:
         """Keep matching delays, also those armed later, from firing for ``duration`` or ``until`` a time."""
-        return _answered(holding.hold(open_ledger(), read(commands.Hold, command), self._caller()))
+        return _answered(hold_commands.hold(open_ledger(), read(commands.PlaceHold, command), self._caller()))
 
-    def release(self, hold_id: int | str, **command: Unpack[commands.Request]) -> AnsweredHold:
+    def release(self, hold_id: int | str, **command: Unpack[commands.Repeatable]) -> AnsweredHold:
         """End a hold. The delays that fell due meanwhile fire, oldest first."""
-        caller, given = self._caller(), read(commands.Request, command)
-        return _answered(holding.release(open_ledger(), hold_id, given, caller, caller.scope))
+        caller, given = self._caller(), read(commands.Repeatable, command)
+        return _answered(hold_commands.release(open_ledger(), hold_id, given, caller, caller.scope))
 
     def holds(self, *, ended: bool = False) -> builtins.list[Hold]:
         """Return the holds that last, or with ``ended`` all of them."""
-        found = holding.visible(open_ledger(), self._caller().scope, ended=ended)
+        found = hold_commands.visible(open_ledger(), self._caller().scope, ended=ended)
         return [cast(Hold, Record(hold, _HOLD_FIELDS)) for hold in found]
 
 
-def _answered(answer: holding.Answer) -> AnsweredHold:
+def _answered(answer: hold_commands.HoldOutcome) -> AnsweredHold:
     return cast(AnsweredHold, Record(answer.hold, _HOLD_FIELDS, repeat=answer.repeat))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any, cast
 
-from airflow_delay_provider.ledger.model import Delay
+from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.service.actions import Report
 
 # The keys of a delay as a mapping. Its other columns are only attributes.

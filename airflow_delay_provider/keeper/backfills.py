@@ -2,7 +2,8 @@
 
 Before Airflow 3.4 the scheduler puts the runs of a backfill after all others, whatever their stamps say. It
 looks at 20 runs in a loop, so 20 parked runs would stop every backfill. The keeper finds the runs that only
-parked runs keep from their turn, and has ``runtime/backfill_step.py`` take the scheduler's step for them.
+parked runs keep from their turn, and has ``airflow_internals/hints/backfill_step.py`` take the scheduler's
+step for them.
 """
 
 import subprocess
@@ -13,9 +14,9 @@ from collections.abc import Collection, Mapping, Sequence
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 
-from airflow_delay_provider.runtime import scheduler
-from airflow_delay_provider.runtime.airflow_db import DagRow
-from airflow_delay_provider.runtime.scheduler import RunSummary
+from airflow_delay_provider.airflow_internals.hints import scheduler
+from airflow_delay_provider.airflow_internals.hints.scheduler import RunSummary
+from airflow_delay_provider.airflow_internals.metadata.airflow_db import DagRow
 
 # Each start costs seconds of CPU, so a process that keeps crashing is started only this often.
 _RESTART_SECONDS = 30.0
@@ -78,7 +79,12 @@ class StepProcess:
             connection.close()
         ours, theirs = Pipe()
         with theirs:
-            command = [sys.executable, "-P", "-m", "airflow_delay_provider.runtime.backfill_step"]
+            command = [
+                sys.executable,
+                "-P",
+                "-m",
+                "airflow_delay_provider.airflow_internals.hints.backfill_step",
+            ]
             self._running = subprocess.Popen(command, stdin=theirs.fileno()), ours
         self._started_at, self._is_busy = time.monotonic(), False
         return ours

@@ -9,7 +9,7 @@ import time
 from typing import Protocol
 
 from airflow_delay_provider import settings
-from airflow_delay_provider.runtime import scheduler
+from airflow_delay_provider.airflow_internals.hints import scheduler
 
 log = logging.getLogger(__name__)
 

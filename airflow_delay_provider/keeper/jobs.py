@@ -9,7 +9,7 @@ from functools import cache
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from airflow_delay_provider.keeper.follower import Follower
+    from airflow_delay_provider.keeper.follow_fired_delays import Follower
 
 # Does one round of a job, and returns the seconds until the next.
 Round = Callable[[], float]
@@ -17,39 +17,39 @@ Loader = Callable[[], Round]
 
 
 def _resume_tasks() -> Round:
-    from airflow_delay_provider.keeper.resuming import Resumer
+    from airflow_delay_provider.keeper.resume_tasks import Resumer
 
     return Resumer().work
 
 
 def _start_runs() -> Round:
-    from airflow_delay_provider.keeper.starting import Starter
+    from airflow_delay_provider.keeper.start_runs import Starter
 
     return Starter().work
 
 
 def _postdate_triggers() -> Round:
-    from airflow_delay_provider.keeper.postdating import postdate_triggers
+    from airflow_delay_provider.keeper.postdate_triggers import postdate_triggers
 
     return postdate_triggers
 
 
 def _park_runs() -> Round:
     from airflow_delay_provider.keeper.hints import HintSwitch
-    from airflow_delay_provider.keeper.parking import Parker
+    from airflow_delay_provider.keeper.park_runs import Parker
 
     return HintSwitch(Parker()).work
 
 
 def _shelve_triggers() -> Round:
     from airflow_delay_provider.keeper.hints import HintSwitch
-    from airflow_delay_provider.keeper.shelving import Shelver
+    from airflow_delay_provider.keeper.shelve_triggers import Shelver
 
     return HintSwitch(Shelver()).work
 
 
 def _assign_teams() -> Round:
-    from airflow_delay_provider.keeper.teams import assign_teams
+    from airflow_delay_provider.keeper.assign_teams import assign_teams
 
     return assign_teams
 
@@ -57,7 +57,7 @@ def _assign_teams() -> Round:
 @cache
 def _follower() -> "Follower":
     """Two jobs share it: one counts the fired delays, and the other paces itself by that count."""
-    from airflow_delay_provider.keeper.follower import Follower
+    from airflow_delay_provider.keeper.follow_fired_delays import Follower
 
     return Follower()
 

@@ -13,11 +13,11 @@ from datetime import timedelta
 from uuid import uuid4
 
 from airflow_delay_provider import settings
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
 from airflow_delay_provider.errors import DelayError, LedgerError, MissingTable, describe_error
 from airflow_delay_provider.keeper.jobs import JOBS, Loader, Round
-from airflow_delay_provider.ledger import keeper_faults, locks
-from airflow_delay_provider.ledger.database import Ledger, check_tables
-from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.ledger.store import keeper_faults, locks
+from airflow_delay_provider.ledger.store.database import Ledger, check_tables
 
 log = logging.getLogger(__name__)
 
@@ -141,7 +141,7 @@ def _migrate(ledger: Ledger) -> None:
     except MissingTable:
         if not settings.auto_migrate():
             raise
-        from airflow_delay_provider.ledger.migrations import migrate
+        from airflow_delay_provider.ledger.store.migrations import migrate
 
         if migrate(ledger):
             log.info("The keeper has migrated the ledger.")

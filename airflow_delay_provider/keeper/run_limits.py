@@ -9,12 +9,13 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
+from airflow_delay_provider.airflow_internals.hints import scheduler
+from airflow_delay_provider.airflow_internals.hints.scheduler import RunSummary
+from airflow_delay_provider.airflow_internals.metadata import airflow_db
+from airflow_delay_provider.airflow_internals.metadata.airflow_db import DagRow
 from airflow_delay_provider.errors import LedgerError
-from airflow_delay_provider.ledger import starts
-from airflow_delay_provider.runtime import airflow_db, scheduler
-from airflow_delay_provider.runtime.airflow_db import DagRow
-from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.runtime.scheduler import RunSummary
+from airflow_delay_provider.ledger.lifecycle import starts
 
 _READ_EVERY_SECONDS = 3.0
 

@@ -9,11 +9,11 @@ from collections.abc import Iterable
 from datetime import datetime, timedelta
 
 from airflow_delay_provider import settings
-from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.database import batched
-from airflow_delay_provider.runtime import shelf
-from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.runtime.shelf import DeferredDelay
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
+from airflow_delay_provider.airflow_internals.hints import shelf
+from airflow_delay_provider.airflow_internals.hints.shelf import DeferredDelay
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.store.database import batched
 
 _AT_LEAST = timedelta(minutes=10)
 # On MySQL, the column that holds a trigger's timeout ends in 2038.

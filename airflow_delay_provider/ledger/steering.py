@@ -6,9 +6,9 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from airflow_delay_provider.errors import InvalidWindow
-from airflow_delay_provider.ledger import receipts
-from airflow_delay_provider.ledger.database import Transaction
-from airflow_delay_provider.ledger.model import Delay, Request, Status
+from airflow_delay_provider.ledger.store import receipts
+from airflow_delay_provider.ledger.store.database import Transaction
+from airflow_delay_provider.ledger.store.model import Delay, DelayRequest, Status
 from airflow_delay_provider.timing.amounts import MAX_SPAN
 from airflow_delay_provider.timing.deadline import reopening
 
@@ -80,7 +80,7 @@ def new_deadline(row: Delay, to: datetime | timedelta, now: datetime) -> datetim
     return deadline if now < deadline <= now + MAX_SPAN else None
 
 
-def in_window(row: Delay | Request, moment: datetime) -> datetime:
+def in_window(row: Delay | DelayRequest, moment: datetime) -> datetime:
     """Return the first moment from ``moment`` on at which the row's window is open."""
     with suppress(InvalidWindow):
         if row.options.time_window and (opening := reopening(row.options.time_window, moment)):

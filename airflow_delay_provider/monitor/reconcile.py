@@ -9,17 +9,19 @@ from collections import Counter, defaultdict
 
 import sqlalchemy as sa
 
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
+from airflow_delay_provider.airflow_internals.stats.delay_metrics import report_backlog
 from airflow_delay_provider.errors import LedgerError, StatementRefused
-from airflow_delay_provider.ledger import obstacles, pauses, queries
-from airflow_delay_provider.ledger.bulk import among
-from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.filters import IS_PAUSE, Filter
-from airflow_delay_provider.ledger.model import Delay
-from airflow_delay_provider.ledger.obstacles import Cause
-from airflow_delay_provider.ledger.schema import delays as table
-from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.runtime.metrics import report_backlog
-from airflow_delay_provider.service import catching_up
+from airflow_delay_provider.ledger.conditions import blocked_targets
+from airflow_delay_provider.ledger.conditions.blocked_targets import Cause
+from airflow_delay_provider.ledger.lifecycle import pauses
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import IS_PAUSE, Filter
+from airflow_delay_provider.ledger.store.bulk import among
+from airflow_delay_provider.ledger.store.database import Ledger
+from airflow_delay_provider.ledger.store.model import Delay
+from airflow_delay_provider.ledger.store.schema import delays as table
+from airflow_delay_provider.service import reconciling
 from airflow_delay_provider.service.filtering import overdue_before, resolve
 
 log = logging.getLogger(__name__)
@@ -29,15 +31,15 @@ _COUNTS = ("checked", "alive", "cancelled", "error", "backfilled", "unknown")
 
 def _reconcile_task(ledger: Ledger, delays: list[Delay], counts: Counter[str]) -> None:
     """Reconcile delays of one task, and add to the counts."""
-    states, now = catching_up.task_states(delays), ledger.now()
-    for closed in catching_up.close_ended(ledger, delays, states, now, "monitor"):
+    states, now = reconciling.task_states(delays), ledger.now()
+    for closed in reconciling.close_ended(ledger, delays, states, now, "monitor"):
         log.info("Closed delay %d as %s. %s", closed.id, closed.status, closed.error_message)
         counts[closed.status] += 1
-    fired = catching_up.fire_late(ledger, delays, states, overdue_before(now), now)
+    fired = reconciling.fire_late(ledger, delays, states, overdue_before(now), now)
     for delay in fired:
         log.info("Backfilled delay %d. Its trigger, the keeper or its watchdog resumes the task.", delay.id)
     counts["backfilled"] += len(fired)
-    counts["alive"] += sum(state not in catching_up.ENDINGS for state in states.values()) - len(fired)
+    counts["alive"] += sum(state not in reconciling.ENDINGS for state in states.values()) - len(fired)
 
 
 def _reconcile_batch(ledger: Ledger, delays: list[Delay], counts: Counter[str]) -> None:
@@ -59,7 +61,7 @@ def _report_backlog(ledger: Ledger) -> None:
     """Set the gauges. A delayed run whose target is paused or full does not count as overdue."""
     busy_targets = [
         dag_id
-        for dag_id, obstacle in obstacles.current(ledger).items()
+        for dag_id, obstacle in blocked_targets.current(ledger).items()
         if obstacle.cause in (Cause.PAUSED, Cause.FULL)
     ]
     is_unexplained = IS_PAUSE | sa.not_(among(table.c.target_dag_id, busy_targets))

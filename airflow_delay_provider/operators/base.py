@@ -13,16 +13,16 @@ from typing import Any, Unpack
 from airflow.sdk import Context, XComArg
 
 from airflow_delay_provider import flow, wait
-from airflow_delay_provider.errors import InvalidArgument
-from airflow_delay_provider.flow import Debounce, Throttle
-from airflow_delay_provider.operators.arguments import TaskArguments
-from airflow_delay_provider.runtime.operator import (
+from airflow_delay_provider.airflow_internals.worker.operator import (
     AbstractOperator,
     LenientRendering,
     Output,
     ResolveMixin,
     partial,
 )
+from airflow_delay_provider.errors import InvalidArgument
+from airflow_delay_provider.flow import Debounce, Throttle
+from airflow_delay_provider.operators.arguments import TaskArguments
 from airflow_delay_provider.timing.days_off import without_calendars
 from airflow_delay_provider.timing.deadline import TimeRules, check
 from airflow_delay_provider.timing.window import Window

@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from airflow_delay_provider.airflow_internals import graph
+from airflow_delay_provider.airflow_internals.worker.operator import SkipMixin, skip_when_announced
 from airflow_delay_provider.errors import MissingNextModule
 from airflow_delay_provider.operators.base import BaseDelayOperator, is_literal
-from airflow_delay_provider.runtime import graph
-from airflow_delay_provider.runtime.operator import SkipMixin, skip_when_announced
 
 BRANCHES = ("next_module", "on_signal")
 # In a mapped group, Airflow makes the instances of a task with one of these too late for a delay to skip one.

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from airflow.sdk import Context, XComArg
 
+from airflow_delay_provider.airflow_internals.worker.operator import AbstractOperator
 from airflow_delay_provider.operators.base import BaseDelayOperator, check_literals
 from airflow_delay_provider.operators.branches import BRANCHES, BranchingDelay
-from airflow_delay_provider.runtime.operator import AbstractOperator
 
 if TYPE_CHECKING:
     from airflow_delay_provider.operators.base import DelayArguments, PartialArguments
@@ -54,7 +54,7 @@ class DelayOperator(BranchingDelay):
         return super().partial(**given)
 
     def execute(self, context: Context) -> dict[str, Any] | None:
-        from airflow_delay_provider.operators.pause import Pause
+        from airflow_delay_provider.operators.on_worker.pause import Pause
 
         return Pause(self, context).start()
 
@@ -62,6 +62,6 @@ class DelayOperator(BranchingDelay):
         self, next_method: str, next_kwargs: dict[str, Any] | None, context: Context
     ) -> dict[str, Any] | None:
         """Follow the row, whatever woke the task: its trigger, the keeper, the watchdog or a failure."""
-        from airflow_delay_provider.operators.pause import Pause
+        from airflow_delay_provider.operators.on_worker.pause import Pause
 
         return Pause(self, context).resume(next_kwargs or {})

@@ -30,7 +30,7 @@ class DelayedRunOperator(BaseDelayOperator):
             parse_dag_id(trigger_dag_id)
 
     def execute(self, context: Context) -> dict[str, Any]:
-        from airflow_delay_provider.operators import launch
+        from airflow_delay_provider.operators.on_worker import launch
 
         with launch.retrying_only_outages():
             delay, data, now = launch.arm(

@@ -18,6 +18,7 @@ from typing import Any
 import sqlalchemy as sa
 
 from airflow_delay_provider import commands
+from airflow_delay_provider.airflow_internals.worker.supervisor import GONE
 from airflow_delay_provider.commands import Given
 from airflow_delay_provider.errors import (
     DelayConflict,
@@ -28,14 +29,16 @@ from airflow_delay_provider.errors import (
     LedgerUnavailable,
     StatementRefused,
 )
-from airflow_delay_provider.ledger import locks, notices, queries, receipts, steering
-from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger, Source, Transaction, batched
-from airflow_delay_provider.ledger.filters import IS_FOLLOWED, IS_PAUSE, Filter, Scope, unindexed
-from airflow_delay_provider.ledger.model import Delay, Status, iso, utcnow
-from airflow_delay_provider.ledger.queries import Selection
-from airflow_delay_provider.ledger.schema import delays
-from airflow_delay_provider.runtime.supervisor import GONE
-from airflow_delay_provider.service import callers, catching_up, filtering
+from airflow_delay_provider.ledger import steering
+from airflow_delay_provider.ledger.conditions import notices
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import IS_FOLLOWED, IS_PAUSE, Filter, Scope, unindexed
+from airflow_delay_provider.ledger.reading.queries import Selection
+from airflow_delay_provider.ledger.store import locks, receipts
+from airflow_delay_provider.ledger.store.database import BATCH_SIZE, Ledger, Source, Transaction, batched
+from airflow_delay_provider.ledger.store.model import Delay, Status, iso, utcnow
+from airflow_delay_provider.ledger.store.schema import delays
+from airflow_delay_provider.service import callers, filtering, reconciling
 from airflow_delay_provider.service.callers import Caller
 
 log = logging.getLogger(__name__)
@@ -148,12 +151,12 @@ def _close_ended(ledger: Ledger, ids: Sequence[int], now: datetime) -> None:
     if not (pauses := [row for row in found if row.is_waiting]):
         return
     try:
-        states = catching_up.task_states(pauses)
+        states = reconciling.task_states(pauses)
     except Exception as error:
         # A cancel is most needed when Airflow is unwell.
         log.debug("The tasks' states are unknown (%s).", type(error).__name__)
         return
-    catching_up.close_ended(ledger, [row for row in pauses if states[row.id] != GONE], states, now, "airflow")
+    reconciling.close_ended(ledger, [row for row in pauses if states[row.id] != GONE], states, now, "airflow")
 
 
 def _await_keeper(ledger: Ledger, ids: Sequence[int]) -> list[int]:

@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass, is_dataclass
 from typing import Any
 
 from airflow_delay_provider.commands import Given, Where, fields_of
-from airflow_delay_provider.ledger import receipts
-from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.filters import EVERYTHING, Scope
-from airflow_delay_provider.ledger.model import Attempt
-from airflow_delay_provider.ledger.receipts import Ticket
+from airflow_delay_provider.ledger.reading.filters import EVERYTHING, Scope
+from airflow_delay_provider.ledger.store import receipts
+from airflow_delay_provider.ledger.store.database import Ledger
+from airflow_delay_provider.ledger.store.model import Attempt
+from airflow_delay_provider.ledger.store.receipts import Ticket
 
 _NOT_CONTENT = {"request_id", "reason", "timezone"}
 

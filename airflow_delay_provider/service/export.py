@@ -14,10 +14,10 @@ from itertools import chain
 
 import pendulum
 
-from airflow_delay_provider.ledger.database import Ledger, batched
-from airflow_delay_provider.ledger.filters import Filter
-from airflow_delay_provider.ledger.model import iso
-from airflow_delay_provider.ledger.queries import Selection
+from airflow_delay_provider.ledger.reading.filters import Filter
+from airflow_delay_provider.ledger.reading.queries import Selection
+from airflow_delay_provider.ledger.store.database import Ledger, batched
+from airflow_delay_provider.ledger.store.model import iso
 from airflow_delay_provider.service import views
 
 COLUMNS = (

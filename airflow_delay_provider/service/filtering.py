@@ -13,12 +13,13 @@ from airflow.sdk.configuration import conf
 
 from airflow_delay_provider import commands, settings
 from airflow_delay_provider.commands import Given
-from airflow_delay_provider.ledger import holds, obstacles, queries
-from airflow_delay_provider.ledger.bulk import among
-from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.filters import EVERYTHING, IS_FOLLOWED, Condition, Filter, Scope
-from airflow_delay_provider.ledger.model import THROTTLE, Delay, Status
-from airflow_delay_provider.ledger.schema import delays
+from airflow_delay_provider.ledger.conditions import blocked_targets, holds
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import EVERYTHING, IS_FOLLOWED, Condition, Filter, Scope
+from airflow_delay_provider.ledger.store.bulk import among
+from airflow_delay_provider.ledger.store.database import Ledger
+from airflow_delay_provider.ledger.store.model import THROTTLE, Delay, Status
+from airflow_delay_provider.ledger.store.schema import delays
 
 # A delay is shown as the first of these that it is.
 _DERIVED = ("stalled", "overdue", "throttled", "held")
@@ -47,7 +48,7 @@ def _states(ledger: Ledger, now: datetime) -> dict[str, dict[str, Condition]]:
     last_end = max((hold.ends_at for hold in active), default=now)
     needs_a_turn = delays.c.throttle.is_not(None) & delays.c.resumed_at.is_(None)
     stalled: dict[str, Condition] = {"executed": IS_FOLLOWED & delays.c.error_message.is_not(None)}
-    if blocked := obstacles.current(ledger):
+    if blocked := blocked_targets.current(ledger):
         stalled["waiting"] = is_late & among(delays.c.target_dag_id, blocked) & ~is_held
     return {
         "overdue": {"waiting": is_late & ~is_held & ~needs_a_turn},

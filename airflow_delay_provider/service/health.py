@@ -12,16 +12,18 @@ import sqlalchemy as sa
 from airflow.sdk.configuration import conf
 
 from airflow_delay_provider import settings
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
+from airflow_delay_provider.airflow_internals.metadata import airflow_db
 from airflow_delay_provider.errors import DelayError, describe_error
-from airflow_delay_provider.ledger import keeper_faults, locks, obstacles, queries
-from airflow_delay_provider.ledger.bulk import among
-from airflow_delay_provider.ledger.database import Ledger, check_tables
-from airflow_delay_provider.ledger.filters import EVERYTHING, IS_PAUSE, Filter, Scope
-from airflow_delay_provider.ledger.model import Status, iso
-from airflow_delay_provider.ledger.obstacles import Cause
-from airflow_delay_provider.ledger.schema import REVISION, delays
-from airflow_delay_provider.runtime import airflow_db
-from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.ledger.conditions import blocked_targets
+from airflow_delay_provider.ledger.conditions.blocked_targets import Cause
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import EVERYTHING, IS_PAUSE, Filter, Scope
+from airflow_delay_provider.ledger.store import keeper_faults, locks
+from airflow_delay_provider.ledger.store.bulk import among
+from airflow_delay_provider.ledger.store.database import Ledger, check_tables
+from airflow_delay_provider.ledger.store.model import Status, iso
+from airflow_delay_provider.ledger.store.schema import REVISION, delays
 from airflow_delay_provider.service import filtering, views
 
 
@@ -65,7 +67,7 @@ def _active_keeper(ledger: Ledger, holder: str | None) -> Finding:
 
 def _hints() -> Finding:
     # Imported here, so that if it cannot load, the other checks still run.
-    from airflow_delay_provider.runtime import scheduler
+    from airflow_delay_provider.airflow_internals.hints import scheduler
 
     if not settings.scheduler_hints():
         return Finding("ok", "Off, by [delay] scheduler_hints.")
@@ -105,7 +107,7 @@ def _monitor() -> Finding:
 
 
 def _overdue(ledger: Ledger, scope: Scope) -> Finding:
-    late, blocked = filtering.resolve(ledger, {"status": "overdue"}, scope), obstacles.current(ledger)
+    late, blocked = filtering.resolve(ledger, {"status": "overdue"}, scope), blocked_targets.current(ledger)
     # The overdue runs of a blocked target are left to the check "stalled", which gives their cause.
     if unexplained := queries.count(ledger, late, IS_PAUSE | sa.not_(among(delays.c.target_dag_id, blocked))):
         return Finding(
@@ -131,7 +133,7 @@ def _delayed_runs(ledger: Ledger, now: datetime, scope: Scope) -> Finding:
     due = Filter(status=Status.WAITING, due_before=now, scope=scope)
     broken = [
         target
-        for target, each in obstacles.current(ledger).items()
+        for target, each in blocked_targets.current(ledger).items()
         if each.cause in (Cause.BROKEN, Cause.OUTAGE)
     ]
     if broken and (failing := queries.count(ledger, due, among(delays.c.target_dag_id, broken))):

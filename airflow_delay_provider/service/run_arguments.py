@@ -21,11 +21,11 @@ from airflow_delay_provider import flow, settings, wait
 from airflow_delay_provider.commands import Given
 from airflow_delay_provider.errors import InvalidArgument, InvalidDelayAmount
 from airflow_delay_provider.flow import Flow
-from airflow_delay_provider.ledger.model import Request, utcnow
-from airflow_delay_provider.ledger.options import Options
-from airflow_delay_provider.ledger.series import Rule
+from airflow_delay_provider.ledger.keys.series import Rule
+from airflow_delay_provider.ledger.store.model import DelayRequest, utcnow
+from airflow_delay_provider.ledger.store.options import Options
 from airflow_delay_provider.service.filtering import default_zone
-from airflow_delay_provider.service.planning import options_of, rule_of
+from airflow_delay_provider.service.operator_arming import options_of, rule_of
 from airflow_delay_provider.timing.deadline import Deadline, TimeRules, plan, read_jitter, stated_moment
 from airflow_delay_provider.timing.moments import parse_moment
 from airflow_delay_provider.values import (
@@ -142,7 +142,7 @@ class ListReader:
         self._usual = flow.read({"if_waiting": if_waiting}, "replace")
         self._client_id = parse_client_id(settings.client_id())
 
-    def read(self, run: DelayedRun, now: datetime) -> tuple[Request, Rule]:
+    def read(self, run: DelayedRun, now: datetime) -> tuple[DelayRequest, Rule]:
         target, key, data = parse_dag_id(run.dag_id), parse_key(run.key), encode_data(run.data)
         if key is None:
             raise InvalidArgument("key is empty. Give each run a key, which keeps a repeat from doubling it.")
@@ -167,7 +167,7 @@ class ListReader:
             )
 
         options, rule = _options_and_rule(wanted, is_stated, window)
-        request = Request(
+        request = DelayRequest(
             now, scheduled_at, data, client_id, options, key, "", target, wanted.throttle, stated_at
         )
         return request, rule
@@ -179,7 +179,7 @@ class SingleRun(NamedTuple):
     :param content: What it asks for, by which a repeat of its ``request_id`` is compared.
     """
 
-    request: Request
+    request: DelayRequest
     rule: Rule
     content: Given
 
@@ -215,7 +215,7 @@ def read_single(given: Given, actor: str, now: datetime) -> SingleRun:
     rules, wanted = wait.read(_wait_arguments(given), "replace")
     _check_key_and_data(key, data, wanted, given.get("debounce"))
     times = _times(rules, now, zone, _seed(target, client_id, key))
-    request = Request(
+    request = DelayRequest(
         created_at=now,
         scheduled_at=times.scheduled_at,
         stated_at=times.stated_at,

@@ -1,4 +1,4 @@
-"""Short records of the runs in a list, of which ``lists`` and ``scheduling`` keep millions in memory.
+"""Short records of the runs in a list, of which ``list_retries`` and ``scheduling`` keep millions in memory.
 
 A record has two digests: of its *subject*, which says what run is meant, and of what was *asked* for that
 run. Receipts store records for 30 days, so never change how one is made.
@@ -7,9 +7,9 @@ run. Receipts store records for 30 days, so never change how one is made.
 from collections import defaultdict
 from hashlib import blake2b
 
-from airflow_delay_provider.ledger import receipts
-from airflow_delay_provider.ledger.model import Request
-from airflow_delay_provider.ledger.series import Rule
+from airflow_delay_provider.ledger.keys.series import Rule
+from airflow_delay_provider.ledger.store import receipts
+from airflow_delay_provider.ledger.store.model import DelayRequest
 
 _SUBJECT_BYTES, _ASKED_BYTES = 8, 6
 RECORD_BYTES = _SUBJECT_BYTES + _ASKED_BYTES
@@ -22,7 +22,7 @@ def packed(subject: str, asked: str) -> bytes:
     )
 
 
-def record_of(request: Request, rule: Rule, has_at: bool) -> bytes:
+def record_of(request: DelayRequest, rule: Rule, has_at: bool) -> bytes:
     """Return the record by which a retry knows a run, although its time may be "now" in each try."""
     data = request.continuation_data
     # Where a key can have many runs or items, only their data tells a retry which of them it has sent.
@@ -31,7 +31,7 @@ def record_of(request: Request, rule: Rule, has_at: bool) -> bytes:
     return packed(subject, f"{at} {rule.if_waiting} {_flow_text(request, rule)} {data}")
 
 
-def _flow_text(request: Request, rule: Rule) -> str:
+def _flow_text(request: DelayRequest, rule: Rule) -> str:
     """Spelled out, so that stored records stay the same when ``Rule`` changes."""
     options = request.options
     if not (options.rate or options.expires_after or rule.max_wait or rule.max_items):

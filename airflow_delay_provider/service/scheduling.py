@@ -8,14 +8,17 @@ from typing import Any, NamedTuple
 
 from airflow_delay_provider.commands import Given
 from airflow_delay_provider.errors import InvalidArgument, InvalidInput
-from airflow_delay_provider.ledger import booking, notices, queries, receipts, series
-from airflow_delay_provider.ledger.booking import Booker
-from airflow_delay_provider.ledger.database import BULK_SIZE, Ledger, Transaction, without_data
-from airflow_delay_provider.ledger.model import Delay
-from airflow_delay_provider.ledger.series import CHANGING, Outcome
+from airflow_delay_provider.ledger.conditions import notices
+from airflow_delay_provider.ledger.keys import runs_by_key, series
+from airflow_delay_provider.ledger.keys.runs_by_key import Booker
+from airflow_delay_provider.ledger.keys.series import CHANGING, Outcome
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.store import receipts
+from airflow_delay_provider.ledger.store.database import BULK_SIZE, Ledger, Transaction, without_data
+from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.service import callers, targets
 from airflow_delay_provider.service.callers import Caller
-from airflow_delay_provider.service.lists import ListCall, ListedRun
+from airflow_delay_provider.service.list_retries import ListCall, ListedRun
 from airflow_delay_provider.service.run_arguments import DelayedRun, ListReader, read_single
 from airflow_delay_provider.service.run_records import Records, packed, record_of
 
@@ -32,7 +35,7 @@ def _is_named_first(run: ListedRun, named: Records) -> bool:
     if not rule.is_additive:
         problem = "twice, with different times or data. Name it once, or give each run its own key."
     elif series.has_identity(rule):
-        record = packed(f"{booking.series_of(request)} {request.stated_at}", request.continuation_data)
+        record = packed(f"{runs_by_key.series_of(request)} {request.stated_at}", request.continuation_data)
         problem = (
             "twice for one time, with different data. A key and a time are one run: give each its own key."
         )
@@ -50,9 +53,9 @@ def _is_named_first(run: ListedRun, named: Records) -> bool:
 def _in_rounds(batch: Iterable[ListedRun]) -> Iterable[list[ListedRun]]:
     """Split a batch so that no round has two runs of one series, and those of a series keep their order."""
     rounds: dict[int, list[ListedRun]] = defaultdict(list)
-    runs_so_far: dict[booking.Series, int] = defaultdict(int)
+    runs_so_far: dict[runs_by_key.Series, int] = defaultdict(int)
     for run in batch:
-        its_series = booking.series_of(run.request)
+        its_series = runs_by_key.series_of(run.request)
         rounds[runs_so_far[its_series]].append(run)
         runs_so_far[its_series] += 1
     return rounds.values()
@@ -110,7 +113,7 @@ def schedule_runs(
         ticket = callers.ticket(ledger, "cancel_missing", {}, caller)
         first, _ = receipts.once(ledger, ticket, 0, lambda _: {"at": ledger.now().isoformat()})
         asked_at = datetime.fromisoformat(first["at"])
-        cancelled = booking.cancel_missing(ledger, caller.attempt, call.has_named, asked_at)
+        cancelled = runs_by_key.cancel_missing(ledger, caller.attempt, call.has_named, asked_at)
     call.close(cancel_missing)
     log.info(
         "Armed %d runs, replaced %d, updated %d, left %d as they were, and cancelled %d that were missing.",
@@ -144,7 +147,7 @@ def schedule_one(ledger: Ledger, given: Given, caller: Caller, team: str | None 
         targets.require_startable(ledger, target, draft.output(request.continuation_data))
 
     def book(tx: Transaction) -> dict[str, Any]:
-        ((outcome, row),) = booking.book(tx, by, [(request, rule)])
+        ((outcome, row),) = runs_by_key.book(tx, by, [(request, rule)])
         return {"outcome": outcome, "id": row and row.id}
 
     answer, repeat = receipts.once(ledger, ticket, 0, book)

@@ -9,11 +9,11 @@ from typing import Any
 
 from airflow.sdk.configuration import conf
 
+from airflow_delay_provider.airflow_internals.worker import supervisor
 from airflow_delay_provider.errors import MissingDispatcher, MissingTargetDag, RunRefused
-from airflow_delay_provider.ledger import locks
-from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.model import RUN_ID_PREFIX
-from airflow_delay_provider.runtime import supervisor
+from airflow_delay_provider.ledger.store import locks
+from airflow_delay_provider.ledger.store.database import Ledger
+from airflow_delay_provider.ledger.store.model import RUN_ID_PREFIX
 
 
 def missing(dag_id: str) -> MissingTargetDag:
@@ -42,7 +42,7 @@ def require_startable(ledger: Ledger, dag_id: str, run_conf: dict[str, Any] | No
         if not supervisor.dag_exists(dag_id):
             raise missing(dag_id)
     else:
-        from airflow_delay_provider.runtime import dag_runs
+        from airflow_delay_provider.airflow_internals.metadata import dag_runs
 
         if (target := dag_runs.find_target(dag_id)) is None:
             raise missing(dag_id)

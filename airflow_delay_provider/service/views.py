@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from airflow_delay_provider.airflow_internals.interfaces.masking import masked
 from airflow_delay_provider.flow import Flow
-from airflow_delay_provider.ledger import items, queries
-from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.holds import Hold
-from airflow_delay_provider.ledger.model import Delay, Event, Status
-from airflow_delay_provider.runtime.masking import masked
-from airflow_delay_provider.service.standing import Scene, waiting_because, what_next
+from airflow_delay_provider.ledger.conditions.holds import Hold
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.store import item_lists
+from airflow_delay_provider.ledger.store.database import Ledger
+from airflow_delay_provider.ledger.store.model import Delay, Event, Status
+from airflow_delay_provider.service.what_next import Scene, waiting_because, what_next
 from airflow_delay_provider.values import encode_data
 
 View = dict[str, Any]
@@ -102,7 +103,9 @@ def history(ledger: Ledger, delay: Delay) -> list[Event]:
 
 def data(ledger: Ledger, delay: Delay) -> View:
     """Return the data, and that of the signals and the digest, for those who may read them."""
-    signals, collected = ([masked(json.loads(text)) for text in each] for each in items.of(ledger, delay))
+    signals, collected = (
+        [masked(json.loads(text)) for text in each] for each in item_lists.of(ledger, delay)
+    )
     return {
         "data": masked(json.loads(queries.data_of(ledger, [delay.id])[delay.id])),
         "signal": signals[-1] if delay.signalled_at and signals else None,

@@ -11,12 +11,12 @@ from typing import Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 
 from airflow_delay_provider import settings
-from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.firing import Claim
-from airflow_delay_provider.service import catching_up
+from airflow_delay_provider.ledger.lifecycle.firing import Claim
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.store.database import Ledger
+from airflow_delay_provider.service import reconciling
 from airflow_delay_provider.triggers.polling import LedgerThread
-from airflow_delay_provider.triggers.watcher import Verdict, watcher_of
+from airflow_delay_provider.triggers.watcher import WaitVerdict, watcher_of
 
 # Closing a row asks Airflow for its task, which can take seconds. On the watcher's thread, that would make
 # other delays late.
@@ -60,7 +60,7 @@ class DelayTrigger(BaseTrigger):
     async def run(self) -> AsyncIterator[TriggerEvent]:
         claim = Claim(self.delay_id, self.ti_id, datetime.fromisoformat(self.scheduled_at))
         verdict = await watcher_of(asyncio.get_running_loop()).wait(claim)
-        self._has_fired = verdict == Verdict.FIRED
+        self._has_fired = verdict == WaitVerdict.FIRED
         # The task needs no worker unless its DAG was edited, which only the keeper can see. If the keeper
         # ends the task, Airflow cancels this trigger during the sleep.
         if self._has_fired and self.dag_version_id:
@@ -80,8 +80,8 @@ class DelayTrigger(BaseTrigger):
         # Airflow also calls on_kill() after a clear, and when a trigger moves to another triggerer.
         delay = queries.get(ledger, self.delay_id)
         if delay.ti_id == self.ti_id and delay.is_waiting:
-            catching_up.close_ended(
-                ledger, [delay], catching_up.task_states([delay]), ledger.now(), "triggerer"
+            reconciling.close_ended(
+                ledger, [delay], reconciling.task_states([delay]), ledger.now(), "triggerer"
             )
 
 
@@ -95,4 +95,4 @@ class LedgerTrigger(BaseTrigger):
         # Where only workers cannot reach the ledger, this pause keeps the task from spinning.
         await asyncio.sleep(settings.grace().total_seconds() / 2)
         await watcher_of(asyncio.get_running_loop()).wait_for_ledger()
-        yield TriggerEvent(Verdict.CHANGED.value)
+        yield TriggerEvent(WaitVerdict.CHANGED.value)

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
 
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
 from airflow_delay_provider.errors import DelayError
-from airflow_delay_provider.runtime.connection import open_ledger
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

@@ -12,8 +12,8 @@ from typing import Any
 from airflow.triggers.base import BaseTrigger, TriggerEvent
 from asgiref.sync import sync_to_async
 
-from airflow_delay_provider.runtime import supervisor
-from airflow_delay_provider.triggers.watcher import Verdict
+from airflow_delay_provider.airflow_internals.worker import supervisor
+from airflow_delay_provider.triggers.watcher import WaitVerdict
 
 _LONGEST_PAUSE_SECONDS = 30.0
 
@@ -47,4 +47,4 @@ class TasksTrigger(BaseTrigger):
         while fingerprint(await sync_to_async(supervisor.states_of)(*self.watched)) == self.seen:
             await asyncio.sleep(pause)
             pause = min(1.1 * pause, _LONGEST_PAUSE_SECONDS)
-        yield TriggerEvent(Verdict.CHANGED.value)
+        yield TriggerEvent(WaitVerdict.CHANGED.value)

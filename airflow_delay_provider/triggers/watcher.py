@@ -13,11 +13,11 @@ from functools import lru_cache
 from itertools import islice
 
 from airflow_delay_provider import settings
-from airflow_delay_provider.ledger import pauses
-from airflow_delay_provider.ledger.database import BATCH_SIZE, Ledger
-from airflow_delay_provider.ledger.firing import Claim
-from airflow_delay_provider.ledger.model import Delay, Status, utcnow
-from airflow_delay_provider.service import catching_up
+from airflow_delay_provider.ledger.lifecycle import pauses
+from airflow_delay_provider.ledger.lifecycle.firing import Claim
+from airflow_delay_provider.ledger.store.database import BATCH_SIZE, Ledger
+from airflow_delay_provider.ledger.store.model import Delay, Status, utcnow
+from airflow_delay_provider.service import reconciling
 from airflow_delay_provider.triggers.polling import POLL_SECONDS, LedgerThread
 
 _POLL = timedelta(seconds=POLL_SECONDS)
@@ -25,7 +25,7 @@ _POLL = timedelta(seconds=POLL_SECONDS)
 _RESYNC = timedelta(seconds=30)
 
 
-class Verdict(StrEnum):
+class WaitVerdict(StrEnum):
     """Why a trigger ends. Airflow stores the value as the trigger's event."""
 
     # The row was executed at the deadline that the task had prepared for.
@@ -41,19 +41,19 @@ class _WaitingTrigger:
     """:ivar fire_at: When to try to fire its row: at the deadline, and later if that did not work."""
 
     claim: Claim
-    verdict: asyncio.Future[Verdict]
+    verdict: asyncio.Future[WaitVerdict]
     fire_at: datetime
 
 
-def _judge(claim: Claim, row: Delay | None) -> Verdict | None:
+def _judge(claim: Claim, row: Delay | None) -> WaitVerdict | None:
     """Return the verdict for a trigger, or ``None`` if its row still waits as claimed."""
     if row is None or row.ti_id != claim.ti_id:
-        return Verdict.MISSING
+        return WaitVerdict.MISSING
     if row.scheduled_at != claim.scheduled_at:
-        return Verdict.CHANGED
+        return WaitVerdict.CHANGED
     if row.is_waiting:
         return None
-    return Verdict.FIRED if row.status == Status.EXECUTED and not row.has_items else Verdict.CHANGED
+    return WaitVerdict.FIRED if row.status == Status.EXECUTED and not row.has_items else WaitVerdict.CHANGED
 
 
 class Watcher:
@@ -73,7 +73,7 @@ class Watcher:
         self._wake = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
-    async def wait(self, claim: Claim) -> Verdict:
+    async def wait(self, claim: Claim) -> WaitVerdict:
         """Wait until the row is executed, or is no longer as claimed."""
         wait = _WaitingTrigger(claim, asyncio.get_running_loop().create_future(), claim.scheduled_at)
         self._waits.setdefault(claim.id, set()).add(wait)
@@ -115,7 +115,7 @@ class Watcher:
         return now
 
     def _fire(self, ledger: Ledger, claims: list[Claim]) -> dict[int, Delay]:
-        return catching_up.fire(ledger, claims, self._sync(ledger))
+        return reconciling.fire(ledger, claims, self._sync(ledger))
 
     def _look(self, ledger: Ledger, first_looks: list[int]) -> dict[int, Delay]:
         if self._synced_at is None or abs(self._now() - self._synced_at) > _RESYNC:

@@ -5,17 +5,18 @@ from contextlib import suppress
 from fastapi import APIRouter, Request, Response
 
 from airflow_delay_provider import commands
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
+from airflow_delay_provider.airflow_internals.metadata import airflow_db
 from airflow_delay_provider.commands import Given
 from airflow_delay_provider.errors import DelayNotFound, Forbidden, LedgerError
-from airflow_delay_provider.ledger import receipts, steering
-from airflow_delay_provider.runtime import airflow_db
-from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.ledger import steering
+from airflow_delay_provider.ledger.store import receipts
 from airflow_delay_provider.service import actions, scheduling
 from airflow_delay_provider.service.actions import Report
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.web import inputs, progress
 from airflow_delay_provider.web.inputs import Body, RequestId
-from airflow_delay_provider.web.outputs import Changed, Purged, Scheduled, rows
+from airflow_delay_provider.web.outputs import ActionAnswer, PurgedAnswer, ScheduleAnswer, rows
 from airflow_delay_provider.web.problems import problems
 from airflow_delay_provider.web.rights import START, Rights, RightsDep
 
@@ -34,7 +35,7 @@ def _audit(action: str, report: Report, body: Body, rights: Rights, **more: bool
         rights.audit(action, body.facts(), facts | more, only)
 
 
-def _answer(action: str, report: Report, body: Body, given: Given, rights: Rights) -> Changed:
+def _answer(action: str, report: Report, body: Body, given: Given, rights: Rights) -> ActionAnswer:
     _audit(action, report, body, rights)
     first, count = next(report.changed.batches(), []), len(report.changed)
     # Another user may have sent the request that this one repeats.
@@ -55,10 +56,10 @@ def _answer(action: str, report: Report, body: Body, given: Given, rights: Right
         "forbidden_ids": [each for each, cause in report.missed_ids.items() if cause == "forbidden"],
         "new_deadlines": deadlines,
     }
-    return Changed.model_validate(answer)
+    return ActionAnswer.model_validate(answer)
 
 
-def _one(action: str, delay_id: int, body: Body, request_id: str | None, rights: Rights) -> Changed:
+def _one(action: str, delay_id: int, body: Body, request_id: str | None, rights: Rights) -> ActionAnswer:
     given = commands.by_id(body.read(request_id), delay_id)
     if right := rights.missing_to_steer(rights.get(delay_id)):
         raise Forbidden(f"steering delay {delay_id} needs the right to {right}.")
@@ -91,11 +92,11 @@ def _check_rights(action: str, given: Given, rights: Rights) -> None:
 
 def _many(
     action: str, body: Body, request_id: str | None, rights: Rights, request: Request
-) -> Changed | Response:
+) -> ActionAnswer | Response:
     given = body.read(request_id)
     is_dry = "dry_run" in given
 
-    def work(tell: progress.Progress | None = None) -> Changed:
+    def work(tell: progress.Progress | None = None) -> ActionAnswer:
         if not is_dry:
             _check_rights(action, given, rights)
         try:
@@ -116,7 +117,7 @@ def _many(
 @router.post("/delays/{delay_id}/resume", responses=problems(404))
 def resume_delay(
     delay_id: int, rights: RightsDep, body: inputs.OnOne = _NOTHING_MORE, key: RequestId = None
-) -> Changed:
+) -> ActionAnswer:
     """End the wait now. A delayed run that ended as `error` is tried again."""
     return _one("resume", delay_id, body, key, rights)
 
@@ -124,7 +125,7 @@ def resume_delay(
 @router.post("/delays/{delay_id}/reschedule", responses=problems(404))
 def reschedule_delay(
     delay_id: int, rights: RightsDep, body: inputs.RescheduleOne, key: RequestId = None
-) -> Changed:
+) -> ActionAnswer:
     """Move the deadline."""
     return _one("reschedule", delay_id, body, key, rights)
 
@@ -132,7 +133,7 @@ def reschedule_delay(
 @router.post("/delays/{delay_id}/cancel", responses=problems(404))
 def cancel_delay(
     delay_id: int, rights: RightsDep, body: inputs.OnOne = _NOTHING_MORE, key: RequestId = None
-) -> Changed:
+) -> ActionAnswer:
     """Call the delay off, so that what follows it never runs."""
     return _one("cancel", delay_id, body, key, rights)
 
@@ -140,39 +141,39 @@ def cancel_delay(
 @router.post("/delays/{delay_id}/signal", responses=problems(404))
 def signal_delay(
     delay_id: int, rights: RightsDep, body: inputs.SignalOne = _NO_DATA, key: RequestId = None
-) -> Changed:
+) -> ActionAnswer:
     """Answer this delay, and no other that waits on its key."""
     return _one("signal", delay_id, body, key, rights)
 
 
-@router.post("/delays/resume", response_model=Changed)
+@router.post("/delays/resume", response_model=ActionAnswer)
 def resume_delays(
     rights: RightsDep, body: inputs.Action, request: Request, key: RequestId = None
-) -> Changed | Response:
+) -> ActionAnswer | Response:
     """Resume the matches that the caller may steer."""
     return _many("resume", body, key, rights, request)
 
 
-@router.post("/delays/reschedule", response_model=Changed)
+@router.post("/delays/reschedule", response_model=ActionAnswer)
 def reschedule_delays(
     rights: RightsDep, body: inputs.Reschedule, request: Request, key: RequestId = None
-) -> Changed | Response:
+) -> ActionAnswer | Response:
     """Move the deadlines of the matches that the caller may steer."""
     return _many("reschedule", body, key, rights, request)
 
 
-@router.post("/delays/cancel", response_model=Changed)
+@router.post("/delays/cancel", response_model=ActionAnswer)
 def cancel_delays(
     rights: RightsDep, body: inputs.Action, request: Request, key: RequestId = None
-) -> Changed | Response:
+) -> ActionAnswer | Response:
     """Cancel the matches that the caller may steer, also those that earlier runs arm later."""
     return _many("cancel", body, key, rights, request)
 
 
-@router.post("/delays/signal", response_model=Changed)
+@router.post("/delays/signal", response_model=ActionAnswer)
 def signal_delays(
     rights: RightsDep, body: inputs.Signal, request: Request, key: RequestId = None
-) -> Changed | Response:
+) -> ActionAnswer | Response:
     """Answer the delays with this key and an `on_signal`, also those that earlier runs arm later."""
     if rights.caller.scope.dags == frozenset():
         raise Forbidden("a signal needs the right to edit the task instances of a DAG.")
@@ -180,7 +181,9 @@ def signal_delays(
 
 
 @router.post("/delays")
-def schedule_run(rights: RightsDep, body: inputs.Schedule, key: RequestId = None) -> Scheduled | Purged:
+def schedule_run(
+    rights: RightsDep, body: inputs.Schedule, key: RequestId = None
+) -> ScheduleAnswer | PurgedAnswer:
     """Start a run of a DAG later. The target, the client and the key identify it."""
     given = body.read(key)
     if not rights.may(START, target := given["target_dag_id"]):
@@ -193,7 +196,7 @@ def schedule_run(rights: RightsDep, body: inputs.Schedule, key: RequestId = None
     if not repeat:
         rights.audit("schedule", body.facts(), {"id": delay_id, "outcome": outcome.value}, delay)
     return (
-        Scheduled.model_validate(rows([delay], rights)[0] | answer)
+        ScheduleAnswer.model_validate(rows([delay], rights)[0] | answer)
         if delay
-        else Purged.model_validate(answer)
+        else PurgedAnswer.model_validate(answer)
     )

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from airflow.api_fastapi.core_api.security import get_user
 from fastapi import Depends, FastAPI, HTTPException
 from fastapi.responses import FileResponse
 from starlette.types import Lifespan
 
 from airflow_delay_provider import __version__
+from airflow_delay_provider.airflow_internals.interfaces.auth import get_user
 from airflow_delay_provider.web import action_routes, hold_routes, reads
 from airflow_delay_provider.web.guards import Envelope, refuse_excess, refuse_forgery, require_ledger
 from airflow_delay_provider.web.links import airflow_path

@@ -12,8 +12,8 @@ from fastapi import Depends, HTTPException, Request
 from starlette.datastructures import MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
 from airflow_delay_provider.errors import DelayError, Forbidden, InvalidArgument, LedgerUnavailable
-from airflow_delay_provider.runtime.connection import open_ledger
 from airflow_delay_provider.values import MAX_DATA_BYTES
 from airflow_delay_provider.web.json_limits import MAX_VALUES, check_unparsed
 

@@ -4,16 +4,16 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query
 
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
 from airflow_delay_provider.commands import read_id
 from airflow_delay_provider.errors import Forbidden
-from airflow_delay_provider.ledger.filters import Filter, Scope
-from airflow_delay_provider.ledger.holds import Hold
-from airflow_delay_provider.ledger.reach import Reach
-from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.service import holding, views
+from airflow_delay_provider.ledger.conditions.coverage import Coverage
+from airflow_delay_provider.ledger.conditions.holds import Hold
+from airflow_delay_provider.ledger.reading.filters import Filter, Scope
+from airflow_delay_provider.service import hold_commands, views
 from airflow_delay_provider.web import inputs
 from airflow_delay_provider.web.inputs import RequestId
-from airflow_delay_provider.web.outputs import AnsweredHold, Coverage, HoldRow, Holds, ReleasePreview
+from airflow_delay_provider.web.outputs import HoldAnswer, HoldPreview, HoldRow, Holds, ReleasePreview
 from airflow_delay_provider.web.problems import problems
 from airflow_delay_provider.web.rights import START, STEER, Rights, RightsDep
 
@@ -27,7 +27,7 @@ def _row(hold: Hold, rights: Rights, within: Filter | None) -> HoldRow:
     """The delays that it covers are counted ``within`` a filter, if there is one."""
     lasts = hold.released_by is None and hold.ends_at > open_ledger().now()
     may_release = lasts and rights.caller.scope.includes(Scope.load(hold.scope))
-    covers = holding.covered(open_ledger(), hold.reach, within) if lasts and within else None
+    covers = hold_commands.covered(open_ledger(), hold.coverage, within) if lasts and within else None
     more = {"covers": covers, "actions": ["release"] if may_release else []}
     return HoldRow.model_validate(views.of_hold(hold) | more)
 
@@ -38,46 +38,49 @@ def list_holds(search: Annotated[inputs.HoldSearch, Query()], rights: RightsDep)
 
     For the newest ten, `covers` counts the delays that also match the filter.
     """
-    found, where = holding.visible(open_ledger(), rights.sees, ended=search.ended), search.filter(rights.sees)
+    found, where = (
+        hold_commands.visible(open_ledger(), rights.sees, ended=search.ended),
+        search.filter(rights.sees),
+    )
     counted = found[-MOST_COUNTED:]
     shown = [_row(hold, rights, where if hold in counted else None) for hold in found]
     return Holds(holds=shown, may_hold=rights.may(STEER))
 
 
 @router.get("/holds/preview")
-def preview_hold(search: Annotated[inputs.Reach, Query()], rights: RightsDep) -> Coverage:
+def preview_hold(search: Annotated[inputs.Reach, Query()], rights: RightsDep) -> HoldPreview:
     """What a hold would cover if the caller placed it now."""
-    reach = Reach(**search.read(), scope=rights.caller.scope.dump())
-    return Coverage(covers=holding.covered(open_ledger(), reach, Filter()))
+    coverage = Coverage(**search.read(), scope=rights.caller.scope.dump())
+    return HoldPreview(covers=hold_commands.covered(open_ledger(), coverage, Filter()))
 
 
 @router.get("/holds/{hold_id}/preview", responses=problems(404))
 def preview_release(hold_id: int, rights: RightsDep) -> ReleasePreview:
     """What becomes of a hold's delays without it."""
-    hold = holding.find(open_ledger(), read_id(max(hold_id, 0), "hold"), rights.sees)
-    return ReleasePreview(**holding.after_release(open_ledger(), hold, rights.sees))
+    hold = hold_commands.find(open_ledger(), read_id(max(hold_id, 0), "hold"), rights.sees)
+    return ReleasePreview(**hold_commands.after_release(open_ledger(), hold, rights.sees))
 
 
-def _answer(action: str, answer: holding.Answer, body: inputs.Body, rights: Rights) -> AnsweredHold:
+def _answer(action: str, answer: hold_commands.HoldOutcome, body: inputs.Body, rights: Rights) -> HoldAnswer:
     if not answer.repeat:
         rights.audit(action, body.facts(), {"id": answer.hold.id})
-    return AnsweredHold(**dict(_row(answer.hold, rights, Filter(scope=rights.sees))), repeat=answer.repeat)
+    return HoldAnswer(**dict(_row(answer.hold, rights, Filter(scope=rights.sees))), repeat=answer.repeat)
 
 
 @router.post("/holds", responses=problems(409, 413))
-def place_hold(rights: RightsDep, body: inputs.NewHold, key: RequestId = None) -> AnsweredHold:
+def place_hold(rights: RightsDep, body: inputs.NewHold, key: RequestId = None) -> HoldAnswer:
     """Keep the matching delays that the caller may steer from firing, also those that are armed later."""
     given = body.read(key)
     # Such a hold would be acknowledged, and hold nothing.
     if (dag_id := given.get("dag_id")) and not (rights.may(STEER, dag_id) or rights.may(START, dag_id)):
         raise Forbidden(f"this hold needs the right to edit the task instances of {dag_id}.")
-    return _answer("hold", holding.hold(open_ledger(), given, rights.caller), body, rights)
+    return _answer("hold", hold_commands.hold(open_ledger(), given, rights.caller), body, rights)
 
 
 @router.post("/holds/{hold_id}/release", responses=problems(404, 409))
 def release_hold(
     hold_id: int, rights: RightsDep, body: inputs.Release = _NOTHING_MORE, key: RequestId = None
-) -> AnsweredHold:
+) -> HoldAnswer:
     """End a hold. The delays that fell due meanwhile fire, oldest first."""
-    answer = holding.release(open_ledger(), max(hold_id, 0), body.read(key), rights.caller, rights.sees)
+    answer = hold_commands.release(open_ledger(), max(hold_id, 0), body.read(key), rights.caller, rights.sees)
     return _answer("release", answer, body, rights)

@@ -23,12 +23,12 @@ from pydantic import (
 )
 
 from airflow_delay_provider import commands
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
 from airflow_delay_provider.commands import Given
 from airflow_delay_provider.errors import InvalidArgument
 from airflow_delay_provider.flow import Debounce, Throttle
-from airflow_delay_provider.ledger.filters import Filter, Scope
-from airflow_delay_provider.ledger.queries import SORT_COLUMNS
-from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.ledger.reading.filters import Filter, Scope
+from airflow_delay_provider.ledger.reading.queries import SORT_COLUMNS
 from airflow_delay_provider.service import filtering
 from airflow_delay_provider.timing.window import Window
 from airflow_delay_provider.web.chart import Span
@@ -145,8 +145,16 @@ if TYPE_CHECKING:
 else:
     Search, OnOne, Action = _body(commands.Where), _body(commands.OnOne), _body(commands.Action)
     RescheduleOne, Reschedule = _body(commands.RescheduleOne), _body(commands.Reschedule)
-    SignalOne, Signal, Schedule = _body(commands.SignalOne), _body(commands.Signal), _body(commands.Schedule)
-    Reach, NewHold, Release = _body(commands.Reach), _body(commands.Hold), _body(commands.Request)
+    SignalOne, Signal, Schedule = (
+        _body(commands.SignalOne),
+        _body(commands.Signal),
+        _body(commands.ScheduleRun),
+    )
+    Reach, NewHold, Release = (
+        _body(commands.WhoseWithPrefix),
+        _body(commands.PlaceHold),
+        _body(commands.Repeatable),
+    )
 
 
 class PageSearch(Search):

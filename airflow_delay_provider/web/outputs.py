@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from airflow_delay_provider.ledger.model import Delay, Kind, Status
-from airflow_delay_provider.ledger.series import Outcome
-from airflow_delay_provider.runtime import dag_runs
-from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
+from airflow_delay_provider.airflow_internals.metadata import dag_runs
+from airflow_delay_provider.ledger.keys.series import Outcome
+from airflow_delay_provider.ledger.store.model import Delay, Kind, Status
 from airflow_delay_provider.service import views
 from airflow_delay_provider.web.rights import Rights
 
@@ -110,11 +110,11 @@ class Answer(BaseModel):
     repeat: bool = Field(description="The request had come before, and this is its first answer.")
 
 
-class Scheduled(DelayRow, Answer):
+class ScheduleAnswer(DelayRow, Answer):
     outcome: Outcome
 
 
-class Purged(Answer):
+class PurgedAnswer(Answer):
     """The request was carried out before, and its delay has been purged since."""
 
     id: int | None
@@ -128,7 +128,7 @@ class Page(BaseModel):
     may_schedule: bool = Field(description="Whether the caller may create runs at all.")
 
 
-class Changed(Answer):
+class ActionAnswer(Answer):
     count: int = Field(description="How many delays changed, or on a dry run would.")
     delays: list[DelayRow] = Field(description="The first 500 of them, as they are now.")
     remembered: bool = Field(description="It also reaches the delays that earlier runs arm later.")
@@ -171,11 +171,11 @@ class Queues(BaseModel):
     throttles: list[Queue] = Field(description="The 20 with the longest queues.")
 
 
-class Coverage(BaseModel):
+class HoldPreview(BaseModel):
     covers: int = Field(description="How many waiting delays the hold matches.")
 
 
-class ReleasePreview(Coverage):
+class ReleasePreview(HoldPreview):
     due: int = Field(description="How many of them fire at once without it.")
     kept: int = Field(description="How many of them another hold keeps.")
 
@@ -194,7 +194,7 @@ class HoldRow(BaseModel):
     actions: list[Literal["release"]] = Field(description="What the caller may do.")
 
 
-class AnsweredHold(HoldRow, Answer):
+class HoldAnswer(HoldRow, Answer):
     pass
 
 

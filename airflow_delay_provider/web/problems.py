@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse, RedirectResponse
 from starlette.exceptions import HTTPException
 
 from airflow_delay_provider import errors
-from airflow_delay_provider.runtime.masking import masked
+from airflow_delay_provider.airflow_internals.interfaces.masking import masked
 from airflow_delay_provider.web.links import airflow_path
 from airflow_delay_provider.web.outputs import Problem
 

@@ -9,8 +9,8 @@ from threading import Thread
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
+from airflow_delay_provider.airflow_internals.interfaces.masking import masked
 from airflow_delay_provider.errors import DelayError
-from airflow_delay_provider.runtime.masking import masked
 from airflow_delay_provider.web.problems import status_of
 
 log = logging.getLogger(__name__)

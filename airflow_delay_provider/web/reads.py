@@ -6,11 +6,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from fastapi.responses import JSONResponse, StreamingResponse
 
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
+from airflow_delay_provider.airflow_internals.interfaces.masking import masked
+from airflow_delay_provider.airflow_internals.metadata import dag_runs
 from airflow_delay_provider.errors import InvalidExecutionTime
-from airflow_delay_provider.ledger import turns
-from airflow_delay_provider.runtime import dag_runs
-from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.runtime.masking import masked
+from airflow_delay_provider.ledger.conditions import turns
 from airflow_delay_provider.service import export, filtering, health, views
 from airflow_delay_provider.timing.amounts import MAX_SPAN
 from airflow_delay_provider.timing.moments import parse_moment

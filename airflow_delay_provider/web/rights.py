@@ -5,17 +5,20 @@ from collections.abc import Collection
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from airflow.api_fastapi.app import get_auth_manager
-from airflow.api_fastapi.auth.managers.models.resource_details import DagAccessEntity, DagDetails
-from airflow.api_fastapi.core_api.security import GetUserDep
 from fastapi import Depends
 
-from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.filters import Scope
-from airflow_delay_provider.ledger.model import Delay
-from airflow_delay_provider.runtime import airflow_db
-from airflow_delay_provider.runtime.connection import open_ledger
-from airflow_delay_provider.runtime.masking import masked
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
+from airflow_delay_provider.airflow_internals.interfaces.auth import (
+    DagAccessEntity,
+    DagDetails,
+    GetUserDep,
+    get_auth_manager,
+)
+from airflow_delay_provider.airflow_internals.interfaces.masking import masked
+from airflow_delay_provider.airflow_internals.metadata import airflow_db
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import Scope
+from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.service.callers import Caller
 
 log = logging.getLogger(__name__)
@@ -93,7 +96,7 @@ class Rights:
         """
         task: dict[str, Any] = {}
         if delay:
-            task = {name: getattr(delay, name) or None for name in ("dag_id", "run_id", "task_id")}
+            task = {name: getattr(delay, name) or None for name in ("dag_id", "run_id", "task_id", "ti_id")}
             facts = asked | done
         else:
             # Airflow shows a line that names no DAG to every reader of the log, whichever DAGs they may see.

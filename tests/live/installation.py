@@ -11,14 +11,15 @@ from pathlib import Path
 import sqlalchemy as sa
 from airflow.sdk import Connection
 
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import own_sqlite_ledger
 from airflow_delay_provider.errors import MissingTable
-from airflow_delay_provider.ledger import locks, queries
-from airflow_delay_provider.ledger.database import Ledger
-from airflow_delay_provider.ledger.filters import Filter
-from airflow_delay_provider.ledger.migrations import migrate
-from airflow_delay_provider.ledger.model import utcnow
-from airflow_delay_provider.ledger.schema import locks as lock_table
-from airflow_delay_provider.runtime.connection import own_sqlite_ledger
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import Filter
+from airflow_delay_provider.ledger.store import locks
+from airflow_delay_provider.ledger.store.database import Ledger
+from airflow_delay_provider.ledger.store.migrations import migrate
+from airflow_delay_provider.ledger.store.model import utcnow
+from airflow_delay_provider.ledger.store.schema import locks as lock_table
 from devtools.airflow import COMPONENTS, Airflow
 from devtools.processes import wait_until
 from tests.support import actions_of, steer
@@ -64,7 +65,9 @@ class Installation(Airflow):
             self.ledger = own_sqlite_ledger(self.home / "delays.db", lambda *_: None)
             return
         self.use_ledger(connection)
-        driver = import_module(f"airflow_delay_provider.runtime.{connection['conn_type']}")
+        driver = import_module(
+            f"airflow_delay_provider.airflow_internals.connections.{connection['conn_type']}"
+        )
         self.ledger = Ledger(
             driver.DIALECT, lambda: driver.connect(Connection(conn_id="ledger", **connection))
         )

@@ -2,7 +2,8 @@
 
 from airflow.utils.db import DBLocks
 
-from airflow_delay_provider.ledger import obstacles, queries
+from airflow_delay_provider.ledger.conditions import blocked_targets
+from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.service import views
 from devtools.airflow import Run
 from devtools.processes import wait_until
@@ -101,6 +102,8 @@ def assert_a_draining_target_gets_no_runs(airflow):
     airflow.trigger("racing_target").await_task("after", "scheduled")
     airflow.call("PATCH", "/dags/racing_target", {"scheduling_state": "draining"})
     row = arm(airflow.ledger, seconds=0, target_dag_id="racing_target")
-    obstacle = wait_until(lambda: obstacles.current(airflow.ledger).get("racing_target"), "the obstacle")
+    obstacle = wait_until(
+        lambda: blocked_targets.current(airflow.ledger).get("racing_target"), "the obstacle"
+    )
     assert obstacle.reason == "Its DAG `racing_target` is draining. Unpause it."
     assert reload(airflow, row).is_waiting

@@ -2,7 +2,7 @@
 
 from datetime import UTC, datetime
 
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.store.model import utcnow
 from devtools.airflow import Run
 from devtools.processes import wait_until
 

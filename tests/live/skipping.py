@@ -6,7 +6,7 @@ import pytest
 from airflow.dag_processing.dagbag import DagBag
 
 from airflow_delay_provider import DelayError, DelayHook
-from airflow_delay_provider.ledger.model import iso
+from airflow_delay_provider.ledger.store.model import iso
 from airflow_delay_provider.testing import skip_delays
 
 

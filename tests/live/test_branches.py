@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from airflow_delay_provider.runtime.next_tasks import HAS_REGIONS
+from airflow_delay_provider.airflow_internals.compat import HAS_REGIONS
 from devtools.processes import wait_until
 from tests.live.installation import DAGS
 

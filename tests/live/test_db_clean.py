@@ -5,7 +5,7 @@ from datetime import timedelta
 
 import pytest
 
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.store.model import utcnow
 from devtools.processes import wait_until
 
 # With the tables that depend on them. At this cut-off, `job` and `dag` would stop the tests that follow.

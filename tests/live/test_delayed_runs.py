@@ -7,8 +7,10 @@ from datetime import datetime, timedelta
 
 import pytest
 
-from airflow_delay_provider.ledger import booking, delayed_runs, queries
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.keys import runs_by_key
+from airflow_delay_provider.ledger.lifecycle import delayed_runs
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.store.model import utcnow
 from devtools.processes import Child, wait_until
 from tests.live.installation import DAGS
 from tests.live.late_cancels import (
@@ -108,7 +110,9 @@ def test_the_leases_of_a_keeper_that_died_are_settled_by_whether_their_runs_exis
 
 
 def test_two_keepers_that_are_active_at_once_start_each_run_once(airflow):
-    code = "from airflow_delay_provider.keeper.starting import *\ns = Starter()\nprint('ready', flush=True)\n"
+    code = (
+        "from airflow_delay_provider.keeper.start_runs import *\ns = Starter()\nprint('ready', flush=True)\n"
+    )
     loop = "import time\nwhile True: time.sleep(min(s.work(), 0.05))"
     rival = airflow.children["rival"] = Child(
         [airflow.python, "-c", code + loop], airflow.home / "rival.log", env=airflow.env
@@ -287,8 +291,8 @@ def test_a_run_that_no_task_asks_for_is_a_manual_run_of_its_user_with_a_logical_
         airflow.steer("/delays", target_dag_id="by_operators", **asked)
     # As if the DAG had been edited since.
     request = request_for(0, target_dag_id="by_operators", key="k", stated_at=utcnow(), asked_by="admin")
-    ((_, refused),) = booking.book(
-        airflow.ledger, booking.Booker.outsider("admin", "by_operators", None), [(request, ADD)]
+    ((_, refused),) = runs_by_key.book(
+        airflow.ledger, runs_by_key.Booker.outsider("admin", "by_operators", None), [(request, ADD)]
     )
     undated = schedule(airflow, 0, "not_yet")
     await_rows(airflow, [row, refused, undated], "the keeper", lambda row: not row.is_waiting)

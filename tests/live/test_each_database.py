@@ -4,7 +4,7 @@ import stat
 
 import pytest
 
-from airflow_delay_provider.ledger.model import iso
+from airflow_delay_provider.ledger.store.model import iso
 
 
 @pytest.mark.parametrize(

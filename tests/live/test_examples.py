@@ -14,9 +14,9 @@ from zoneinfo import ZoneInfo
 import pytest
 from aiosmtpd.controller import Controller
 
-from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.filters import Filter
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import Filter
+from airflow_delay_provider.ledger.store.model import utcnow
 from devtools.airflow import Run
 from devtools.processes import free_port, wait_until
 from tests.live.conftest import code_blocks

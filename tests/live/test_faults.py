@@ -6,10 +6,10 @@ from datetime import date, datetime, timedelta
 import pytest
 from airflow.triggers.base import BaseTrigger
 
-from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.filters import Filter
-from airflow_delay_provider.ledger.model import utcnow
-from airflow_delay_provider.ledger.schema import delays
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import Filter
+from airflow_delay_provider.ledger.store.model import utcnow
+from airflow_delay_provider.ledger.store.schema import delays
 from devtools.airflow import COMPONENTS, Run
 from devtools.processes import free_port, wait_until
 from tests.live.conftest import DAGS, GRACE_SECONDS

@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.store.model import utcnow
 from devtools.processes import wait_until
 from tests.live.late_cancels import await_rows, await_stall, cancel, run_of
 from tests.support import arm

@@ -8,7 +8,8 @@ from datetime import timedelta
 
 import pytest
 
-from airflow_delay_provider.ledger import obstacles, queries
+from airflow_delay_provider.ledger.conditions import blocked_targets
+from airflow_delay_provider.ledger.reading import queries
 from devtools.airflow import Run
 from devtools.processes import wait_until
 from devtools.servers import Postgres
@@ -57,7 +58,7 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
     package = f"airflow-delay-provider[postgres] @ {sources[source]}"
     uv("pip", "install", "--python", python, "--compile-bytecode", *requirements, package, "pytest")
     assert list(tmp_path.glob("lib/*/site-packages/airflow_delay_provider/py.typed"))
-    contract = shutil.copy(ROOT / "tests/unit/test_airflow_contract.py", tmp_path)
+    contract = shutil.copy(ROOT / "tests/airflow_internals/test_airflow_contract.py", tmp_path)
     run(python, "-m", "pytest", "-q", contract, cwd=tmp_path)
 
     ledger = server and server.airflow_connection(server.create_database())
@@ -98,7 +99,9 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
         assert airflow.records(started)[0]["value"] == row.output(json.dumps({"run": handed.run_id}))
         message = wait_until(lambda: queries.get(airflow.ledger, refused.id).error_message, "the refusal")
         assert message.startswith("RUN_REFUSED")
-        missing = wait_until(lambda: obstacles.current(airflow.ledger).get("nowhere"), "the missing target")
+        missing = wait_until(
+            lambda: blocked_targets.current(airflow.ledger).get("nowhere"), "the missing target"
+        )
         assert missing.reason.startswith("MISSING_TARGET_DAG")
         assert airflow.trigger("delay_monitor").await_end() == "success"
         assert airflow.await_status(airflow.trigger("onboarding"), "waiting").key == "customer/17"
@@ -125,7 +128,7 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
 
 def assert_a_draining_dag_finishes_its_parked_runs(airflow, runs):
     airflow.call("PATCH", "/dags/unlimited", {"scheduling_state": "draining"})
-    code = "from airflow_delay_provider.runtime.airflow_db import dags\n"
+    code = "from airflow_delay_provider.airflow_internals.metadata.airflow_db import dags\n"
     code += (
         "assert [dag.is_draining for _, dag in sorted(dags(['plain', 'unlimited']).items())] == [False, True]"
     )

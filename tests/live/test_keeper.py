@@ -6,7 +6,7 @@ from contextlib import closing
 
 import pytest
 
-from airflow_delay_provider.ledger import pauses
+from airflow_delay_provider.ledger.lifecycle import pauses
 from devtools.airflow import Run
 from devtools.processes import free_port, wait_until
 from tests.live.parking import (

@@ -4,8 +4,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.model import iso, utcnow
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.store.model import iso, utcnow
 from devtools.airflow import Run
 from devtools.processes import wait_until
 from tests.support import steer

@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import pytest
 
-from airflow_delay_provider.ledger.model import iso, utcnow
+from airflow_delay_provider.ledger.store.model import iso, utcnow
 from devtools.processes import wait_until
 from tests.live.parking import (
     SMALL,

@@ -8,9 +8,9 @@ from datetime import timedelta
 
 import pytest
 
-from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.model import utcnow
-from airflow_delay_provider.ledger.options import Rate
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.store.model import utcnow
+from airflow_delay_provider.ledger.store.options import Rate
 from devtools.processes import wait_until
 from tests.live.late_cancels import await_rows, await_stall, cancel, fired, reload, run_of, view
 from tests.support import OFFICE_HOURS, arm

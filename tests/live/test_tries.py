@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from airflow_delay_provider.ledger import queries
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.store.model import utcnow
 from devtools.processes import wait_until
 
 

@@ -5,7 +5,7 @@ import json
 import subprocess
 import tarfile
 
-from airflow_delay_provider.ledger import queries
+from airflow_delay_provider.ledger.reading import queries
 from devtools.airflow import COMPONENTS, Run
 from tests.live.installation import DAGS
 from tests.support import ROOT
@@ -25,8 +25,8 @@ LEAVE_BEHIND = """
 from datetime import timedelta
 from airflow_delay_provider import DelayHook
 from airflow_delay_provider.ledger import firing, schema
-from airflow_delay_provider.ledger.model import utcnow
-from airflow_delay_provider.runtime.connection import open_ledger
+from airflow_delay_provider.ledger.store.model import utcnow
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
 
 assert schema.REVISION == "0002"
 hook, rows, grace = DelayHook("ana"), {row.run_id: row for row in DelayHook().list()}, timedelta(seconds=30)

@@ -8,8 +8,9 @@ import httpx
 import pytest
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger import delayed_runs, queries
-from airflow_delay_provider.ledger.model import iso, utcnow
+from airflow_delay_provider.ledger.lifecycle import delayed_runs
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.store.model import iso, utcnow
 from tests.live.web import ids, insert_many, problem
 from tests.support import arm, arm_as_task, attempt, end, lease
 

@@ -7,8 +7,9 @@ from uuid import uuid4
 
 import pytest
 
-from airflow_delay_provider.ledger import notices, queries
-from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.ledger.conditions import notices
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.store.model import utcnow
 from devtools.processes import wait_until
 from tests.support import arm, attempt, keep_keepers_off, require
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from airflow_delay_provider.ledger import queries
+from airflow_delay_provider.ledger.reading import queries
 from devtools.processes import wait_until
 from tests.live.web import problem
 from tests.support import arm

@@ -10,10 +10,12 @@ from datetime import timedelta
 import pytest
 from playwright.sync_api import expect
 
-from airflow_delay_provider.ledger import delayed_runs, following, notices, queries
-from airflow_delay_provider.ledger.filters import Filter
-from airflow_delay_provider.ledger.model import utcnow
-from airflow_delay_provider.ledger.options import Rate
+from airflow_delay_provider.ledger.conditions import notices
+from airflow_delay_provider.ledger.lifecycle import delayed_runs, following
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import Filter
+from airflow_delay_provider.ledger.store.model import utcnow
+from airflow_delay_provider.ledger.store.options import Rate
 from devtools.processes import wait_until
 from tests.live.web import insert_many
 from tests.live.web_browser import *  # noqa: F403

@@ -7,9 +7,10 @@ from zoneinfo import ZoneInfo
 import pytest
 from playwright.sync_api import expect
 
-from airflow_delay_provider.ledger import arming, queries
-from airflow_delay_provider.ledger.database import atomic
-from airflow_delay_provider.ledger.filters import Filter
+from airflow_delay_provider.ledger.lifecycle import arming
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import Filter
+from airflow_delay_provider.ledger.store.database import atomic
 from devtools.processes import wait_until
 from tests.live.web import insert_many, outage
 from tests.live.web_browser import *  # noqa: F403

@@ -2,8 +2,8 @@
 
 from contextlib import contextmanager
 
-from airflow_delay_provider.ledger.database import atomic
-from airflow_delay_provider.ledger.schema import delays
+from airflow_delay_provider.ledger.store.database import atomic
+from airflow_delay_provider.ledger.store.schema import delays
 from tests.support import attempt, request_for
 
 

@@ -4,7 +4,7 @@ import threading
 import time
 from functools import cache
 
-from airflow_delay_provider.ledger.delayed_runs import LEASE
+from airflow_delay_provider.ledger.lifecycle.delayed_runs import LEASE
 
 
 @cache

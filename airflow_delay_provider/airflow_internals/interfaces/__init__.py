@@ -1,0 +1,1 @@
+"""What the page, the REST API and the command line borrow from Airflow: its login, flags and masking."""

@@ -1,0 +1,1 @@
+"""Reads and writes of Airflow's own database, for the keeper, the page and the command line."""

@@ -1,0 +1,1 @@
+"""The metrics that go through Airflow's Stats."""

@@ -1,0 +1,149 @@
+"""Holds, which keep matching delays from firing, and their work from starting, for a time.
+
+Whoever is about to fire a row or to start its work asks for the holds after locking it, and sets a held row
+aside. Once the hold has ended, the keeper puts its rows back.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from airflow_delay_provider.ledger import steering
+from airflow_delay_provider.ledger.conditions.coverage import Coverage, CoverageIndex, any_covers
+from airflow_delay_provider.ledger.reading.filters import IS_WAITING, Condition, from_queue
+from airflow_delay_provider.ledger.reading.queries import Selection
+from airflow_delay_provider.ledger.store.bulk import among
+from airflow_delay_provider.ledger.store.database import BULK_SIZE, Ledger, Source, Transaction, transactional
+from airflow_delay_provider.ledger.store.model import Delay, Status
+from airflow_delay_provider.ledger.store.schema import delays, holds
+
+# A firing that read a hold before its end has committed, or has been cut off, this long after.
+_SETTLING = timedelta(seconds=45)
+
+
+class Hold(NamedTuple):
+    """Keeps the delays that match it from firing before ``ends_at``."""
+
+    id: int
+    client_id: int | None
+    dag_id: str | None
+    key_prefix: str | None
+    scope: str | None
+    actor: str
+    reason: str | None
+    created_at: datetime
+    ends_at: datetime
+    released_by: str | None = None
+
+    @property
+    def coverage(self) -> Coverage:
+        return Coverage(self.client_id, self.dag_id, self.key_prefix, scope=self.scope)
+
+
+def _has_rows(status: Status) -> Condition:
+    # Not EXISTS: while no row is set aside, Postgres expects the first row to match, and reads the whole
+    # table.
+    first = from_queue(sa.select(delays.c.id), holds.c.id, status).order_by(delays.c.target_dag_id).limit(1)
+    return first.scalar_subquery().is_not(None)
+
+
+# A hold sets aside waiting rows, and fired rows whose next task has met it at the start check.
+_HELD_STATUSES = (Status.WAITING, Status.EXECUTED)
+HAS_ROWS = sa.or_(*map(_has_rows, _HELD_STATUSES))
+_SELECT = sa.select(*(holds.c[name] for name in Hold._fields)).order_by(holds.c.id)
+
+
+def active(source: Source, now: datetime) -> list[Hold]:
+    query = _SELECT.where(holds.c.ends_at > now, holds.c.released_by.is_(None))
+    return [Hold._make(row) for row in source.read(query)]
+
+
+def every(source: Source, *, hold_id: int | None = None) -> list[Hold]:
+    query = _SELECT if hold_id is None else _SELECT.where(holds.c.id == hold_id)
+    return [Hold._make(row) for row in source.read(query)]
+
+
+def holding(row: Delay, found: CoverageIndex[Hold]) -> Hold | None:
+    """Return the hold that keeps a row longest. A "Resume now" overrides the holds before it."""
+    covering = (
+        hold for hold in found.covering(row) if not row.resumed_at or row.resumed_at < hold.created_at
+    )
+    return max(covering, key=lambda hold: (hold.ends_at, hold.id), default=None) if row.is_to_come else None
+
+
+def is_held(found: Collection[Hold], *, past_its_deadline: bool = False) -> Condition:
+    """Whether one of these holds covers a waiting row, and if asked, whether it also ends after it is due."""
+    if not found:
+        return sa.false()
+    is_reached = any_covers(((h.coverage, h.ends_at) for h in found), past_its_deadline=past_its_deadline)
+    # A resumed row is due, so a hold that came after the resume has set it aside.
+    return sa.case(
+        (delays.c.resumed_at.is_(None), is_reached),
+        else_=among(delays.c.set_aside_by, [hold.id for hold in found]),
+    )
+
+
+def set_aside(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
+    """Set aside the locked rows that are held, and return the others."""
+    found, free, held = CoverageIndex(active(tx, now) if rows else ()), [], defaultdict(list)
+    for row in rows:
+        if (hold := holding(row, found)) is None:
+            free.append(row)
+        elif row.set_aside_by != hold.id:
+            held[hold].append(row)
+    for hold, caught in held.items():
+        changed = tx.update(caught, set_aside_by=hold.id, expected_at=hold.ends_at)
+        tx.record("held", changed, hold.actor, now, hold.reason, before=caught)
+    return free
+
+
+@transactional
+def insert(tx: Transaction, hold: Hold) -> Hold:
+    return hold._replace(id=tx.insert(holds, {name: getattr(hold, name) for name in Hold._fields[1:]}))
+
+
+def catch_due(ledger: Ledger, hold: Hold) -> None:
+    """Set aside the due rows of a new hold. Locking them waits for each firing that has not seen it."""
+    now, matching = ledger.now(), hold.coverage.filter().conditions()
+    for ids in Selection.where(ledger, IS_WAITING, delays.c.scheduled_at <= now, *matching).id_batches():
+        _catch(ledger, ids, now)
+
+
+@transactional
+def _catch(tx: Transaction, ids: Collection[int], now: datetime) -> None:
+    # The run of a leased row may exist already. Its first task meets the hold at the start check.
+    set_aside(tx, [row for row in tx.lock(ids) if row.is_waiting and not row.lease_until], now)
+
+
+@transactional
+def release(tx: Transaction, hold_id: int, now: datetime, actor: str) -> bool:
+    """End a hold. Return false if it had ended."""
+    is_active = (holds.c.id == hold_id) & (holds.c.ends_at > now) & holds.c.released_by.is_(None)
+    return bool(tx.execute(holds.update().where(is_active).values(ends_at=now, released_by=actor)))
+
+
+def put_back(ledger: Ledger, now: datetime) -> bool:
+    """Return the oldest rows of each hold that has ended to their queues. Tell whether there were any."""
+    ended = sa.select(holds.c.id, holds.c.ends_at, HAS_ROWS).where(
+        holds.c.emptied_at.is_(None), holds.c.ends_at <= now
+    )
+    found = ledger.read(ended)
+    for hold_id in (hold_id for hold_id, _, has_any in found if has_any):
+        for status in _HELD_STATUSES:
+            oldest = from_queue(sa.select(delays.c.id), hold_id, status).order_by(delays.c.scheduled_at)
+            if ids := [row.id for row in ledger.read(oldest.limit(BULK_SIZE))]:
+                _put_back(ledger, hold_id, ids, now)
+    if emptied := [hold_id for hold_id, end, has_any in found if not has_any and now - end > _SETTLING]:
+        with ledger.connect() as connection:
+            connection.execute(holds.update().where(among(holds.c.id, emptied)).values(emptied_at=now))
+    return any(has_any for *_, has_any in found)
+
+
+@transactional
+def _put_back(tx: Transaction, hold_id: int, ids: Collection[int], now: datetime) -> None:
+    rows = [row for row in tx.lock(ids, skip_locked=True) if row.set_aside_by == hold_id]
+    tx.update([row for row in rows if not row.is_followed], set_aside_by=0, expected_at=now)
+    steering.call_back(tx, [row for row in rows if row.is_followed], now)

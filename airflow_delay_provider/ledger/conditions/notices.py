@@ -1,0 +1,173 @@
+"""Cancels and signals, which also reach the delays that earlier runs arm later.
+
+A notice is committed before its sender looks for rows, and a row before its task looks for notices, so at
+least one of the two finds the other. Firing looks once more, for a task that died in between.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from airflow_delay_provider.ledger import steering
+from airflow_delay_provider.ledger.conditions.coverage import Coverage, CoverageIndex
+from airflow_delay_provider.ledger.store import item_lists, receipts
+from airflow_delay_provider.ledger.store.bulk import among
+from airflow_delay_provider.ledger.store.database import Ledger, Source, Transaction, transactional
+from airflow_delay_provider.ledger.store.model import Delay
+from airflow_delay_provider.ledger.store.schema import notices
+
+
+class Notice(NamedTuple):
+    """A ``cancel`` or a ``signal``. ``workflow_id`` is the run that sent it, if one did."""
+
+    action: str
+    key: str
+    actor: str
+    created_at: datetime
+    reason: str | None = None
+    key_prefix: str | None = None
+    dag_id: str | None = None
+    client_id: int | None = None
+    scope: str | None = None
+    workflow_id: str | None = None
+    id: int = 0
+
+    @property
+    def coverage(self) -> Coverage:
+        return Coverage(self.client_id, self.dag_id, self.key_prefix, self.key or None, self.scope)
+
+
+class Sent(NamedTuple):
+    """A signal as its delay keeps it."""
+
+    actor: str
+    reason: str | None
+    at: datetime
+    data: str
+
+
+_LOOKBACKS = receipts.digest("lookback")
+_SELECT = sa.select(*(notices.c[name] for name in Notice._fields))
+
+
+@transactional
+def remember(tx: Transaction, notice: Notice, signal_data: str | None = None) -> Notice:
+    columns = notice._asdict() | {"signal_data": signal_data}
+    del columns["id"]
+    return notice._replace(id=tx.insert(notices, columns))
+
+
+def uses_of(notice_id: int) -> str:
+    """Name the receipts of the runs that have used a signal, or of the rows that have met a cancel."""
+    return receipts.digest("signal", notice_id)
+
+
+def takers(source: Source, notice_id: int) -> set[int]:
+    """Return the ids of the rows that a notice has reached. One can, before its own sender finds it."""
+    return set(receipts.parts_of(source, uses_of(notice_id)))
+
+
+def longest_lookback(source: Source) -> timedelta:
+    """Return the longest ``lookback`` that a delay has ever had. A purge spares the notices within it."""
+    return max(0, receipts.next_part(source, _LOOKBACKS) - 1) * receipts.MICROSECOND
+
+
+def note_lookbacks(tx: Transaction, armed: Sequence[Delay]) -> None:
+    """Record the ``lookback`` of new delays, since the delays themselves may be purged."""
+    longest = max((row.options.lookback for row in armed), default=None)
+    if longest and longest > longest_lookback(tx):
+        receipts.write(tx, [(_LOOKBACKS, longest // receipts.MICROSECOND, True)], life=None)
+
+
+def pending(source: Source, rows: Sequence[Delay]) -> dict[Delay, list[Notice]]:
+    """Return, oldest first, the notices that each row may have missed because it was armed after them."""
+    if not (waiting := [row for row in rows if row.is_waiting]):
+        return {}
+    since = [row.triggered_at - row.options.lookback for row in waiting]
+    query = _SELECT.where(
+        among(notices.c.key, {"", *(row.key for row in waiting if row.key)}),
+        notices.c.created_at >= min(since),
+        notices.c.client_id.is_(None) | among(notices.c.client_id, {row.client_id for row in waiting}),
+    )
+    stored, found = source.read(query), defaultdict(list)
+    sent = CoverageIndex(map(Notice._make, stored))
+    for row, earliest in zip(waiting, since, strict=True) if stored else ():
+        for notice in sorted(sent.covering(row), key=lambda notice: notice.id):
+            # A run's own cancel is meant for older delays, and spares those that the run arms later.
+            is_own_cancel = notice.action == "cancel" and notice.workflow_id == row.workflow_id
+            if notice.created_at >= earliest and notice.action in row.actions and not is_own_cancel:
+                found[row].append(notice)
+    return found
+
+
+def cancelled(source: Source, rows: Sequence[Delay]) -> list[Delay]:
+    """Return the rows that a remembered cancel reaches."""
+    return [row for row, found in pending(source, rows).items() if any(n.action == "cancel" for n in found)]
+
+
+def signal(tx: Transaction, row: Delay, notice_ids: Collection[int], now: datetime) -> Delay:
+    """Give a locked row the signals that it needs and that its run has not used, oldest first."""
+    if "signal" not in row.actions:
+        return row
+    run = int(receipts.digest(row.workflow_id)[:15], 16)
+    used = receipts.having(tx, [uses_of(each) for each in notice_ids], run)
+    wanted = sorted(each for each in notice_ids if uses_of(each) not in used)
+    wanted = wanted[: row.options.signals - row.signals_received]
+    # A purge may have taken a notice since it was found.
+    if not (sent := tx.read(sa.select(notices).where(among(notices.c.id, wanted)).order_by(notices.c.id))):
+        return row
+    receipts.write(tx, [(uses_of(each.id), run, row.id) for each in sent], life=None)
+    return _give(tx, row, [Sent(n.actor, n.reason, n.created_at, n.signal_data) for n in sent], now)
+
+
+def _give(tx: Transaction, row: Delay, sent: Sequence[Sent], now: datetime) -> Delay:
+    item_lists.add(tx, [(item_lists.signals_list(row), each.at, each.data) for each in sent])
+    received = row.signals_received + len(sent)
+    if received == row.options.signals:
+        changed = steering.make_due(tx, [row], now, signals_received=received, signalled_at=now)
+    else:
+        changed = tx.update([row], signals_received=received)
+    for each in sent:
+        tx.record("signalled", changed, each.actor, now, each.reason, before=[row])
+    return changed[0]
+
+
+def apply(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
+    """Let the notices that locked rows have missed reach them. Return all the rows as they then are."""
+    cancels, changed = defaultdict(list), []
+    for row, found in pending(tx, rows).items():
+        # A cancel wins over any signal.
+        if cancel := next((notice for notice in found if notice.action == "cancel"), None):
+            cancels[cancel].append(row)
+        else:
+            changed.append(signal(tx, row, [notice.id for notice in found], now))
+    for cancel, reached in cancels.items():
+        changed += steering.cancel(tx, reached, now, cancel.actor, cancel.reason)
+        # A cleared task's row can meet the same cancel again.
+        known = receipts.parts_among(tx, uses_of(cancel.id), [row.id for row in reached])
+        receipts.write(tx, [(uses_of(cancel.id), row.id, row.id) for row in reached if row.id not in known])
+    current = {row.id: row for row in changed}
+    return [current.get(row.id, row) for row in rows]
+
+
+def collect(ledger: Ledger, rows: Sequence[Delay], now: datetime) -> list[Delay]:
+    """Apply notices to rows that were just committed. Return the rows as they then are."""
+    ids = [row.id for row in pending(ledger, rows)]
+    changed = transactional(lambda tx: apply(tx, tx.lock(ids), now))(ledger) if ids else []
+    current = {row.id: row for row in changed}
+    return [current.get(row.id, row) for row in rows]
+
+
+def signal_only(tx: Transaction, rows: Sequence[Delay], sent: Sent, now: datetime) -> list[Delay]:
+    """Give a signal to these locked rows alone, after any older ones. Return the rows that took it."""
+    return [_give(tx, row, [sent], now) for row in apply(tx, rows, now) if "signal" in row.actions]
+
+
+def deliver_signal(tx: Transaction, rows: Sequence[Delay], notice_id: int, now: datetime) -> list[Delay]:
+    """Give a new signal to locked rows, after any older ones. Return the rows that have it, by any way."""
+    current = [signal(tx, row, [notice_id], now) for row in apply(tx, rows, now)]
+    have_it = takers(tx, notice_id)
+    return [row for row in current if row.id in have_it]

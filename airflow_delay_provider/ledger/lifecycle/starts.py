@@ -1,0 +1,167 @@
+"""The ledger's side of the start check: may the work after a fired delay start now?
+
+The first task after a delay asks just before its own code. The answer and the record of the start are one
+transaction on the delay's row. So of a cancel and a start that race, the one that locks the row first wins.
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from airflow_delay_provider.ledger import steering
+from airflow_delay_provider.ledger.conditions import gate, start_turns
+from airflow_delay_provider.ledger.lifecycle import firing, following
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.store import receipts
+from airflow_delay_provider.ledger.store.database import Ledger, Source, Transaction, transactional
+from airflow_delay_provider.ledger.store.model import Delay, Status
+from airflow_delay_provider.ledger.store.schema import HAS_A_RUN, delays
+
+
+class Progress(NamedTuple):
+    """How far one delay has come. A mapped delay has a thousand rows, so no more of each is read."""
+
+    id: int
+    map_index: int
+    status: str
+    executed_at: datetime | None
+    started_at: datetime | None
+
+
+class StartVerdict(NamedTuple):
+    """What the task is to do. With neither field, it runs.
+
+    :param cancelled: A delay that was cancelled after it had fired. The task skips itself.
+    :param waiting: The delay that keeps the task waiting longest, until its ``expected_at``.
+    """
+
+    cancelled: Delay | None = None
+    waiting: Delay | None = None
+
+
+_PROGRESS = sa.select(*(delays.c[name] for name in Progress._fields))
+
+
+def of_task(source: Source, workflow_id: str, task_id: str, map_index: int | None = None) -> list[Progress]:
+    """Return the rows of one task in one run, in the order of their map indexes."""
+    query = _PROGRESS.where(delays.c.workflow_id == workflow_id, delays.c.task_id == task_id)
+    if map_index is not None:
+        query = query.where(delays.c.map_index == map_index)
+    rows = sorted(map(Progress._make, source.read(query)), key=lambda row: (row.map_index, row.id))
+    # Each pass of a loop has a row of its own. Passes follow each other, so the newest is the one that
+    # counts.
+    return list({row.map_index: row for row in rows}.values())
+
+
+def with_an_output(items: Sequence[Progress], outputs: int) -> list[Progress]:
+    """Return the items of a mapped delay that its ``outputs`` came from, in their order.
+
+    An item that was cancelled after it had fired has an output, unless the cancel reached its own task and
+    that task had to stop the work itself. The number of outputs tells which it was.
+    """
+    fired = [item for item in items if item.executed_at and item.status != Status.ERROR]
+    not_cancelled = [item for item in fired if item.status == Status.EXECUTED]
+    return not_cancelled if len(not_cancelled) == outputs else fired
+
+
+def of_delayed_run(ledger: Ledger, token: str) -> list[Progress]:
+    """Return the delay that has started the run with this token, if the ledger still has it."""
+    return list(map(Progress._make, ledger.read(_PROGRESS.where(delays.c.token == token, HAS_A_RUN))))
+
+
+def was_cancelled(ledger: Ledger, token: str) -> bool:
+    """Tell whether a delayed run was cancelled, whose row has since been armed again or purged."""
+    return receipts.find(ledger, steering.cancel_receipt(token), 0) is not None
+
+
+@transactional
+def ask(
+    tx: Transaction,
+    ids: Collection[int],
+    clock: Callable[[], datetime],
+    grace: timedelta,
+    run_after: datetime | None = None,
+) -> StartVerdict:
+    """Judge a task that follows these delays. It starts the work of all of them, or of none.
+
+    :param clock: Gives the ledger's time. It is read after each wait for a lock, because a throttle counts
+        from the moment at which the task really goes on.
+    :param run_after: That of the task's run. A pause with another is left over from a run of the same id.
+    """
+    rows = [row for row in tx.lock(ids) if not _is_of_another_run(row, run_after)]
+    now = clock()
+    # A task of the run is asking, so the run exists, although the keeper has not recorded that yet.
+    fired_now = firing.execute(tx, [row for row in rows if row.lease_until], now)
+    if cancelled := _first_cancelled(rows):
+        return StartVerdict(cancelled=cancelled)
+    followed = [row for row in [*rows, *fired_now] if row.is_followed]
+    free = gate.passing(tx, followed, now, grace)
+    if len(free) == len(followed):
+        free = start_turns.let_through(tx, free, clock)
+    if len(free) == len(followed):
+        _record_start(tx, followed, clock())
+        return StartVerdict()
+    return _put_off(tx, followed, free)
+
+
+def _is_of_another_run(row: Delay, run_after: datetime | None) -> bool:
+    return bool(run_after and row.is_pause and row.owner and row.owner.run_after != run_after)
+
+
+def _first_cancelled(rows: Sequence[Delay]) -> Delay | None:
+    return next((row for row in rows if row.is_cancelled_late), None)
+
+
+def _put_off(tx: Transaction, followed: Sequence[Delay], free: Sequence[Delay]) -> StartVerdict:
+    """Record when the task is expected back, unless what stopped it was an expiry."""
+    free_ids = {row.id for row in free}
+    stopped = queries.get_many(tx, [row.id for row in followed if row.id not in free_ids])
+    if expired := _first_cancelled(stopped):
+        return StartVerdict(cancelled=expired)
+    longest = max(stopped, key=_expected_at)
+    # Nothing stops these but the task's other delay. The keeper must not take them for stalled.
+    beside = tx.update(free, set_aside_by=0, expected_at=longest.expected_at)
+    looks = [(row, following.before_expiry(row, _expected_at(row))) for row in [*stopped, *beside]]
+    tx.update_each([(row, {"review_at": at, "error_message": None}) for row, at in looks])
+    return StartVerdict(waiting=longest)
+
+
+def _expected_at(row: Delay) -> datetime:
+    assert row.expected_at
+    return row.expected_at
+
+
+def _record_start(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
+    start_turns.count(tx, rows, now)
+    values = {"started_at": now, "set_aside_by": 0, "error_message": None}
+    # A second task after the same delay may have been put off too, and the keeper has to wake it.
+    put_off = [row for row in rows if row.is_followed and row.expected_at]
+    started = tx.update(put_off, **values, review_at=now, expected_at=now)
+    started += tx.update([row for row in rows if row not in put_off], **values, review_at=None)
+    tx.outcomes.append(("started", started))
+    return started
+
+
+@transactional
+def count_as_started(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
+    """Record the start of work that cannot ask, before letting it go. Leave out what has been cancelled."""
+    armings = {row.id: row.created_at for row in rows}
+    locked = [row for row in tx.lock(armings) if row.created_at == armings[row.id]]
+    to_start = [row for row in locked if "cancel" in row.actions and (row.is_followed or row.lease_until)]
+    # Each has a task of its own, and so takes a turn of its own.
+    started = {row.id: _record_start(tx, [row], now)[0] for row in to_start}
+    return [started.get(row.id, row) for row in locked if row.status == Status.EXECUTED or row.lease_until]
+
+
+def runs_put_off(ledger: Ledger) -> set[tuple[str, str]]:
+    """Return the DAG id and run id of each run in which a task waits at the start check."""
+    columns = delays.c.dag_id, delays.c.run_id, delays.c.target_dag_id, delays.c.token
+    # Two ranges of the queues' index, which are empty unless a task waits.
+    fired = sa.select(*columns).where(delays.c.status == Status.EXECUTED.value)
+    query = sa.union_all(fired.where(delays.c.set_aside_by < 0), fired.where(delays.c.set_aside_by > 0))
+    return {
+        (target, Delay.run_id_for(token)) if target else (dag_id, run_id)
+        for dag_id, run_id, target, token in ledger.read(query)
+    }

@@ -1,0 +1,264 @@
+"""Reading the ledger."""
+
+from array import array
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+import sqlalchemy as sa
+
+from airflow_delay_provider.errors import DelayNotFound
+from airflow_delay_provider.ledger.reading.filters import Condition, Filter, unindexed
+from airflow_delay_provider.ledger.store import item_lists
+from airflow_delay_provider.ledger.store.bulk import among
+from airflow_delay_provider.ledger.store.database import (
+    BATCH_SIZE,
+    BULK_SIZE,
+    SELECT_DELAYS,
+    Ledger,
+    Source,
+    atomic,
+    batched,
+)
+from airflow_delay_provider.ledger.store.model import Delay, Event, Status
+from airflow_delay_provider.ledger.store.schema import delays, history
+
+# Each order is that of an index, and ends in the id, so that pages neither overlap nor skip.
+_ORDERS = {
+    "scheduled_at": ("scheduled_at", "id"),
+    "id": ("id",),
+    "dag_id": ("dag_id", "status", "scheduled_at", "id"),
+    "key": ("key", "status", "scheduled_at", "id"),
+    "status": ("status", "scheduled_at", "id"),
+}
+SORT_COLUMNS = tuple(_ORDERS)
+_RANGES = {"dag_id", "target_dag_id", "due_from", "due_before", "fires_from", "fires_before", "state"}
+_MANY_KEYS = 100_000
+_IDS = range(1, 2**63)
+
+
+def not_found(delay_id: int) -> DelayNotFound:
+    return DelayNotFound(f"there is no delay {delay_id}. Look its id up in the list of delays.")
+
+
+def get_many(source: Source, ids: Sequence[int], *conditions: Condition) -> list[Delay]:
+    """Return those of a batch of delays that exist and match, in the order of ``ids``."""
+    found = source.read(SELECT_DELAYS.where(among(delays.c.id, ids), *conditions)) if ids else []
+    rows = {row.id: row for row in map(Delay._make, found)}
+    return [rows[delay_id] for delay_id in ids if delay_id in rows]
+
+
+def get(ledger: Ledger, delay_id: int) -> Delay:
+    rows = get_many(ledger, [delay_id] if delay_id in _IDS else [])
+    if not rows:
+        raise not_found(delay_id)
+    return rows[0]
+
+
+def data_of(ledger: Ledger, ids: Collection[int]) -> dict[int, str]:
+    """Return the stored JSON text of each delay."""
+    query = sa.select(delays.c.id, delays.c.continuation_data).where(among(delays.c.id, ids))
+    return {row.id: row.continuation_data for row in ledger.read(query)}
+
+
+def output_of(ledger: Ledger, delay: Delay, data: str | None = None) -> dict[str, Any]:
+    """Return what the next task or run receives. ``data`` saves reading the delay's own."""
+    return delay.output(data or data_of(ledger, [delay.id])[delay.id], *item_lists.of(ledger, delay))
+
+
+def history_of(ledger: Ledger, delay_id: int) -> list[Event]:
+    """Return the stored lines. The row itself tells of its present arming's firing."""
+    query = sa.select(*(history.c[name] for name in Event._fields)).where(history.c.delay_id == delay_id)
+    return [Event._make(row) for row in ledger.read(query.order_by(history.c.id))]
+
+
+def _widened(ledger: Ledger, where: Filter) -> Filter:
+    """Note if the filter's prefix has so many keys that the index of deadlines serves it better."""
+    if where.key_prefix is None:
+        return where
+    keys = sa.select(delays.c.key).where(*Filter(key_prefix=where.key_prefix).conditions())
+    return replace(where, prefix_is_wide=bool(ledger.read(keys.offset(_MANY_KEYS).limit(1))))
+
+
+def search(
+    ledger: Ledger,
+    where: Filter,
+    *conditions: Condition,
+    order_by: str = "scheduled_at",
+    limit: int | None = None,
+    offset: int = 0,
+) -> list[Delay]:
+    """Return a page of delays. ``order_by`` is one of ``SORT_COLUMNS``, with a minus for descending."""
+    is_reversed, names = order_by.startswith("-"), _ORDERS[order_by.removeprefix("-")]
+    direction = sa.desc if is_reversed else sa.asc
+
+    def ordered(query: sa.Select[Any], source: sa.FromClause = delays) -> sa.Select[Any]:
+        order: list[Any] = [direction(source.c[name]) for name in names]
+        if names[0] == "key" and ledger.kind == "postgresql":
+            # The other databases sort an empty key first.
+            order[0] = order[0].nulls_last() if is_reversed else order[0].nulls_first()
+        return query.order_by(*order)
+
+    if limit is None:
+        return ledger.read_delays(
+            ordered(SELECT_DELAYS.where(*where.conditions(), *conditions)).offset(offset)
+        )
+    # The page is picked from indexes alone, by merging the heads of sorted lists. Only its rows are read.
+    where = _widened(ledger, where)
+    filters = where.by_status() if names[0] == "scheduled_at" else [where]
+    entries = ordered(sa.select(*(delays.c[name] for name in names)).where(*conditions))
+    if names[0] == "key" and where.status and not where.named & _RANGES:
+        # Planners would read every row of the status for its key, where the keys' index has the status too.
+        entries = entries.where(unindexed(delays.c.status) == where.status)
+        filters = [replace(where, status=None)]
+    heads = (part.subquery().select() for each in filters for part in each.parts(entries, offset + limit))
+    merged = sa.union_all(*heads).subquery()
+    page = ordered(merged.select(), merged).limit(limit).offset(offset).subquery()
+    query = SELECT_DELAYS.join_from(delays, page, page.c.id == delays.c.id)
+    return ledger.read_delays(ordered(query, page))
+
+
+class Selection(Sequence[Delay]):
+    """Any number of delays, at eight bytes each. Their rows are read on use."""
+
+    def __init__(self, ledger: Ledger, ids: Iterable[int] = ()) -> None:
+        self._ledger, self.ids = ledger, array("q", ids)
+
+    @classmethod
+    def where(cls, ledger: Ledger, *conditions: Condition) -> "Selection":
+        """Select what matches at this moment, earliest deadline first."""
+        return cls._of(
+            ledger, sa.select(delays.c.id).where(*conditions).order_by(delays.c.scheduled_at, delays.c.id)
+        )
+
+    @classmethod
+    def matching(cls, ledger: Ledger, where: Filter) -> "Selection":
+        """The same for a filter, whose parts each read an index."""
+        found = sa.union_all(*where.parts(sa.select(delays.c.id, delays.c.scheduled_at))).subquery()
+        return cls._of(ledger, sa.select(found.c.id).order_by(found.c.scheduled_at, found.c.id))
+
+    @classmethod
+    def in_order_of_ids(cls, ledger: Ledger, *queries: sa.Select[Any]) -> "Selection":
+        ids = sa.union_all(*queries).subquery().c.id
+        # With "+ 0", no planner reads the whole table for its order.
+        return cls._of(ledger, sa.select(ids).order_by(ids + 0))
+
+    @classmethod
+    def _of(cls, ledger: Ledger, query: sa.Select[Any]) -> "Selection":
+        found = cls(ledger)
+        # Postgres streams only inside a transaction. SQLite would take its write lock for one.
+        with ledger.connect() as live, atomic(live) if ledger.kind == "postgresql" else nullcontext():
+            for ids in live.scalars(query.execution_options(yield_per=10_000)).partitions():
+                found.ids.extend(ids)
+        return found
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            return list(Selection(self._ledger, self.ids[index]))
+        return get(self._ledger, self.ids[index])
+
+    @property
+    def batch_size(self) -> int:
+        """Only a long job gets large batches, so that a short one shows its progress."""
+        return min(max(BATCH_SIZE, len(self) // 20), BULK_SIZE)
+
+    def id_batches(self) -> Iterator[list[int]]:
+        return batched(self.ids, self.batch_size)
+
+    def batches(self) -> Iterator[list[Delay]]:
+        return (get_many(self._ledger, ids) for ids in batched(self.ids))
+
+    def __iter__(self) -> Iterator[Delay]:
+        return (row for batch in self.batches() for row in batch)
+
+
+def _tallies(
+    where: Filter, group: str | sa.ColumnElement[Any], *conditions: Condition
+) -> list[sa.Select[Any]]:
+    """Count under one name, or by the values of an expression, which takes twice as long."""
+    if isinstance(group, str):
+        query = sa.select(sa.literal(str(group)), sa.func.count())
+    else:
+        query = sa.select(group.label("tally"), sa.func.count()).group_by(sa.text("tally"))
+    return where.parts(query.select_from(delays).where(*conditions))
+
+
+def _read_counts(ledger: Ledger, queries: Sequence[sa.Select[Any]]) -> Sequence[Any]:
+    """Read in one statement, so that the numbers are of one moment."""
+    if ledger.kind != "postgresql":
+        return ledger.read(sa.union_all(*queries))
+    with ledger.connect() as live, atomic(live):
+        # Most deadlines have passed, so Postgres takes many waiting rows to be due, and reads every row.
+        live.exec_driver_sql("SET LOCAL enable_seqscan = off; SET LOCAL jit = off")
+        return live.execute(sa.union_all(*queries)).all()
+
+
+def _add_up(ledger: Ledger, tallies: Sequence[sa.Select[Any]]) -> Counter[Any]:
+    found = Counter[Any]()
+    for group, number in _read_counts(ledger, tallies):
+        found[group] += number
+    return found
+
+
+def count(ledger: Ledger, where: Filter, *conditions: Condition) -> int:
+    parts = where.by_status() if where.state else [where]
+    return _add_up(ledger, [tally for part in parts for tally in _tallies(part, "all", *conditions)]).total()
+
+
+def counts(ledger: Ledger, where: Filter, states: Mapping[str, Sequence[Filter]]) -> dict[str, int]:
+    """Count by status, and under each name in ``states`` the sum of what its filters match."""
+    statuses = [status.value for status in Status]
+    names = [*statuses, *states]
+
+    def tallies(part: Filter, numbers: Mapping[str, Any]) -> list[sa.Select[Any]]:
+        columns = (numbers.get(name, sa.literal_column("0")).label(name) for name in names)
+        return part.parts(sa.select(*columns).select_from(delays))
+
+    # A narrow filter is read once for all statuses. GROUP BY would take twice as long.
+    of_each = {each: sa.func.count(sa.case((delays.c.status == each, 1))) for each in statuses}
+    parts = [(each, {each.status: sa.func.count()} if each.status else of_each) for each in where.by_status()]
+    parts += [(part, {name: sa.func.count()}) for name, filters in states.items() for part in filters]
+    found = _read_counts(ledger, [tally for part in parts for tally in tallies(*part)])
+    return dict(zip(names, map(sum, zip(*found, strict=True)), strict=True))
+
+
+def count_by_throttle(ledger: Ledger, where: Filter) -> Counter[str]:
+    return _add_up(ledger, [each for part in where.by_status() for each in _tallies(part, delays.c.throttle)])
+
+
+def falling_due(
+    ledger: Ledger, where: Filter, edges: Sequence[datetime], held: Mapping[int, Condition] | None = None
+) -> list[int]:
+    """Count the waiting delays that fire from each edge up to, but not at, the next.
+
+    :param held: The rows whose holds end in a bucket, by its position. The last edge has one too.
+    """
+    due = delays.c.scheduled_at
+
+    def bucket(first: int, end: int) -> sa.ColumnElement[int]:
+        # A binary search, which needs no date arithmetic of any one database.
+        if (middle := (first + end) // 2) == first:
+            return sa.literal_column(str(first))
+        return sa.case((due < edges[middle], bucket(first, middle)), else_=bucket(middle, end))
+
+    buckets = range(len(edges) - 1)
+    if where.status not in (None, Status.WAITING):
+        return [0 for _ in buckets]
+    waiting = replace(where, status=Status.WAITING.value)
+    # No hold moves a row that is due from this edge on.
+    own, unheld_from = bucket(0, len(buckets)), edges[max(held or [0])]
+    tallies = _tallies(waiting, own, due >= unheld_from, due < edges[-1])
+    if held:
+        moves: list[Any] = [
+            ((due < edges[to]) & held[to], sa.literal_column(str(to))) for to in sorted(held)[::-1]
+        ]
+        moved = sa.case(*moves, (due >= edges[0], own))
+        tallies += _tallies(_widened(ledger, waiting), moved, due < unheld_from)
+    found = _add_up(ledger, tallies)
+    return [found[position] for position in buckets]

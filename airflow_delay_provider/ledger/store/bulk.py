@@ -1,0 +1,128 @@
+"""Statements about many rows, in the form that each database takes fastest.
+
+The ledger's other modules use these for batches of thousands. SQLAlchemy's own ``in_`` and ``executemany``
+cost more for each value than the database spends on it.
+"""
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from itertools import repeat
+from operator import is_not, itemgetter
+from typing import Any
+
+import sqlalchemy as sa
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
+
+from airflow_delay_provider.ledger.store.stored import Stored
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+class _Among(sa.FunctionElement[bool]):
+    """A column, and its values in three forms. The dialect is known only when the statement is compiled."""
+
+    inherit_cache = True
+
+
+@compiles(_Among)
+def _compile_among(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+    column, as_list, as_array, as_json = element.clauses
+    form, values = {
+        "mysql": ("{} IN {}", as_list),
+        "postgresql": ("{} = ANY({})", as_array),
+        "sqlite": ("{} IN (SELECT value FROM json_each({}))", as_json),
+    }[compiler.dialect.name]
+    return form.format(compiler.process(column, **options), compiler.process(values, **options))
+
+
+def among(
+    column: sa.ColumnElement[Any], values: Collection[int] | Collection[str | None]
+) -> sa.ColumnElement[bool]:
+    """``IN``, with one parameter for all values where a database limits the number of parameters."""
+    if not (listed := list(values)):
+        return sa.false()
+    if len(listed) == 1:
+        return column == listed[0]
+    kind = sa.String() if isinstance(listed[0], str) else sa.BigInteger()
+    as_list = sa.bindparam(None, listed, kind, expanding=True)
+    return _Among(column, as_list, sa.literal(listed, sa.ARRAY(kind)), sa.literal(listed, sa.JSON))
+
+
+def _differing(rows: Rows) -> list[str]:
+    """Return the columns in which some row holds another object than the first row does.
+
+    In a batch most columns hold one shared object, such as ``now``, which then is converted only once.
+    """
+
+    def differs(name: str) -> bool:
+        # A generator would say the same, but with map() the loop over the rows runs in C.
+        return any(map(is_not, map(itemgetter(name), rows), repeat(rows[0][name])))
+
+    return [name for name in rows[0] if differs(name)]
+
+
+def _as_text(value: Any) -> str:
+    """Convert the values that JSON has no type for: stored options, and times."""
+    return value.dump() if isinstance(value, Stored) else str(value.isoformat())
+
+
+def _as_table(table: sa.Table, rows: Rows, names: Sequence[str]) -> Any:
+    """Return these columns of the rows as a table for Postgres, which gets them as one JSON text."""
+    columns = [table.c[name] for name in names]
+    stored_names = [column.name for column in columns]
+    records = [dict(zip(stored_names, map(row.__getitem__, names), strict=True)) for row in rows]
+    text = sa.cast(json.dumps(records, default=_as_text), sa.Text)
+    recordset = sa.func.json_to_recordset(sa.cast(text, sa.JSON))
+    typed = recordset.table_valued(*(sa.column(column.name, column.type) for column in columns))
+    return typed.render_derived("given", with_types=True)
+
+
+def _as_tuples(connection: sa.Connection, table: sa.Table, rows: Rows, names: Sequence[str]) -> list[Any]:
+    """Convert rows for the driver, and a value that all of them share only once."""
+    differing, columns = _differing(rows), []
+    for name in names:
+        values = [row[name] for row in (rows if name in differing else rows[:1])]
+        if convert := table.c[name].type.dialect_impl(connection.dialect).bind_processor(connection.dialect):
+            values = list(map(convert, values))
+        columns.append(values if name in differing else repeat(values[0], len(rows)))
+    return list(zip(*columns, strict=True))
+
+
+def _placeholder(connection: sa.Connection) -> str:
+    return "?" if connection.dialect.name == "sqlite" else "%s"
+
+
+def insert(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
+    """Add rows that have the same columns."""
+    if not rows:
+        return
+    names = list(rows[0])
+    if connection.dialect.name != "postgresql":
+        columns = ", ".join(table.c[name].name for name in names)
+        placeholders = ", ".join([_placeholder(connection)] * len(names))
+        statement = f"INSERT INTO {table.name} ({columns}) VALUES ({placeholders})"
+        connection.exec_driver_sql(statement, _as_tuples(connection, table, rows, names))
+    elif differing := _differing(rows):
+        shared = [name for name in names if name not in differing]
+        values = (sa.literal(rows[0][name], table.c[name].type) for name in shared)
+        source = sa.select(_as_table(table, rows, differing), *values)
+        connection.execute(table.insert().from_select([*differing, *shared], source))
+    else:
+        connection.execute(table.insert(), rows)
+
+
+def update(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
+    """Set the same columns in each row, which its ``id`` names."""
+    if not rows:
+        return
+    names = [name for name in rows[0] if name != "id"]
+    if connection.dialect.name == "postgresql":
+        own = [name for name in _differing(rows) if name != "id"]
+        given = _as_table(table, rows, ["id", *own])
+        values = {name: given.c[table.c[name].name] if name in own else rows[0][name] for name in names}
+        connection.execute(table.update().where(table.c.id == given.c.id).values(values))
+    else:
+        changes = ", ".join(f"{table.c[name].name} = {_placeholder(connection)}" for name in names)
+        statement = f"UPDATE {table.name} SET {changes} WHERE id = {_placeholder(connection)}"
+        connection.exec_driver_sql(statement, _as_tuples(connection, table, rows, [*names, "id"]))

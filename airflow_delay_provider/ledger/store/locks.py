@@ -1,0 +1,68 @@
+"""Named rows: the keeper's lease, and what makes the requests for one key take turns."""
+
+from collections.abc import Collection
+from datetime import datetime, timedelta
+from typing import NamedTuple
+
+import sqlalchemy as sa
+
+from airflow_delay_provider.ledger.store import bulk
+from airflow_delay_provider.ledger.store.bulk import among
+from airflow_delay_provider.ledger.store.database import Ledger, Transaction, transactional
+from airflow_delay_provider.ledger.store.schema import locks
+
+KEEPER = "keeper"
+
+
+class Lock(NamedTuple):
+    holder: str | None
+    ends_at: datetime | None
+
+
+def _select(name: str) -> sa.Select[str | None, datetime | None]:
+    return sa.select(locks.c.holder, locks.c.ends_at).where(locks.c.name == name)
+
+
+def look(ledger: Ledger, name: str) -> Lock | None:
+    return next(map(Lock._make, ledger.read(_select(name))), None)
+
+
+def take(tx: Transaction, name: str) -> None:
+    """Lock the row until the transaction ends. It is made if need be."""
+    if not tx.read(_select(name).with_for_update()):
+        tx.insert(locks, {"name": name})
+
+
+def take_from_family(tx: Transaction, family: str, numbers: Collection[int], size: int) -> None:
+    """Lock some of a family of ``size`` numbered rows until the transaction ends."""
+    names = [f"{family}#{number:03}" for number in numbers]
+    # In the order of their names, so that two transactions cannot deadlock.
+    query = sa.select(locks.c.name).where(among(locks.c.name, names)).order_by(locks.c.name)
+    if names and not tx.read(query.with_for_update()):
+        # All at once, so that a family is there whole or not at all.
+        bulk.insert(tx.connection, locks, [{"name": f"{family}#{number:03}"} for number in range(size)])
+
+
+def is_kept(ledger: Ledger) -> bool:
+    """Tell whether a keeper holds the lease."""
+    found = look(ledger, KEEPER)
+    return bool(found and found.ends_at and found.ends_at > ledger.now())
+
+
+def lease(ledger: Ledger, name: str, holder: str, now: datetime, length: timedelta) -> bool:
+    """Take or renew a lease, unless another holder's is still running. A length of zero gives it up."""
+    if (found := look(ledger, name)) is None:
+        transactional(take)(ledger, name)
+    elif found.holder != holder and found.ends_at and found.ends_at > now:
+        return False
+    is_free = (locks.c.holder == holder) | locks.c.ends_at.is_(None) | (locks.c.ends_at <= now)
+    # One statement and no transaction, so that a holder which freezes keeps no lock.
+    with ledger.connect() as connection:
+        statement = locks.update().where(locks.c.name == name, is_free)
+        return bool(connection.execute(statement.values(holder=holder, ends_at=now + length)).rowcount)
+
+
+@transactional
+def try_writing(tx: Transaction) -> None:
+    """Raise if the ledger is read-only. It changes nothing."""
+    tx.connection.execute(locks.update().where(locks.c.id == 0).values(holder=None))

@@ -1,0 +1,47 @@
+"""The typed JSON values of a row. Ledgers hold them for years: add fields, and never change one."""
+
+from datetime import datetime, timedelta
+
+from airflow_delay_provider.ledger.store.burst_state import Burst
+from airflow_delay_provider.ledger.store.stored import Stored
+
+
+class Owner(Stored):
+    """The try of the task that armed a delay. ``retry_or_clear`` tells a retry from a clear by these.
+
+    :param triggered_at: When its run was triggered, or else when the task was last cleared.
+    """
+
+    ti_id: str
+    try_number: int
+    max_tries: int
+    clear_number: int
+    run_after: datetime
+    run_started_at: datetime | None
+    triggered_at: datetime
+
+
+class Rate(Stored):
+    limit: int
+    per: timedelta
+
+
+class Options(Stored):
+    """What no query needs.
+
+    :param delay_amount: Empty if the wait is the seconds from the arming to the stated time.
+    :param time_window: What ``timing.deadline.reopening`` reads.
+    :param asked_by: With ``asked_at``, who scheduled a delay that has no owner, and when by Airflow's clock.
+    """
+
+    delay_amount: float | None = None
+    delay_unit: str = "seconds"
+    time_window: str | None = None
+    on_signal: str | None = None
+    signals: int = 1
+    expires_after: timedelta | None = None
+    lookback: timedelta = timedelta()
+    rate: Rate | None = None
+    burst: Burst | None = None
+    asked_by: str | None = None
+    asked_at: datetime | None = None

@@ -1,0 +1,136 @@
+"""Placing, listing and releasing holds."""
+
+from dataclasses import replace
+from datetime import datetime
+from itertools import count
+from typing import Any, NamedTuple, cast
+
+from airflow_delay_provider import commands
+from airflow_delay_provider.commands import Given
+from airflow_delay_provider.errors import (
+    DelayConflict,
+    Forbidden,
+    HoldNotFound,
+    InvalidArgument,
+    InvalidExecutionTime,
+)
+from airflow_delay_provider.ledger.conditions import holds
+from airflow_delay_provider.ledger.conditions.coverage import Coverage
+from airflow_delay_provider.ledger.conditions.holds import Hold
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import EVERYTHING, Condition, Filter, Scope
+from airflow_delay_provider.ledger.store import receipts
+from airflow_delay_provider.ledger.store.database import Ledger, Source, Transaction
+from airflow_delay_provider.ledger.store.model import Status, iso
+from airflow_delay_provider.ledger.store.schema import delays
+from airflow_delay_provider.service import callers
+from airflow_delay_provider.service.callers import Caller
+
+
+class HoldOutcome(NamedTuple):
+    hold: Hold
+    repeat: bool
+
+
+def _receipt(hold: Hold) -> dict[str, Any]:
+    return {"id": hold.id, "created_at": hold.created_at.isoformat(), "ends_at": hold.ends_at.isoformat()}
+
+
+def _answer(ledger: Ledger, receipt: dict[str, Any], repeat: bool) -> HoldOutcome:
+    """Of a hold that has been purged, the receipt still knows the id and the times."""
+    times = (datetime.fromisoformat(receipt[name]) for name in ("created_at", "ends_at"))
+    purged = Hold._make([receipt["id"], None, None, None, None, "", None, *times, None])
+    return HoldOutcome(next(iter(holds.every(ledger, hold_id=receipt["id"])), purged), repeat)
+
+
+def hold(ledger: Ledger, given: Given, caller: Caller) -> HoldOutcome:
+    """Keep the matching delays within the caller's scope from firing, from the moment that this returns."""
+    now = ledger.now()
+    coverage: dict[str, Any] = {
+        name: given.get(name) for name in commands.fields_of(commands.WhoseWithPrefix)
+    }
+    if set(coverage.values()) == {None}:
+        raise InvalidArgument("a hold needs a client_id, a dag_id or a key_prefix.")
+    if caller.scope.dags == frozenset():
+        raise Forbidden("you may steer no delays, so you may hold none.")
+
+    def place(tx: Transaction) -> dict[str, Any]:
+        if (end := cast(datetime, commands.deadline(given, now))) <= now:
+            raise InvalidExecutionTime(f"the hold's end, {iso(end)}, has passed. Choose a later one.")
+        sender: dict[str, Any] = {
+            "scope": caller.scope.dump(),
+            "actor": caller.actor,
+            "reason": given.get("reason"),
+        }
+        return _receipt(holds.insert(tx, Hold(id=0, created_at=now, ends_at=end, **sender, **coverage)))
+
+    ticket = callers.ticket(ledger, "hold", given, caller)
+    for part in count():
+        answer = _answer(ledger, *receipts.once(ledger, ticket, part, place))
+        # A retry needs its hold anew if that has run out, or if the try before released it as it failed.
+        has_lapsed = answer.hold.ends_at <= now and answer.hold.released_by in (None, caller.actor)
+        if "request_id" in given or not has_lapsed or cast(datetime, commands.deadline(given, now)) <= now:
+            break
+    if answer.hold.ends_at > now:
+        holds.catch_due(ledger, answer.hold)
+    return answer
+
+
+def _may_apply(hold: Hold, scope: Scope) -> bool:
+    theirs = Scope.load(hold.scope)
+    if None not in (scope.team, theirs.team) and scope.team != theirs.team:
+        return False
+    dags = {hold.dag_id} if hold.dag_id else theirs.dags
+    return scope.dags is None or bool(scope.dags if dags is None else scope.dags & dags)
+
+
+def visible(ledger: Ledger, scope: Scope, *, ended: bool = False) -> list[Hold]:
+    """Return, oldest first, the holds that can apply to delays in ``scope``."""
+    found = holds.every(ledger) if ended else holds.active(ledger, ledger.now())
+    return [hold for hold in found if _may_apply(hold, scope)]
+
+
+def covered(ledger: Ledger, coverage: Coverage, within: Filter, *conditions: Condition) -> int:
+    """Count the waiting delays that a hold matches, among those of a filter."""
+    # The first filter chooses the index.
+    first, second = (within, coverage.filter()) if within.named else (coverage.filter(), within)
+    return queries.count(
+        ledger, replace(first, status=Status.WAITING.value), *second.conditions(), *conditions
+    )
+
+
+def after_release(ledger: Ledger, hold: Hold, sees: Scope) -> dict[str, int]:
+    """Count the hold's delays: all, those that fire at once without it, and those that other holds keep."""
+    now, within = ledger.now(), Filter(scope=sees)
+    others = [each for each in holds.active(ledger, now) if each.id != hold.id]
+    is_kept = holds.is_held(others, past_its_deadline=True)
+    return {
+        "covers": covered(ledger, hold.coverage, within),
+        "due": covered(ledger, hold.coverage, within, delays.c.scheduled_at <= now, ~is_kept),
+        "kept": covered(ledger, hold.coverage, within, is_kept),
+    }
+
+
+def find(source: Source, hold_id: int, sees: Scope) -> Hold:
+    found = next((hold for hold in holds.every(source, hold_id=hold_id) if _may_apply(hold, sees)), None)
+    if found is None:
+        raise HoldNotFound(f"there is no hold {hold_id}. Look its id up in the list of holds.")
+    return found
+
+
+def release(
+    ledger: Ledger, hold_id: object, given: Given, caller: Caller, sees: Scope = EVERYTHING
+) -> HoldOutcome:
+    """End a hold. The caller must be able to steer all that it covers."""
+    number, now = commands.read_id(hold_id, "hold"), ledger.now()
+
+    def end(tx: Transaction) -> dict[str, Any]:
+        found = find(tx, number, sees)
+        if not caller.scope.includes(Scope.load(found.scope)):
+            raise Forbidden(f"hold {number} covers delays that you may not steer.")
+        if not holds.release(tx, number, now, caller.actor):
+            raise DelayConflict(f"hold {number} has already ended, so nothing was changed.")
+        return _receipt(found._replace(ends_at=now))
+
+    ticket = callers.ticket(ledger, "release", given | {"hold_id": number}, caller)
+    return _answer(ledger, *receipts.once(ledger, ticket, 0, end))
