@@ -57,6 +57,11 @@ def shelved(airflow):
     return {run_id for run_id, queue in queues(airflow).items() if (queue or "").startswith("delay-shelf:")}
 
 
+def count_shelved(airflow):
+    """Count triggers. ``shelved`` has fewer entries, as scheduled runs of two DAGs can have the same id."""
+    return len(_with_triggers(airflow, "t.id", "state = 'deferred' AND t.queue LIKE 'delay-shelf:%'"))
+
+
 def await_shelved(airflow, *runs):
     wait_until(lambda: {run.run_id for run in runs} <= shelved(airflow), "the triggers to be shelved", 30)
 
@@ -70,10 +75,6 @@ def await_handed_back(airflow, runs, count):
         return len(back) >= count and back
 
     return wait_until(handed_back, "the triggers to be handed back")
-
-
-def reparse(airflow, dag_id):
-    airflow.call("PUT", f"/parseDagFile/{airflow.call('GET', f'/dags/{dag_id}')['file_token']}")
 
 
 def limit(airflow, dag_id):

@@ -17,7 +17,6 @@ from tests.live.parking import (
     limit,
     park_a_crowd,
     queues,
-    reparse,
     runs_of,
 )
 from tests.support import arm
@@ -67,7 +66,7 @@ def test_the_keeper_leaves_an_authors_limit_and_a_limit_of_one_and_takes_back_it
                 source = source.replace(f'DAG("{name}")', f'DAG("{name}", max_active_runs={number})')
             file.write_text(source)
         for name in ("unlimited", "plain"):
-            reparse(airflow, name)
+            airflow.reparse(name)
         wait_until(lambda: {name: limit(airflow, name) for name in edits} == edits, "the parse")
         assert_stays(lambda: {name: limit(airflow, name) for name in edits}, edits)
 
@@ -91,15 +90,16 @@ def test_the_keeper_leaves_an_authors_limit_and_a_limit_of_one_and_takes_back_it
 
 @pytest.mark.parametrize("kind", [pytest.param("mariadb", marks=pytest.mark.variant), "sqlite"])
 def test_every_job_works_with_airflows_database_on(install, request, tmp_path, kind):
+    """With a server, the ledger is on it too, and a second API server runs."""
     server = request.getfixturevalue(kind) if kind == "mariadb" else None
+    ledger = server and server.airflow_connection(server.create_database())
     url = (
         server.url(server.create_database("CHARACTER SET utf8mb4"))
         if server
         else f"sqlite:///{tmp_path}/airflow.db"
     )
-    with install(
-        "parking.py", "handoff.py", "plain.py", settings={**SMALL, "database.sql_alchemy_conn": url}
-    ) as airflow:
+    settings = {**SMALL, "database.sql_alchemy_conn": url}
+    with install("parking.py", "handoff.py", "plain.py", ledger=ledger, settings=settings) as airflow:
         airflow.cli("db", "migrate")
         if server:
             airflow.launch("api-server.2", {"api.port": free_port()})

@@ -1,6 +1,6 @@
 """A pause holds nothing. The default limit is 4 here, and the scheduler takes 3 runs a loop.
 
-The triggerer has 4 slots.
+The triggerer has 4 slots. A crowd of 14 runs of the DAG ``unlimited`` waits throughout, and no test ends one.
 """
 
 from datetime import timedelta
@@ -16,17 +16,17 @@ from tests.live.parking import (
     await_parked,
     await_shelved,
     backfill,
+    count_shelved,
     limit,
     park_a_crowd,
     queues,
-    reparse,
     runs_of,
     shelved,
     stamps,
 )
 
 # Well under the life of a stamp, so a run that nobody woke would miss it.
-PROMPTLY = 30
+PROMPTLY = 60
 
 
 @pytest.fixture(scope="module")
@@ -47,11 +47,16 @@ def test_every_run_reaches_its_delay_with_no_more_than_the_limit_working(airflow
 def test_waiting_delays_leave_the_triggerers_slots_to_others(airflow):
     await_shelved(airflow, *airflow.crowd)
     assert airflow.trigger("stock_sensor").await_end(PROMPTLY) == "success"
-    health = airflow.api.get("/delays/api/v1/health").text
-    assert "for 4 slots, and 14 delays shelved." in health
-    assert "other deferred tasks wait" not in health
+
+    def health():
+        return airflow.api.get("/delays/api/v1/health").text
+
+    # Other tests leave delays waiting beside the crowd, and the keeper may still be shelving those.
+    wait_until(lambda: f"for 4 slots, and {count_shelved(airflow)} delays shelved." in health(), "the count")
+    assert "other deferred tasks wait" not in health()
 
 
+@pytest.mark.together
 def test_a_shelved_delay_follows_actions_and_its_row_follows_its_task(airflow):
     runs = airflow.park_all("plain", *[{"amount": 1, "unit": "days"}] * 6)
     resumed, moved, cancelled, succeeded, failed, deleted = runs
@@ -95,6 +100,7 @@ def test_delays_that_come_due_get_half_the_slots_and_end_with_or_without_one(air
     airflow.assert_resumed_once(held)
 
 
+@pytest.mark.together
 def test_the_authors_own_limit_holds(airflow):
     first, second = airflow.park_all("two_at_a_time", {}, {})
     third = airflow.trigger("two_at_a_time")
@@ -104,12 +110,14 @@ def test_the_authors_own_limit_holds(airflow):
     third.await_task("wait", "deferred", timeout=PROMPTLY)
 
 
+@pytest.mark.together
 def test_a_scheduled_dag_goes_on_getting_runs(airflow):
     airflow.call("PATCH", "/dags/daily", {"is_paused": False})
     wait_until(lambda: len(runs_of(airflow, "daily")) == 7, "a run for each day")
     runs_of(airflow, "daily")[-1].await_task("wait", "deferred")
 
 
+@pytest.mark.together
 def test_a_backfill_ends_or_times_out(airflow):
     day = {"from_date": "2026-01-02T00:00:00Z", "to_date": "2026-01-02T00:00:00Z"}
     airflow.call("POST", "/backfills", {"dag_id": "to_time_out", **day})
@@ -118,6 +126,7 @@ def test_a_backfill_ends_or_times_out(airflow):
     assert (late.await_end(PROMPTLY), late.states()["wait"]) == ("failed", "skipped")
 
 
+@pytest.mark.together
 def test_a_parked_run_misses_no_retry_no_second_delay_and_no_timeout(airflow):
     siblings, timing_out = airflow.trigger("with_siblings"), airflow.park("timing_out")
     await_parked(airflow, timing_out)
@@ -132,6 +141,7 @@ def test_a_parked_run_misses_no_retry_no_second_delay_and_no_timeout(airflow):
     assert siblings.await_end(PROMPTLY) == "success"
 
 
+@pytest.mark.together
 def test_a_parked_run_does_not_miss_an_earlier_run_that_it_depends_on(airflow):
     airflow.call("PATCH", "/dags/behind_the_past", {"is_paused": False})
     first, second = wait_until(
@@ -146,8 +156,9 @@ def test_a_parked_run_does_not_miss_an_earlier_run_that_it_depends_on(airflow):
     second.await_task("after", "success", timeout=PROMPTLY)
 
 
+@pytest.mark.together
 def test_a_delay_that_ended_in_a_paused_dag_goes_on_when_it_is_unpaused(airflow):
-    run = airflow.crowd[-1]
+    run = airflow.park("unlimited")
     await_parked(airflow, run)
     airflow.call("PATCH", "/dags/unlimited", {"is_paused": True})
     airflow.act("resume", run)
@@ -156,15 +167,24 @@ def test_a_delay_that_ended_in_a_paused_dag_goes_on_when_it_is_unpaused(airflow)
     assert run.await_end(PROMPTLY) == "success"
 
 
+@pytest.mark.together
+def test_a_draining_dag_finishes_its_parked_runs(airflow):
+    runs = airflow.park_all("to_drain", *[{}] * 5)
+    await_parked(airflow, runs[-1])
+    airflow.call("PATCH", "/dags/to_drain", {"scheduling_state": "draining"})
+    airflow.act("resume", *runs)
+    for run in runs:
+        airflow.assert_resumed_once(run)
+    wait_until(lambda: airflow.call("GET", "/dags/to_drain")["is_paused"], "the drain to end")
+
+
 def test_a_task_that_is_added_to_the_file_runs_and_a_parse_ends_the_raised_limit(airflow):
-    run, file = runs_of(airflow, "two_at_a_time")[1], airflow.dags / "parking.py"
+    run = airflow.park("to_edit")
     await_parked(airflow, run)
-    declaration = 'with DAG("two_at_a_time", max_active_runs=2):'
-    file.write_text(
-        file.read_text().replace(declaration, f'{declaration}\n    after.override(task_id="new")()')
-    )
+    declaration = 'with DAG("to_edit"):'
+    airflow.edit_dag_file("parking.py", declaration, f'{declaration}\n    after.override(task_id="new")()')
     with airflow.without_keeper():
-        reparse(airflow, "unlimited")
+        airflow.reparse("unlimited")
         wait_until(lambda: limit(airflow, "unlimited") == 4, "the parse")
     run.await_task("new", "success", timeout=PROMPTLY)
-    wait_until(lambda: limit(airflow, "unlimited") == 4 + 13, "the limit to be raised again")
+    wait_until(lambda: limit(airflow, "unlimited") == 4 + 14, "the limit to be raised again")

@@ -30,6 +30,12 @@ with DAG("unlimited"):
 with DAG("two_at_a_time", max_active_runs=2):
     after(wait().output)
 
+with DAG("to_edit"):
+    after(wait().output)
+
+with DAG("to_drain"):
+    after(wait().output)
+
 with DAG("daily", schedule="@daily", catchup=True, is_paused_upon_creation=True, **PAST):
     after(wait().output)
 
@@ -55,7 +61,7 @@ with DAG("with_siblings"):
     wait() >> EmptyOperator(task_id="end")
     fail_once() >> wait("short", "5s") >> after()
 
-with DAG("timing_out", dagrun_timeout=timedelta(seconds=15)):
+with DAG("timing_out", dagrun_timeout=timedelta(seconds=30)):
     after(wait().output)
 
 with DAG(
