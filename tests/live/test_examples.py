@@ -93,6 +93,7 @@ def started_by(airflow, row):
     return run
 
 
+@pytest.mark.together
 def test_the_second_batch_gets_the_first_ones_progress_after_the_delay(airflow):
     run = airflow.trigger("example_batches", SHORT)
     assert run.await_end() == "success"
@@ -122,21 +123,23 @@ def test_a_throttle_spans_two_dags_and_a_pause_takes_one_launch_however_long_it_
     assert [airflow.sql(launches, run=run.run_id)[0][0] for run in runs] == [1] * 5
 
 
+@pytest.mark.together
 def test_a_burst_is_capped_and_its_comments_arrive_in_one_mail(airflow):
-    capped = {"quiet": "1h", "at_most": "15s"}
+    capped = {"quiet": "1h", "at_most": "30s"}
     edits = [airflow.trigger("example_reindex", capped) for _ in range(2)]
     comments = [airflow.trigger("example_digest", {**capped, "comment": text}) for text in ("a", "b", "c")]
     assert [run.await_end() for run in edits + comments] == ["success"] * 5
     assert [run.states()["reindex"] for run in edits] == ["skipped", "success"]
     began = min(airflow.row(run).created_at for run in edits)
-    assert airflow.row(edits[1]).scheduled_at == began + timedelta(seconds=15)
+    assert airflow.row(edits[1]).scheduled_at == began + timedelta(seconds=30)
     assert [run.xcom("mail") for run in comments] == [None, None, ["a", "b", "c"]]
 
 
+@pytest.mark.together
 def test_a_reminder_expires_in_a_hold_and_a_paid_invoice_is_never_charged(airflow):
     hold = airflow.steer("/holds", key_prefix="meeting/", duration="1h")
     airflow.steer("/delays/cancel", key="invoice/9", reason="Paid")
-    soon = (utcnow() + timedelta(seconds=5)).isoformat()
+    soon = (utcnow() + timedelta(seconds=20)).isoformat()
     meeting = airflow.trigger("example_meeting", {"remind_at": soon, "useless_after": "1s"})
     paid, unpaid = (airflow.trigger("example_dunning", {"invoice": n, "pause": "0.1s"}) for n in (9, 10))
     assert [run.await_end() for run in (meeting, paid, unpaid)] == ["success"] * 3
@@ -145,6 +148,7 @@ def test_a_reminder_expires_in_a_hold_and_a_paid_invoice_is_never_charged(airflo
     assert [set(run.states().values()) for run in (paid, unpaid)] == [{"skipped"}, {"success"}]
 
 
+@pytest.mark.together
 def test_two_approvers_count_once_each_and_an_asset_ends_a_wait(airflow):
     agreed, undecided = airflow.trigger("example_vote"), airflow.trigger("example_vote", {"request": 18})
     waiting = airflow.trigger("example_await_asset")
@@ -165,6 +169,7 @@ def test_two_approvers_count_once_each_and_an_asset_ends_a_wait(airflow):
     assert (waiting.xcom("load")["rows"], waiting.states()["alert"]) == (3, "skipped")
 
 
+@pytest.mark.together
 def test_a_drip_goes_at_nine_and_once_and_another_wait_ends_at_two(airflow):
     first, night = (
         airflow.trigger("example_drip", {"zone": "Asia/Tokyo"}, "event_1"),
@@ -187,6 +192,7 @@ def test_a_drip_goes_at_nine_and_once_and_another_wait_ends_at_two(airflow):
     assert (f"{row.scheduled_at:%H:%M:%S}", row.scheduled_at - row.created_at <= DAY) == ("02:00:00", True)
 
 
+@pytest.mark.together
 def test_only_a_failed_call_is_tried_again(airflow, web):
     web.refusals["flaky"] = (500, {})
     runs = [
@@ -199,9 +205,10 @@ def test_only_a_failed_call_is_tried_again(airflow, web):
     assert airflow.rows(runs[1]) == []
 
 
+@pytest.mark.together
 def test_retry_after_is_obeyed_as_seconds_or_as_a_date(airflow, web):
     airflow.await_dag("example_retry_after")
-    date = (utcnow() + timedelta(seconds=12)).replace(microsecond=0)
+    date = (utcnow() + timedelta(seconds=25)).replace(microsecond=0)
     headers = {
         "seconds": "5.5",
         "unix": str(int(date.timestamp())),
@@ -216,6 +223,7 @@ def test_retry_after_is_obeyed_as_seconds_or_as_a_date(airflow, web):
     assert min(web.calls["date"][1], web.calls["unix"][1]) >= date
 
 
+@pytest.mark.together
 def test_a_follow_up_is_sent_unless_another_dag_cancels_it(airflow, mail):
     silent = airflow.trigger("example_follow_up", {**SHORT, "ticket": 1, "to": "silent@example.com"})
     answered = airflow.park("example_follow_up", ticket=2)
@@ -228,6 +236,7 @@ def test_a_follow_up_is_sent_unless_another_dag_cancels_it(airflow, mail):
     assert sent_at >= airflow.row(silent).scheduled_at
 
 
+@pytest.mark.together
 def test_a_soak_is_extended_and_then_promoted_from_the_command_line(airflow):
     run = airflow.park("example_deploy_soak", release="3.0")
     row = airflow.row(run)
@@ -240,6 +249,7 @@ def test_a_soak_is_extended_and_then_promoted_from_the_command_line(airflow):
     assert run.xcom("promote") == "3.0"
 
 
+@pytest.mark.together
 def test_a_closed_account_is_deleted_by_a_later_run_and_only_once(airflow):
     first = airflow.trigger("example_close_account", {"account": 5})
     assert first.await_end() == "success"
@@ -250,6 +260,7 @@ def test_a_closed_account_is_deleted_by_a_later_run_and_only_once(airflow):
     assert started_by(airflow, airflow.row(second)).xcom("delete") == "5"
 
 
+@pytest.mark.together
 def test_three_nights_leave_one_reminder_for_each_customer(airflow):
     nights = [
         {"1": "2051-03-08", "2": "2051-03-08", "3": "2051-03-08", "4": "2020-01-08"},
@@ -306,6 +317,7 @@ def test_forty_customers_get_no_mail_after_a_wait_that_followed_their_conversion
     assert cancelled_on_arming >= 10
 
 
+@pytest.mark.together
 def test_a_cancel_spares_a_customer_who_returns_and_a_task_that_is_cleared(airflow):
     first = airflow.trigger("example_sequence", {"customer": 100, "pause": "1s"})
     airflow.steer("/delays/cancel", key="customer/100")
@@ -324,6 +336,7 @@ def test_a_cancel_spares_a_customer_who_returns_and_a_task_that_is_cleared(airfl
     assert third.states()["mail2"] == "skipped"
 
 
+@pytest.mark.together
 def test_an_approval_takes_the_right_branch_when_answered_early_in_time_never_or_resumed(airflow):
     airflow.call("PATCH", "/dags/example_approval", {"is_paused": True})
     early, in_time, resumed = (airflow.trigger("example_approval", {"request": n}) for n in (1, 2, 3))
@@ -350,6 +363,7 @@ def test_an_approval_takes_the_right_branch_when_answered_early_in_time_never_or
         assert output["delayInfo"]["endedBy"] == ("signal" if answer else "deadline")
 
 
+@pytest.mark.together
 def test_the_tutorials_dag_and_commands_do_what_it_says(airflow):
     (airflow.dags / "welcome.py").write_text(code_blocks("docs/tutorial.md")[0])
     airflow.await_dag("welcome")

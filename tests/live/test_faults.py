@@ -12,7 +12,8 @@ from airflow_delay_provider.ledger.store.model import utcnow
 from airflow_delay_provider.ledger.store.schema import delays
 from devtools.airflow import COMPONENTS, Run
 from devtools.processes import free_port, wait_until
-from tests.live.conftest import DAGS, GRACE_SECONDS
+from tests.live.conftest import GRACE_SECONDS
+from tests.live.installation import DAGS
 from tests.support import steer
 
 # Airflow can spend a retry on a task that goes back to a worker within a second or two of deferring.
@@ -20,19 +21,19 @@ UNHURRIED = 4
 
 
 @pytest.fixture(scope="module")
-def installation(install, mariadb):
+def airflow(install, mariadb):
     ledger = mariadb.airflow_connection(mariadb.create_database())
     with install("plain.py", "crashes.py", ledger=ledger) as airflow:
+        airflow.start()
         yield airflow
 
 
-@pytest.fixture
-def airflow(installation):
-    """The installation with every component up. The test must leave no row waiting."""
-    installation.revive()
-    yield installation
-    waiting = queries.search(installation.ledger, Filter(status="waiting"))
-    steer(installation.ledger, "cancel", *waiting)
+@pytest.fixture(autouse=True)
+def all_up_and_nothing_left_waiting(airflow):
+    airflow.revive()
+    yield
+    waiting = queries.search(airflow.ledger, Filter(status="waiting"))
+    steer(airflow.ledger, "cancel", *waiting)
     assert waiting == []
 
 
@@ -48,6 +49,7 @@ def monitor(airflow):
     return run.xcom("reconcile")
 
 
+@pytest.mark.together
 def test_the_monitor_runs_as_soon_as_airflow_starts(airflow):
     airflow.await_dag("delay_monitor")
     (run,) = wait_until(lambda: airflow.call("GET", "/dags/delay_monitor/dagRuns")["dag_runs"], "a run")
@@ -118,6 +120,7 @@ def test_the_ledger_is_killed_while_arming_while_waiting_and_across_a_deadline(a
     assert len(launches) <= 2 + (launches[-1] - deadline.scheduled_at).total_seconds() / (GRACE_SECONDS / 2)
 
 
+@pytest.mark.together
 def test_a_worker_dies_between_the_write_and_the_deferral_and_the_retry_keeps_the_deadline(airflow):
     run = airflow.trigger("faulty", {"amount": 8, "fault": "dies before deferring"})
     armed = airflow.await_status(run, "waiting")
@@ -137,6 +140,7 @@ def test_the_triggerer_dies_between_executed_and_the_event(airflow, no_keeper):
     airflow.kill("triggerer")
 
 
+@pytest.mark.together
 def test_a_task_that_is_cleared_while_it_resumes_waits_again(airflow):
     run = airflow.trigger("faulty_branch", {"amount": UNHURRIED, "fault": "hangs on resuming"})
     wait_until(lambda: len(airflow.records(run, "launch")) == 2, "the second launch")
@@ -145,6 +149,7 @@ def test_a_task_that_is_cleared_while_it_resumes_waits_again(airflow):
     assert airflow.actions(airflow.row(run)) == ["armed", "executed", "replaced"]
 
 
+@pytest.mark.together
 def test_a_trigger_that_cannot_be_loaded_costs_neither_the_delay_nor_a_spin(airflow):
     run = airflow.trigger("faulty", {"amount": 12, "fault": "unloadable trigger"})
     airflow.assert_resumed_once(run)
@@ -152,6 +157,7 @@ def test_a_trigger_that_cannot_be_loaded_costs_neither_the_delay_nor_a_spin(airf
     assert len(airflow.records(run, "launch")) <= 5
 
 
+@pytest.mark.together
 def test_long_delays_go_on_waiting_through_a_watchdog_timeout(airflow):
     runs = [
         airflow.trigger("faulty", {"amount": n, "unit": "days", "fault": "early watchdog"})
@@ -321,6 +327,7 @@ def test_a_task_that_is_cleared_while_it_runs_and_then_loses_its_worker_waits_ag
     assert airflow.row(run).scheduled_at >= cleared_at + timedelta(seconds=UNHURRIED) > first.scheduled_at
 
 
+@pytest.mark.together
 def test_a_task_that_fails_for_good_after_its_row_fired_shows_that_nothing_followed(airflow):
     run = airflow.trigger("faulty_branch", {"amount": UNHURRIED, "fault": "fails on resuming"})
     run.await_task("wait", "failed")
@@ -337,7 +344,7 @@ def test_a_delay_with_a_callback_outlasts_more_failed_launches_than_work_would(a
     airflow.kill("api-server", "scheduler")
     airflow.launch("scheduler")
     try:
-        tries = "SELECT try_number FROM task_instance WHERE run_id = :run AND task_id = 'wait'"
+        tries = "SELECT max(try_number) FROM task_instance WHERE run_id = :run AND task_id = 'wait'"
         wait_until(lambda: airflow.sql(tries, run=run.run_id)[0][0] > 5, "five failed launches", 180)
     finally:
         del airflow.env["AIRFLOW__WORKERS__EXECUTION_API_RETRIES"]
@@ -347,6 +354,7 @@ def test_a_delay_with_a_callback_outlasts_more_failed_launches_than_work_would(a
     assert (len(airflow.records(run, "callback")), airflow.actions(airflow.row(run))) == (1, ["armed"])
 
 
+@pytest.mark.together
 def test_a_dag_is_paused_across_the_deadline(airflow):
     run = airflow.park(amount=2 * UNHURRIED)
     airflow.call("PATCH", "/dags/plain", {"is_paused": True})
@@ -367,8 +375,7 @@ def test_a_dag_file_changes_the_amount_or_drops_the_task_in_mid_wait(airflow):
     edited = source.replace("{{ dag_run.conf.amount }}", "9999")
     file.write_text(edited.replace('FaultyDelay(task_id="wait", window=window, **ARGUMENTS).output', ""))
     try:
-        token = airflow.call("GET", "/dags/faulty")["file_token"]
-        airflow.call("PUT", f"/parseDagFile/{token}")
+        airflow.reparse("faulty")
         dropped.await_task("wait", "removed")
         assert airflow.row(changed).scheduled_at == armed.scheduled_at
         airflow.act("resume", changed)
