@@ -1,10 +1,13 @@
-"""The built package, set up as the README says, on each line of Airflow's releases."""
+"""The built package, set up as the README says, on each line of Airflow's releases.
+
+The other modules run on 3.4, so 3.3 is the line that this one always runs.
+"""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
-from datetime import timedelta
 
 import pytest
 
@@ -27,7 +30,9 @@ VERSIONS = {
 
 
 def run(*command, cwd=ROOT):
-    result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    # The new environment compiles what it imports, once. To compile all of it would take half a minute.
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+    result = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -48,7 +53,10 @@ def sources(tmp_path_factory):
     return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{(folder / 'repository').as_uri()}"}
 
 
-@pytest.mark.parametrize("version", [pytest.param("3.2", marks=pytest.mark.variant), "3.3", "3.4"])
+@pytest.mark.parametrize(
+    "version",
+    [pytest.param("3.2", marks=pytest.mark.variant), "3.3", pytest.param("3.4", marks=pytest.mark.variant)],
+)
 def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
     install, sources, request, tmp_path, version
 ):
@@ -56,7 +64,7 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
     server = request.getfixturevalue("postgres") if Postgres.is_installed() else None
     uv("venv", "--python", sys.executable, tmp_path)
     package = f"airflow-delay-provider[postgres] @ {sources[source]}"
-    uv("pip", "install", "--python", python, "--compile-bytecode", *requirements, package, "pytest")
+    uv("pip", "install", "--python", python, *requirements, package, "pytest")
     assert list(tmp_path.glob("lib/*/site-packages/airflow_delay_provider/py.typed"))
     contract = shutil.copy(ROOT / "tests/airflow_internals/test_airflow_contract.py", tmp_path)
     run(python, "-m", "pytest", "-q", contract, cwd=tmp_path)
@@ -64,14 +72,7 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
     ledger = server and server.airflow_connection(server.create_database())
     metadata = server.url(server.create_database()) if server else f"sqlite:///{tmp_path}/airflow.db"
     settings = {"database.sql_alchemy_conn": metadata, **SMALL}
-    files = (
-        "plain.py",
-        "shapes.py",
-        "handoff.py",
-        "parking.py",
-        "gated.py",
-        *(["loops.py"] if version == "3.4" else []),
-    )
+    files = ("plain.py", "shapes.py", "handoff.py", "parking.py", "gated.py")
     with install(*files, ledger=ledger, settings=settings, python=python, migrated=False) as airflow:
         airflow.cli("db", "migrate")
         for name, code in zip(("sequence", "delay_monitor"), code_blocks("README.md"), strict=True):
@@ -106,9 +107,6 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
         assert airflow.trigger("delay_monitor").await_end() == "success"
         assert airflow.await_status(airflow.trigger("onboarding"), "waiting").key == "customer/17"
         late_cancels.assert_late_cancels_stop_work_behind_a_full_pool(airflow)
-        if version == "3.4":
-            late_cancels.assert_a_draining_target_gets_no_runs(airflow)
-            assert_each_pass_of_a_loop_waits(airflow)
 
         airflow.kill("triggerer")
         crowd, _ = park_a_crowd(airflow, 6)
@@ -121,35 +119,4 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
             airflow.assert_resumed_once(each)
         assert len(airflow.records(far_off, "launch")) == 1
         assert "marked as succeeded" in airflow.await_status(crowd[0], "cancelled").error_message
-        if version == "3.4":
-            assert_a_draining_dag_finishes_its_parked_runs(airflow, crowd[1:-1])
         assert "The keeper cannot" not in airflow.children["api-server"].log.read_text()
-
-
-def assert_a_draining_dag_finishes_its_parked_runs(airflow, runs):
-    airflow.call("PATCH", "/dags/unlimited", {"scheduling_state": "draining"})
-    code = "from airflow_delay_provider.airflow_internals.metadata.airflow_db import dags\n"
-    code += (
-        "assert [dag.is_draining for _, dag in sorted(dags(['plain', 'unlimited']).items())] == [False, True]"
-    )
-    subprocess.run([airflow.python, "-c", code], env=airflow.env, cwd=airflow.home, check=True)
-    airflow.act("resume", *runs)
-    for each in runs:
-        airflow.assert_resumed_once(each)
-    wait_until(lambda: airflow.call("GET", "/dags/unlimited")["is_paused"], "the drain to end")
-
-
-def assert_each_pass_of_a_loop_waits(airflow):
-    looping = airflow.trigger("looping")
-    assert looping.await_end() == "success"
-    waits, hand_offs = (
-        [row for row in airflow.rows(looping) if name in row.task_id] for name in ("wait", "hand_off")
-    )
-    assert [row.status for row in waits] == ["executed"] * 3
-    for row, record in zip(waits, airflow.records(looping, "passes.after"), strict=True):
-        assert record["at"] >= row.scheduled_at == row.created_at + timedelta(seconds=2)
-    assert len(hand_offs) == 3
-    for row in hand_offs:
-        wait_until(
-            lambda row=row: airflow.records(Run(airflow, "target", row.target_run_id)), "the pass's run"
-        )
