@@ -157,8 +157,15 @@ class Where(WhoseWithPrefix, Zoned, total=False):
     armed_before: Annotated[Moment | None, Takes("Only the delays that were armed before this time")]
 
 
-class OnOne(Change, total=False):
-    dry_run: Annotated[bool, Takes("Count, and change nothing", read_flag)]
+class Previewed(TypedDict, total=False):
+    dry_run: Annotated[bool, Takes("Say what would change, and change nothing", read_flag)]
+    preview: Annotated[
+        str | None, Takes("The id that a dry run gave. Change no more than that dry run would have", _text)
+    ]
+
+
+class OnOne(Change, Previewed, total=False):
+    """What every action takes."""
 
 
 class Action(OnOne, Where, total=False):
@@ -190,7 +197,7 @@ class Reschedule(RescheduleOne, Action, total=False):
     """Give the new deadline, and ``ids``, or a ``key``, or any filter with ``all``."""
 
 
-class SignalOne(Change, total=False):
+class SignalOne(OnOne, total=False):
     data: Data
 
 
@@ -207,7 +214,7 @@ class PlaceHold(Change, WhoseWithPrefix, Length, total=False):
     until: Annotated[Moment | None, Takes("When the hold ends, such as '2031-03-04 09:00'")]
 
 
-class ScheduleRun(Repeatable, Zoned, total=False):
+class ScheduleRun(Repeatable, Previewed, Zoned, total=False):
     """Give ``at`` or a length of time, unless there is a ``time_of_day``, a ``window`` or a ``throttle``."""
 
     # `fields_of` adds the arguments of `wait.Wait`.

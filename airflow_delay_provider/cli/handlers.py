@@ -48,6 +48,7 @@ from airflow_delay_provider.service import (
     scheduling,
     views,
 )
+from airflow_delay_provider.service.action_reports import Report, raise_if_missed
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.timing.text import quote, tidy
 
@@ -177,9 +178,21 @@ def _describe_matches(given: Given, count: int) -> str:
     return f"every delay {f'with the key {key!r}' if key else 'that matches'} ({count:,} now)"
 
 
-def _tell_of_unchanged(report: actions.Report, is_dry: bool) -> None:
+def _confirmed(action: str, given: Given) -> Given:
+    """Ask before an action. Return it held to what the question counted, unless it is to be remembered."""
+    dry_run = actions.steer(open_ledger(), action, given | {"dry_run": True}, _caller())
+    question = f"{action.capitalize()} {_describe_matches(given, len(dry_run.changed))}"
+    if dry_run.can_be_remembered and "preview" not in given:
+        _confirm(f"{question}, and those that runs under way arm later?")
+        return given
+    _confirm(f"{question}?")
+    return {"preview": dry_run.preview} | given
+
+
+def _tell_of_unchanged(report: Report, is_dry: bool) -> None:
     if is_dry:
         tell(f"This was a dry run, so nothing was changed. {len(report.changed):,} would change.")
+        tell(f"To change no more than that, pass --preview {report.preview}.")
     elif report.missed:
         causes = ", ".join(f"{number:,} {cause}" for cause, number in report.missed.items())
         tell(f"These matches did not change: {causes}.")
@@ -193,17 +206,19 @@ def _steer(action: str, command: Any, args: Namespace) -> None:
     if not given.keys() & {"ids", "key", "all"}:
         raise InvalidArgument("give a delay's id, or --key. To act on every match of a filter, add --all.")
     if not (args.yes or "dry_run" in given):
-        preview = actions.steer(open_ledger(), action, given | {"dry_run": True}, _caller())
-        _confirm(f"{action.capitalize()} {_describe_matches(given, len(preview.changed))}?")
+        given = _confirmed(action, given)
     report = actions.steer(open_ledger(), action, given, _caller(), progress=progress())
     _tell_of_repeat(report.repeat)
     is_dry = "dry_run" in given
     if "all" in given:
         # There may be millions, so they are only counted.
         counted = {"would_change" if is_dry else "changed": len(report.changed)}
-        print_record(counted | {"missed": dict(report.missed), "repeat": report.repeat}, args.output)
+        preview = {"preview": report.preview} if is_dry else {}
+        print_record(
+            {**counted, "missed": dict(report.missed), "repeat": report.repeat, **preview}, args.output
+        )
     else:
-        actions.raise_if_missed(report, one)
+        raise_if_missed(report, one)
         _print_delays(report.changed, args.output)
         _tell_of_unchanged(report, is_dry)
     if report.remembered:
@@ -230,10 +245,23 @@ def signal(args: Namespace) -> None:
     _steer("signal", commands.Signal, args)
 
 
+def _print_booking(booking: scheduling.Booking, preview_id: str, output: str) -> None:
+    record = {
+        "outcome": booking.outcome.value,
+        "scheduled_at": booking.delay and iso(booking.delay.scheduled_at),
+        "would_change": [row.id for row in booking.changed],
+        "preview": preview_id,
+    }
+    print_record(record, output)
+
+
 @_command
 def schedule(args: Namespace) -> None:
     given = _read(commands.ScheduleRun, args, **compounds.assembled(args))
     team = airflow_db.teams_that_tasks_know().get(given["target_dag_id"])
+    if "dry_run" in given:
+        _print_booking(*scheduling.preview_one(open_ledger(), given, _caller(), team), args.output)
+        return
     outcome, delay_id, delay, repeat = scheduling.schedule_one(open_ledger(), given, _caller(), team)
     shown = delay_records([delay])[0] if delay else {"id": delay_id}
     print_record({"outcome": outcome.value, "repeat": repeat, **shown}, args.output)

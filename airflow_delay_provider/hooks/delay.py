@@ -21,7 +21,14 @@ from airflow_delay_provider.ledger.conditions.holds import Hold
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import Scope
 from airflow_delay_provider.ledger.store.model import Delay, Event
-from airflow_delay_provider.service import actions, filtering, hold_commands, scheduling, views
+from airflow_delay_provider.service import (
+    action_reports,
+    actions,
+    filtering,
+    hold_commands,
+    scheduling,
+    views,
+)
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.service.filtering import read
 from airflow_delay_provider.service.run_arguments import DelayedRun
@@ -110,7 +117,7 @@ class DelayHook(BaseHook):
         if report.remembered:
             self.log.info("The %s is remembered for the runs that were triggered before it.", action)
         if "all" not in given:
-            actions.raise_if_missed(report, one)
+            action_reports.raise_if_missed(report, one)
         return Changed(report)
 
     def schedule_runs(

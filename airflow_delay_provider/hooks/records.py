@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any, cast
 
 from airflow_delay_provider.ledger.store.model import Delay
-from airflow_delay_provider.service.actions import Report
+from airflow_delay_provider.service.action_reports import Report
 
 # The keys of a delay as a mapping. Its other columns are only attributes.
 _COLUMNS = (
@@ -58,6 +58,7 @@ class Changed(list[Delay]):
     :ivar remembered: Whether the action also reaches the delays that earlier runs arm later.
     :ivar repeat: Whether the request had come before, so that this is its first answer again.
     :ivar missed: How many matches did not change, by cause.
+    :ivar preview: After a dry run, the id to pass as ``preview``, so that the action changes no more.
     """
 
     def __init__(self, report: Report) -> None:
@@ -67,3 +68,4 @@ class Changed(list[Delay]):
         self.remembered = report.remembered
         self.repeat = report.repeat
         self.missed = dict(report.missed)
+        self.preview = report.preview

@@ -11,7 +11,8 @@ from airflow_delay_provider.ledger.store.database import Ledger
 from airflow_delay_provider.ledger.store.model import Attempt
 from airflow_delay_provider.ledger.store.receipts import Ticket
 
-_NOT_CONTENT = {"request_id", "reason", "timezone"}
+# A request that is sent again may differ in these, and is still a repeat.
+_NOT_CONTENT = {"request_id", "reason", "timezone", "preview"}
 
 
 @dataclass(frozen=True)

@@ -6,17 +6,21 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime, tzinfo
 from typing import Any, NamedTuple
 
+import sqlalchemy as sa
+
 from airflow_delay_provider.commands import Given
-from airflow_delay_provider.errors import InvalidArgument, InvalidInput
+from airflow_delay_provider.errors import DelayConflict, InvalidArgument, InvalidInput
 from airflow_delay_provider.ledger.conditions import notices
-from airflow_delay_provider.ledger.keys import runs_by_key, series
+from airflow_delay_provider.ledger.keys import rivals, runs_by_key, series
 from airflow_delay_provider.ledger.keys.runs_by_key import Booker
-from airflow_delay_provider.ledger.keys.series import CHANGING, Outcome
+from airflow_delay_provider.ledger.keys.series import CHANGING, Outcome, Rule
 from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import Filter
 from airflow_delay_provider.ledger.store import receipts
 from airflow_delay_provider.ledger.store.database import BULK_SIZE, Ledger, Transaction, without_data
-from airflow_delay_provider.ledger.store.model import Delay
-from airflow_delay_provider.service import callers, targets
+from airflow_delay_provider.ledger.store.model import Delay, DelayRequest, Status
+from airflow_delay_provider.ledger.store.schema import delays
+from airflow_delay_provider.service import callers, previews, targets
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.service.list_retries import ListCall, ListedRun
 from airflow_delay_provider.service.run_arguments import DelayedRun, ListReader, read_single
@@ -135,19 +139,86 @@ class Scheduled(NamedTuple):
     repeat: bool
 
 
+class Booking(NamedTuple):
+    """What one request does to the runs of its target that have its key.
+
+    :param delay: The run that then answers for the request, unless it has been purged.
+    :param changed: The earlier runs that it moves, updates or cancels, as they were before.
+    :param untouched: Those that go on waiting as they are, such as a task's or another client's.
+    """
+
+    outcome: Outcome
+    delay: Delay | None
+    changed: list[Delay]
+    untouched: list[Delay]
+
+
+def _require_startable(ledger: Ledger, by: Booker, request: DelayRequest) -> None:
+    draft = Delay(id=0, **without_data(by.columns | request.columns()))
+    targets.require_startable(ledger, str(request.target_dag_id), draft.output(request.continuation_data))
+
+
+def _book_and_compare(tx: Transaction, by: Booker, request: DelayRequest, rule: Rule) -> Booking:
+    """Book a run, and find out what that has changed by reading the key's runs before and after."""
+    rivals.take_turn(tx, by.dag_id, by.task_id, [request.key])
+    of_key = Filter(key=request.key, target_dag_id=request.target_dag_id)
+    can_change = of_key.column("status").in_([Status.WAITING.value, Status.ERROR.value])
+    ids = [
+        delay_id for (delay_id,) in tx.read(sa.select(delays.c.id).where(*of_key.conditions(), can_change))
+    ]
+    before = tx.lock(ids)
+    ((outcome, delay),) = runs_by_key.book(tx, by, [(request, rule)])
+
+    after = {row.id: row for row in tx.lock(ids)}
+    # New data alone shows in no field of the row.
+    updated_id = delay.id if delay and outcome is Outcome.UPDATED else None
+    changed = [row for row in before if row != after[row.id] or row.id == updated_id]
+    changed_ids = {row.id for row in changed}
+    untouched = [row for row in before if row.is_waiting and row.id not in changed_ids]
+    return Booking(outcome, delay, changed, untouched)
+
+
+def _book_as_shown(
+    tx: Transaction, by: Booker, request: DelayRequest, rule: Rule, preview_id: str
+) -> Booking:
+    shown, booking = previews.load(tx, preview_id), _book_and_compare(tx, by, request, rule)
+    if booking.outcome != shown.outcome or not all(map(shown.shows, booking.changed)):
+        raise DelayConflict(
+            "the runs with this key have changed since the preview, so nothing was scheduled."
+        )
+    return booking
+
+
+def preview_one(ledger: Ledger, given: Given, caller: Caller, team: str | None = None) -> tuple[Booking, str]:
+    """Do what ``schedule_one`` would, and roll it back. Return that, and the id of its preview."""
+    now, by = ledger.now(), Booker.outsider(caller.actor, given["target_dag_id"], team)
+    request, rule, _ = read_single(given, caller.actor, now)
+    _require_startable(ledger, by, request)
+
+    def book(tx: Transaction) -> Booking:
+        booking = _book_and_compare(tx, by, request, rule)
+        return booking._replace(delay=booking.delay and notices.apply(tx, [booking.delay], now)[0])
+
+    booking = previews.rehearse(ledger, book)
+    preview = previews.Preview(booking.outcome)
+    preview.add(booking.changed)
+    return booking, previews.save(ledger, preview)
+
+
 def schedule_one(ledger: Ledger, given: Given, caller: Caller, team: str | None = None) -> Scheduled:
     """Schedule a run that no task asks for. It counts as a delay of its target."""
-    now, target = ledger.now(), given["target_dag_id"]
+    now, by = ledger.now(), Booker.outsider(caller.actor, given["target_dag_id"], team)
     request, rule, content = read_single(given, caller.actor, now)
-    by = Booker.outsider(caller.actor, target, team)
     ticket = callers.ticket(ledger, "schedule", content, caller)
     # A repeat gets its answer, whatever has become of the target.
     if not (ticket and receipts.find(ledger, ticket.name, 0)):
-        draft = Delay(id=0, **without_data(by.columns | request.columns()))
-        targets.require_startable(ledger, target, draft.output(request.continuation_data))
+        _require_startable(ledger, by, request)
 
     def book(tx: Transaction) -> dict[str, Any]:
-        ((outcome, row),) = runs_by_key.book(tx, by, [(request, rule)])
+        if "preview" in given:
+            outcome, row, *_ = _book_as_shown(tx, by, request, rule, given["preview"])
+        else:
+            ((outcome, row),) = runs_by_key.book(tx, by, [(request, rule)])
         return {"outcome": outcome, "id": row and row.id}
 
     answer, repeat = receipts.once(ledger, ticket, 0, book)

@@ -1,6 +1,8 @@
-"""The routes that schedule and steer delays."""
+"""The routes that schedule and steer delays. Each checks the rights, calls the service, and audits."""
 
+from collections.abc import Sequence
 from contextlib import suppress
+from datetime import datetime
 
 from fastapi import APIRouter, Request, Response
 
@@ -10,13 +12,22 @@ from airflow_delay_provider.airflow_internals.metadata import airflow_db
 from airflow_delay_provider.commands import Given
 from airflow_delay_provider.errors import DelayNotFound, Forbidden, LedgerError
 from airflow_delay_provider.ledger import steering
+from airflow_delay_provider.ledger.keys.series import Outcome
 from airflow_delay_provider.ledger.store import receipts
+from airflow_delay_provider.ledger.store.database import BATCH_SIZE
+from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.service import actions, scheduling
-from airflow_delay_provider.service.actions import Report
+from airflow_delay_provider.service.action_reports import CutShort, Report, raise_if_missed
 from airflow_delay_provider.service.callers import Caller
-from airflow_delay_provider.web import inputs, progress
+from airflow_delay_provider.web import effects, inputs, progress
 from airflow_delay_provider.web.inputs import Body, RequestId
-from airflow_delay_provider.web.outputs import ActionAnswer, PurgedAnswer, ScheduleAnswer, rows
+from airflow_delay_provider.web.outputs import (
+    ActionAnswer,
+    PurgedAnswer,
+    ScheduleAnswer,
+    SchedulePreview,
+    rows,
+)
 from airflow_delay_provider.web.problems import problems
 from airflow_delay_provider.web.rights import START, Rights, RightsDep
 
@@ -24,37 +35,44 @@ router = APIRouter(responses=problems(409, 413))
 _NOTHING_MORE, _NO_DATA = inputs.OnOne(), inputs.SignalOne()
 
 
-def _audit(action: str, report: Report, body: Body, rights: Rights, **more: bool) -> None:
+def _audit(action: str, report: Report, body: Body, rights: Rights, *, is_cut_short: bool = False) -> None:
     """Write the audit log's line, also if the ledger has failed by now."""
-    changed, only = report.changed, None
-    if report.has_worked and (changed or report.remembered):
-        with suppress(LedgerError, DelayNotFound):
-            only = changed[0] if len(changed) == 1 else None
-        more |= {"repeat": True} if report.repeat else {}
-        facts = {"count": len(changed), "changed_ids": changed.ids[:20].tolist()}
-        rights.audit(action, body.facts(), facts | more, only)
+    changed = report.changed
+    if not report.has_worked or not (changed or report.remembered):
+        return
+    only_delay = None
+    with suppress(LedgerError, DelayNotFound):
+        only_delay = changed[0] if len(changed) == 1 else None
+    done = {"count": len(changed), "changed_ids": changed.ids[:20].tolist()}
+    flags = {"cut_short": is_cut_short, "repeat": report.repeat}
+    rights.audit(action, body.facts(), done | {name: True for name in flags if flags[name]}, only_delay)
 
 
-def _answer(action: str, report: Report, body: Body, given: Given, rights: Rights) -> ActionAnswer:
+def _new_deadlines(report: Report, listed: Sequence[Delay]) -> dict[int, datetime]:
+    if not (report.preview and report.to):
+        return {}
+    now = open_ledger().now()
+    return {each.id: at for each in listed if (at := steering.new_deadline(each, report.to, now))}
+
+
+def _answer(action: str, report: Report, body: Body, rights: Rights) -> ActionAnswer:
     _audit(action, report, body, rights)
-    first, count = next(report.changed.batches(), []), len(report.changed)
-    # Another user may have sent the request that this one repeats.
-    first = [delay for delay in first if not report.repeat or rights.sees.covers(delay)]
-    deadlines = {}
-    if "dry_run" in given:
-        now = open_ledger().now()
-        deadlines = {
-            d.id: at for d in first if report.to and (at := steering.new_deadline(d, report.to, now))
-        }
+    listed = next(report.changed.batches(), [])
+    if report.repeat:
+        # Another user may have sent the request that this one repeats.
+        listed = [delay for delay in listed if rights.sees.covers(delay)]
     answer = {
-        "count": count,
-        "delays": rows(first, rights),
+        "count": len(report.changed),
+        "delays": rows(listed, rights),
         "remembered": report.remembered,
+        "can_be_remembered": report.can_be_remembered,
         "repeat": report.repeat,
         "missed": report.missed,
         "missed_ids": report.missed_ids,
-        "forbidden_ids": [each for each, cause in report.missed_ids.items() if cause == "forbidden"],
-        "new_deadlines": deadlines,
+        "forbidden_ids": report.missed_as("forbidden"),
+        "new_deadlines": _new_deadlines(report, listed),
+        "effects": effects.of(action, [report.signalled.get(delay.id, delay) for delay in listed]),
+        "preview": report.preview,
     }
     return ActionAnswer.model_validate(answer)
 
@@ -65,15 +83,8 @@ def _one(action: str, delay_id: int, body: Body, request_id: str | None, rights:
         raise Forbidden(f"steering delay {delay_id} needs the right to {right}.")
     # That check stands for the caller's scope, which takes a question for every DAG.
     report = actions.steer(open_ledger(), action, given, Caller(rights.name))
-    actions.raise_if_missed(report, delay_id)
-    return _answer(action, report, body, given, rights)
-
-
-def _raise_if_all_forbidden(preview: Report, rights: Rights) -> None:
-    forbidden = [each for each, cause in preview.missed_ids.items() if cause == "forbidden"]
-    if forbidden and not preview.changed:
-        right = rights.missing_to_steer(rights.get(forbidden[0]))
-        raise Forbidden(f"steering these delays needs the right to {right}.")
+    raise_if_missed(report, delay_id)
+    return _answer(action, report, body, rights)
 
 
 def _check_rights(action: str, given: Given, rights: Rights) -> None:
@@ -86,29 +97,26 @@ def _check_rights(action: str, given: Given, rights: Rights) -> None:
         return
     if "request_id" in given and receipts.find(ledger, caller.name_of(action, given["request_id"]), 0):
         return
-    preview = actions.steer(ledger, action, given | {"dry_run": True}, caller, rights.sees)
-    _raise_if_all_forbidden(preview, rights)
+    if forbidden := actions.only_forbidden(ledger, action, given, caller, rights.sees):
+        raise Forbidden(f"steering these delays needs the right to {rights.missing_to_steer(forbidden)}.")
 
 
 def _many(
     action: str, body: Body, request_id: str | None, rights: Rights, request: Request
 ) -> ActionAnswer | Response:
     given = body.read(request_id)
-    is_dry = "dry_run" in given
+    is_by_key = not given.keys() & {"all", "ids"}
 
-    def work(tell: progress.Progress | None = None) -> ActionAnswer:
-        if not is_dry:
-            _check_rights(action, given, rights)
+    def work(tell: actions.Progress | None = None) -> ActionAnswer:
+        _check_rights(action, given, rights)
         try:
             report = actions.steer(open_ledger(), action, given, rights.caller, rights.sees, tell)
-        except actions.CutShort as error:
-            _audit(action, error.report, body, rights, cut_short=True)
+        except CutShort as error:
+            _audit(action, error.report, body, rights, is_cut_short=True)
             raise
-        if is_dry:
-            _raise_if_all_forbidden(report, rights)
-        answer = _answer(action, report, body, given, rights)
-        if not given.keys() & {"all", "ids"}:
-            actions.raise_if_missed(report)
+        answer = _answer(action, report, body, rights)
+        if is_by_key:
+            raise_if_missed(report)
         return answer
 
     return progress.stream(work) if progress.MEDIA_TYPE in request.headers.get("Accept", "") else work()
@@ -180,23 +188,42 @@ def signal_delays(
     return _many("signal", body, key, rights, request)
 
 
+def _schedule_preview(booking: scheduling.Booking, preview_id: str, rights: Rights) -> SchedulePreview:
+    delay = booking.delay
+    changed, untouched = (
+        [row for row in found if rights.sees.covers(row)][:BATCH_SIZE]
+        for found in (booking.changed, booking.untouched)
+    )
+    answer = {
+        "preview": preview_id,
+        "outcome": booking.outcome,
+        # The id of a new run has been rolled back with it.
+        "id": delay.id if delay and booking.outcome is not Outcome.ARMED else None,
+        "status": delay and delay.status,
+        "scheduled_at": delay and delay.scheduled_at,
+        "is_due": bool(delay and delay.is_waiting and delay.scheduled_at <= open_ledger().now()),
+        "changed": rows(changed, rights),
+        "untouched": rows(untouched, rights),
+    }
+    return SchedulePreview.model_validate(answer)
+
+
 @router.post("/delays")
 def schedule_run(
     rights: RightsDep, body: inputs.Schedule, key: RequestId = None
-) -> ScheduleAnswer | PurgedAnswer:
+) -> ScheduleAnswer | PurgedAnswer | SchedulePreview:
     """Start a run of a DAG later. The target, the client and the key identify it."""
     given = body.read(key)
     if not rights.may(START, target := given["target_dag_id"]):
         raise Forbidden(f"scheduling needs the right to create runs of {target}.")
-    team = airflow_db.teams_that_tasks_know().get(target)
-    outcome, delay_id, delay, repeat = scheduling.schedule_one(
-        open_ledger(), given, Caller(rights.name), team
-    )
-    answer = {"id": delay_id, "outcome": outcome.value, "repeat": repeat}
+    ledger, caller, team = open_ledger(), Caller(rights.name), airflow_db.teams_that_tasks_know().get(target)
+    if "dry_run" in given:
+        return _schedule_preview(*scheduling.preview_one(ledger, given, caller, team), rights)
+
+    outcome, delay_id, delay, repeat = scheduling.schedule_one(ledger, given, caller, team)
     if not repeat:
         rights.audit("schedule", body.facts(), {"id": delay_id, "outcome": outcome.value}, delay)
-    return (
-        ScheduleAnswer.model_validate(rows([delay], rights)[0] | answer)
-        if delay
-        else PurgedAnswer.model_validate(answer)
-    )
+    answer = {"id": delay_id, "outcome": outcome.value, "repeat": repeat}
+    if delay is None:
+        return PurgedAnswer.model_validate(answer)
+    return ScheduleAnswer.model_validate(rows([delay], rights)[0] | answer)

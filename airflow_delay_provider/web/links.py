@@ -12,6 +12,7 @@ from airflow_delay_provider.operators.delayed_run import DelayedRunOperator
 _TABS = {
     "dag": "dag_id={DAG_ID}",
     "dag_run": "dag_id={DAG_ID}&run_id={RUN_ID}",
+    "task": "dag_id={DAG_ID}&task_id={TASK_ID}",
     "task_instance": "dag_id={DAG_ID}&run_id={RUN_ID}&task_id={TASK_ID}&map_index={MAP_INDEX}",
 }
 

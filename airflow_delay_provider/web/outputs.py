@@ -121,6 +121,19 @@ class PurgedAnswer(Answer):
     outcome: Outcome
 
 
+class SchedulePreview(BaseModel):
+    """What a request would do. It is the answer to a dry run."""
+
+    preview: str = Field(description="The id that holds the request itself to this.")
+    outcome: Outcome
+    id: int | None = Field(description="The earlier run that would answer for it. Null for a new one.")
+    status: Status | None = Field(description="Of the run that would answer for it. Null if that is purged.")
+    scheduled_at: datetime | None = Field(description="The deadline of that run.")
+    is_due: bool = Field(description="That deadline has come, so the run would start at once.")
+    changed: list[DelayRow] = Field(description="The runs that it would move, update or cancel. Up to 500.")
+    untouched: list[DelayRow] = Field(description="The target's other waiting runs with this key. Up to 500.")
+
+
 class Page(BaseModel):
     delays: list[DelayRow]
     has_more: bool
@@ -136,6 +149,13 @@ class ActionAnswer(Answer):
     missed_ids: dict[int, str] = Field(description="The cause for each of the first 500 of those.")
     forbidden_ids: list[int] = Field(description="Those among them that the caller may only see.")
     new_deadlines: dict[int, datetime] = Field(description="By id, on a dry run of a reschedule.")
+    effects: dict[int, str] = Field(
+        description="By id, what a resume or a signal leads to, for the first 10."
+    )
+    preview: str | None = Field(description="On a dry run, the id that holds the action itself to it.")
+    can_be_remembered: bool = Field(
+        description="It is remembered, unless it is a dry run or has a `preview`."
+    )
 
 
 class Counts(BaseModel):

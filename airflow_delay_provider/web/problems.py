@@ -55,6 +55,19 @@ def _problem(status: int, code: str, detail: str, headers: Mapping[str, str] | N
     return JSONResponse({"code": code, "detail": masked(detail)}, status, headers)
 
 
+def _advice(field: str | None, fault: Mapping[str, Any]) -> str:
+    """Word one of pydantic's faults."""
+    if field is None:
+        return "body: Send a JSON object, as Content-Type: application/json."
+    if fault["type"] == "missing":
+        # A part of a field, such as a throttle's limit, is named after it.
+        path = ".".join(
+            part for part in fault["loc"][1:] if isinstance(part, str) and not part.endswith("Body")
+        )
+        return f"{path} is missing. Give it a value."
+    return f"{field}: {fault['msg']}."
+
+
 def explain_failures(app: FastAPI) -> None:
     @app.exception_handler(errors.DelayError)
     async def coded(_: Request, error: errors.DelayError) -> JSONResponse:
@@ -74,10 +87,9 @@ def explain_failures(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     async def invalid(_: Request, error: RequestValidationError) -> JSONResponse:
         # FastAPI's own answer repeats the input. This names each field once, and no value.
-        faults: dict[str, str] = {}
+        faults: dict[str | None, str] = {}
         for fault in error.errors():
             field = next((part for part in fault["loc"][1:] if isinstance(part, str)), None)
-            advice = fault["msg"] if field else "Send a JSON object, as Content-Type: application/json"
-            faults.setdefault((field or "body")[:60], advice)
-        detail = " ".join(f"{field}: {advice}." for field, advice in list(faults.items())[:10])
-        return _problem(422, errors.InvalidArgument.code, detail)
+            name = field[:60] if field else None
+            faults.setdefault(name, _advice(name, fault))
+        return _problem(422, errors.InvalidArgument.code, " ".join(list(faults.values())[:10]))

@@ -11,12 +11,12 @@ from pydantic import BaseModel
 
 from airflow_delay_provider.airflow_internals.interfaces.masking import masked
 from airflow_delay_provider.errors import DelayError
+from airflow_delay_provider.service.actions import Progress
 from airflow_delay_provider.web.problems import status_of
 
 log = logging.getLogger(__name__)
 
 MEDIA_TYPE = "text/event-stream"
-Progress = Callable[[int, int], None]
 
 
 def stream(work: Callable[[Progress], BaseModel]) -> StreamingResponse:

@@ -5,6 +5,7 @@ import getpass
 import io
 import json
 from datetime import UTC, datetime, timedelta
+from unittest.mock import ANY
 
 import pytest
 import yaml
@@ -281,7 +282,8 @@ def test_all_acts_on_a_filter_counts_first_and_tells_its_progress(cli, ledger):
     arm_many(ledger, 501, "bulk/")
     other = arm(ledger, key="bulky")
     line = "cancel --all --key-prefix bulk/ -o json"
-    assert json.loads(cli(f"{line} --dry-run").out) == {"would_change": 501, "missed": {}, "repeat": False}
+    dry_run = json.loads(cli(f"{line} --dry-run").out)
+    assert dry_run == {"would_change": 501, "missed": {}, "repeat": False, "preview": ANY}
     _, out, err = cli(line, stdin="y\n")
     assert json.loads(out) == {"changed": 501, "missed": {}, "repeat": False}
     assert "(501 now)" in err

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from airflow.api_fastapi.core_api.security import get_user
 from fastapi.testclient import TestClient
 
-from airflow_delay_provider.airflow_internals.metadata import airflow_db, dag_runs
+from airflow_delay_provider.airflow_internals.metadata import airflow_db, dag_runs, joins
 from airflow_delay_provider.web import rights
 from airflow_delay_provider.web.app import create_app
 
@@ -22,7 +22,9 @@ class Rest:
         monkeypatch.setattr(airflow_db, "paused", set)
         monkeypatch.setattr(airflow_db, "audit", self._audit)
         monkeypatch.setattr(dag_runs, "existing", lambda _: set())
-        app = create_app(None)
+        monkeypatch.setattr(airflow_db, "teams_that_tasks_know", dict)
+        monkeypatch.setattr(joins, "after", lambda _: {})
+        self.app = app = create_app(None)
         app.dependency_overrides[get_user] = lambda: SimpleNamespace(get_name=lambda: "ana")
         self._client = TestClient(
             app, base_url="http://localhost/api/v1", headers={"X-Requested-With": "a test"}
