@@ -1,28 +1,29 @@
-"""From the filter as a command gives it to the one that the ledger applies."""
+"""From the filter as a command gives it to the one that the ledger applies, and the page's reads with it.
+
+The ledger knows stored statuses and deadlines. This adds the derived statuses and the forecast.
+"""
 
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, tzinfo
-from typing import Any
+from typing import Any, NamedTuple
 
 import pendulum
 import sqlalchemy as sa
 from airflow.sdk.configuration import conf
 
-from airflow_delay_provider import commands, settings
+from airflow_delay_provider import commands
 from airflow_delay_provider.commands import Given
-from airflow_delay_provider.ledger.conditions import blocked_targets, holds
 from airflow_delay_provider.ledger.reading import queries
-from airflow_delay_provider.ledger.reading.filters import EVERYTHING, IS_FOLLOWED, Condition, Filter, Scope
-from airflow_delay_provider.ledger.store.bulk import among
+from airflow_delay_provider.ledger.reading.filters import EVERYTHING, Condition, Filter, Scope
 from airflow_delay_provider.ledger.store.database import Ledger
-from airflow_delay_provider.ledger.store.model import THROTTLE, Delay, Status
-from airflow_delay_provider.ledger.store.schema import delays
+from airflow_delay_provider.ledger.store.model import Delay, Status
+from airflow_delay_provider.service.forecast.reading import Forecast
+from airflow_delay_provider.service.statuses import DERIVED, Situation
+from airflow_delay_provider.service.statuses import overdue_before as overdue_before
 
-# A delay is shown as the first of these that it is.
-_DERIVED = ("stalled", "overdue", "throttled", "held")
 # A field of the command that `Filter` lacks makes `resolve` fail. Passed over, it would match every row.
 _FIELDS = commands.fields_of(commands.Where).keys() - commands.fields_of(commands.Zoned).keys()
 
@@ -37,98 +38,108 @@ def read(command: Any, given: Mapping[str, Any]) -> Given:
     return commands.read(command, given, default_zone())
 
 
-def overdue_before(now: datetime) -> datetime:
-    return now - settings.grace()
-
-
-def _states(ledger: Ledger, now: datetime) -> dict[str, dict[str, Condition]]:
-    """Return what each derived status asks of a row, by its stored status. ``views`` agrees with this."""
-    active, due = holds.active(ledger, now), delays.c.scheduled_at
-    is_held, is_late = holds.is_held(active), due < overdue_before(now)
-    last_end = max((hold.ends_at for hold in active), default=now)
-    needs_a_turn = delays.c.throttle.is_not(None) & delays.c.resumed_at.is_(None)
-    stalled: dict[str, Condition] = {"executed": IS_FOLLOWED & delays.c.error_message.is_not(None)}
-    if blocked := blocked_targets.current(ledger):
-        stalled["waiting"] = is_late & among(delays.c.target_dag_id, blocked) & ~is_held
-    return {
-        "overdue": {"waiting": is_late & ~is_held & ~needs_a_turn},
-        "held": {
-            "waiting": (due < last_end) & holds.is_held(active, past_its_deadline=True),
-            "executed": IS_FOLLOWED & among(delays.c.set_aside_by, [hold.id for hold in active]),
-        },
-        "throttled": {
-            "waiting": (due <= now) & needs_a_turn & ~is_held,
-            "executed": IS_FOLLOWED & (delays.c.set_aside_by == THROTTLE),
-        },
-        "stalled": stalled,
-    }
-
-
 def resolve(ledger: Ledger, given: Given, scope: Scope = EVERYTHING) -> Filter:
+    """Make the ledger's filter. A derived status and the ``fires_`` fields are judged as things are now."""
     where = Filter(**{name: given[name] for name in _FIELDS & given.keys()}, scope=scope)
-    if moments := [moment for moment in (where.fires_from, where.fires_before) if moment]:
-        active = holds.active(ledger, ledger.now())
-        lasting = {moment: [hold for hold in active if hold.ends_at >= moment] for moment in moments}
-        where = replace(where, held_until={at: holds.is_held(each) for at, each in lasting.items() if each})
-    if where.status not in _DERIVED:
+    goes_by_forecast = bool(where.fires_from or where.fires_before)
+    if where.status not in DERIVED and not goes_by_forecast:
         return where
-    return replace(where, status=None, state=_states(ledger, ledger.now())[where.status])
+    situation = Situation(ledger)
+    if where.status in DERIVED:
+        where = replace(where, status=None, state=situation.states[where.status])
+    return _with_forecast(situation, where) if goes_by_forecast else where
 
 
-def narrowed(where: Filter, state: Mapping[str, Condition]) -> list[Filter]:
-    """Narrow a filter to a derived status, with one filter for each stored status that it then has."""
-    return [
-        replace(where, status=status, state={status: rest & where.state[status] if where.state else rest})
-        for status, rest in state.items()
-        if where.status in (None, status) and status in (where.state or state)
-    ]
+def _with_forecast(situation: Situation, where: Filter) -> Filter:
+    """Name the delays that the forecast takes into the span of the ``fires_`` fields, and out of it."""
+    start, end = where.fires_from, where.fires_before
+
+    def is_in_span(moment: datetime | None) -> bool:
+        return moment is not None and (start is None or start <= moment) and (end is None or moment < end)
+
+    moved_in, moved_out = {}, []
+    at_any_time = replace(where, fires_from=None, fires_before=None)
+    for delay_id, deadline, fires_at, _ in Forecast(situation).displaced(at_any_time, end):
+        if is_in_span(fires_at):
+            if not is_in_span(deadline):
+                moved_in[delay_id] = deadline
+        elif is_in_span(deadline):
+            moved_out.append(delay_id)
+    return replace(where, moved_in=moved_in, moved_out=moved_out)
 
 
 def counts(ledger: Ledger, where: Filter) -> dict[str, int]:
     """Count the matches of each status, the derived ones too."""
-    parts = {name: narrowed(where, state) for name, state in _states(ledger, ledger.now()).items()}
+    parts = {name: where.narrowed(state) for name, state in Situation(ledger).states.items()}
     return queries.counts(ledger, where, parts)
 
 
 def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> list[int]:
-    """Count the waiting delays by when they are expected to fire: the deadline, or the end of a hold."""
-    ending = defaultdict(list)
-    for hold in holds.active(ledger, ledger.now()):
-        if hold.ends_at >= edges[0]:
-            ending[bisect_right(edges, hold.ends_at) - 1].append(hold)
-    return queries.falling_due(ledger, where, edges, {to: holds.is_held(each) for to, each in ending.items()})
+    """Count the matches by their ``fires_at``, from each edge up to, but not at, the next."""
+    situation = Situation(ledger)
+    # The database counts by deadline. The forecast then corrects that for the delays that go later.
+    numbers = Counter(dict(enumerate(queries.falling_due(ledger, where, edges))))
+    for each in Forecast(situation).displaced(where, edges[-1]):
+        if each.is_waiting:
+            numbers[bisect_right(edges, each.deadline) - 1] -= 1
+        if each.fires_at:
+            numbers[bisect_right(edges, each.fires_at) - 1] += 1
+    # A delay that is armed between the two reads is taken from a bucket that has not counted it.
+    return [max(numbers[position], 0) for position in range(len(edges) - 1)]
 
 
 def queues(ledger: Ledger, where: Filter) -> dict[str, int]:
     """Count the matches that wait for their turn, by throttle. The longest queue comes first."""
-    parts = narrowed(where, _states(ledger, ledger.now())["throttled"])
+    parts = where.narrowed(Situation(ledger).states["throttled"])
     counted = sum((queries.count_by_throttle(ledger, part) for part in parts), Counter[str]())
     return dict(counted.most_common())
 
 
-def _groups(ledger: Ledger, where: Filter) -> Iterator[tuple[Filter, Condition]]:
-    """Split the matches by the status that each is shown with. The two kinds of stalled delays meet."""
-    states = _states(ledger, ledger.now())
+class _Group(NamedTuple):
+    """The matches that are shown with one status: those of ``where`` that also meet ``is_shown_so``."""
+
+    where: Filter
+    is_shown_so: Condition
+
+
+def _groups(ledger: Ledger, where: Filter) -> Iterator[_Group]:
+    """Split the matches by the status that each is shown with, in the order of the stored statuses."""
+    states = Situation(ledger).states
     for status in sorted(each.value for each in Status):
-        if where.status in (None, status) and status in (where.state or [status]):
-            tests = [states[name][status] for name in _DERIVED if status in states[name]]
-            shown = (
-                sa.case(*((test, n) for n, test in enumerate(tests)), else_=-1) if tests else sa.literal(-1)
-            )
-            derived = [(narrowed(where, {status: test})[0], shown == n) for n, test in enumerate(tests)]
-            plain = replace(where, status=status), shown == -1
-            yield from [*derived, plain] if status == Status.WAITING else [plain, *derived]
+        if not where.narrowed({status: sa.true()}):
+            continue
+        tests = [states[name][status] for name in DERIVED if status in states[name]]
+        if not tests:
+            yield _Group(replace(where, status=status), sa.true())
+            continue
+        first_met = sa.case(*((test, position) for position, test in enumerate(tests)), else_=-1)
+        plain = _Group(replace(where, status=status), first_met == -1)
+        derived = [
+            _Group(where.narrowed({status: test})[0], first_met == position)
+            for position, test in enumerate(tests)
+        ]
+        # "executed" and "waiting" are neighbours, so their derived groups lie together between the plain
+        # ones.
+        yield from [*derived, plain] if status == Status.WAITING else [plain, *derived]
 
 
 def page(ledger: Ledger, where: Filter, order_by: str, limit: int, offset: int) -> list[Delay]:
     """Return a page of delays. In the order of statuses, each derived status is a group of its own."""
     if order_by.removeprefix("-") != "status":
         return queries.search(ledger, where, order_by=order_by, limit=limit, offset=offset)
-    groups, within = list(_groups(ledger, where)), order_by.replace("status", "scheduled_at")
+    groups = list(_groups(ledger, where))
+    if order_by.startswith("-"):
+        groups.reverse()
+    by_deadline = order_by.replace("status", "scheduled_at")
     found: list[Delay] = []
-    for group, is_shown in groups[::-1] if order_by.startswith("-") else groups:
-        rows = queries.search(ledger, group, is_shown, order_by=within, limit=limit, offset=offset)
-        offset = max(0, offset - queries.count(ledger, group, is_shown)) if offset and not rows else 0
-        if len(found := found + rows) >= limit:
+    for group in groups:
+        rows = queries.search(ledger, *group, order_by=by_deadline, limit=limit, offset=offset)
+        found += rows
+        if len(found) >= limit:
             break
+        if rows:
+            offset = 0
+        elif offset:
+            # The page begins in a later group, so this whole group counts toward the offset.
+            offset = max(0, offset - queries.count(ledger, *group))
     return found[:limit]

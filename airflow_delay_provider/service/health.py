@@ -186,4 +186,10 @@ def findings(scope: Scope = EVERYTHING, outage: DelayError | None = None) -> dic
             "delayed runs": lambda: _delayed_runs(ledger, ledger.now(), scope),
             "tasks": lambda: _tasks(ledger, scope),
         }
-    return found | {name: _run_check(check) for name, check in checks.items()}
+    found |= {name: _run_check(check) for name, check in checks.items()}
+    return {name: _as_plain_text(finding) for name, finding in found.items()}
+
+
+def _as_plain_text(finding: Finding) -> Finding:
+    """Messages from all over the provider mark names and commands with backticks. Here they get quotes."""
+    return finding._replace(detail=finding.detail.replace("`", '"'))

@@ -398,7 +398,7 @@ def test_check_passes_and_then_names_each_fault_with_its_fix(airflow):
     assert "airflow dags unpause delay_monitor" in amiss["monitor"]
 
     airflow.kill("triggerer", "api-server")
-    wait_until(lambda: "Start `airflow triggerer`" in check(airflow)["triggerer"], "its heartbeat to age")
+    wait_until(lambda: 'Start "airflow triggerer"' in check(airflow)["triggerer"], "its heartbeat to age")
     assert "None has been active since" in check(airflow)["keeper"]
 
     airflow.sql("ALTER TABLE dag_run RENAME COLUMN last_scheduling_decision TO renamed")

@@ -36,14 +36,14 @@ def test_each_stage_of_a_delay_has_its_sentence(ledger):
         named: f"At {iso(named.scheduled_at)}, `send` runs.",
         gate: "On a signal, `approve` runs. "
         f"Otherwise, at {iso(gate.scheduled_at)}, its time-out branch runs.",
-        held: f"Held until {iso(hold.ends_at)}. Release hold {hold.id} to let it go sooner. "
-        f"It expires at {iso(held.expires_at)}.",
+        held: f"Held until {iso(hold.ends_at)}, so it will expire at {iso(held.expires_at)} and not go. "
+        f"Release hold {hold.id}, or resume it, to let it go in time.",
         blocked: "The DAG full has 9 runs queued. This run waits for that.",
         starting: "Its run of `free` is being started.",
         fired: "Fired, so the tasks after it run next.",
         stopping: "Cancelled, so nothing follows it.",
         cancelled: "Cancelled, so nothing follows it.",
-        end(ledger, arm(ledger, seconds=-1)): "Fired, and nothing more is to come.",
+        end(ledger, arm(ledger, seconds=-1)): "Fired, and the delay is over.",
     }
     assert what_next(ledger, *expected) == list(expected.values())
 

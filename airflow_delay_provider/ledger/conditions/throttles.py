@@ -49,11 +49,6 @@ def _due_rows(name: str, now: datetime) -> sa.Select[Any]:
     return query.order_by(delays.c.scheduled_at, delays.c.id)
 
 
-def places(ledger: Ledger, name: str, now: datetime, most: int) -> dict[int, int]:
-    """Return the places, counted from 1, of the first rows in the throttle's queue, by their ids."""
-    return {row.id: place for place, row in enumerate(ledger.read(_due_rows(name, now).limit(most)), 1)}
-
-
 def _line(tx: Transaction, name: str, now: datetime, asking: Sequence[Delay] = ()) -> sa.Select[Any]:
     """Select the due rows that keep a turn, oldest first.
 

@@ -1,5 +1,6 @@
 """Writing what ``series.admit`` has decided about caps and digests, for ``arming`` and ``runs_by_key``."""
 
+import re
 from collections.abc import Iterable
 from datetime import datetime
 
@@ -9,6 +10,22 @@ from airflow_delay_provider.ledger.store import item_lists
 from airflow_delay_provider.ledger.store.burst_state import Burst
 from airflow_delay_provider.ledger.store.database import Transaction
 from airflow_delay_provider.ledger.store.model import Delay, DelayRequest
+
+# Ledgers keep this sentence as the record of where an item went, so its wording must not change.
+ITEM_WENT = "Its item went into the digest of delay"
+_TAKER = re.compile(rf"{ITEM_WENT} (\d{{1,18}})\.$")
+
+
+def reason_to_give_way(newer: Delay, *, took_its_item: bool) -> str:
+    """Say why an operator's delay is cancelled in favour of the delay of a newer run."""
+    reason = f"The newer run {newer.run_id} has the same key."
+    return f"{reason} {ITEM_WENT} {newer.id}." if took_its_item else reason
+
+
+def taker_of_item(row: Delay) -> int | None:
+    """Return the id of the delay that took this row's item when the row gave way."""
+    found = _TAKER.search(row.error_message or "")
+    return int(found[1]) if found else None
 
 
 def apply(

@@ -141,12 +141,16 @@ def arm(
 
 def _give_way(tx: Transaction, armed: Delay, admission: Admission, now: datetime) -> Delay:
     """Cancel the new delay or its rivals. An operator's row is its task's, so none takes another's place."""
-    if (rival := admission.row) and admission.outcome is Outcome.KEPT:
-        reason = f"The newer run {rival.run_id} has the same key."
+    rival, has_digest = admission.row, bool(admission.burst and admission.burst.digest)
+    if rival and admission.outcome is Outcome.KEPT:
+        reason = bursts.reason_to_give_way(rival, took_its_item=has_digest)
         return steering.cancel(tx, [armed], now, "debounce", reason)[0]
-    reason = f"The newer run {armed.run_id} has the same key."
-    steering.supersede(tx, admission.surplus, now, "debounce", reason)
+    for had_digest in (False, True):
+        surplus = [row for row in admission.surplus if bool(row.digest) == had_digest]
+        reason = bursts.reason_to_give_way(armed, took_its_item=had_digest)
+        steering.supersede(tx, surplus, now, "debounce", reason)
     if rival:
+        reason = bursts.reason_to_give_way(armed, took_its_item=bool(rival.digest))
         # Its burst has gone to the new delay.
         steering.close_cancelled(tx, [rival], now, "debounce", reason, options=rival.options.but(burst=None))
     return armed

@@ -8,7 +8,7 @@ with its SQL, because a field that added no condition would make a cancel take e
 # ruff: noqa: RUF009
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, fields, replace
 from datetime import UTC, datetime
 from functools import lru_cache
@@ -21,6 +21,8 @@ from airflow_delay_provider.ledger.store.model import THROTTLE, WINDOW, Delay, S
 from airflow_delay_provider.ledger.store.schema import delays
 
 Condition = sa.ColumnElement[bool]
+# What a derived status, such as `held`, asks of a row, for each stored status that such a row can have.
+State = Mapping[str, Condition]
 
 IS_WAITING = delays.c.status == Status.WAITING.value
 # By its target and not its kind, because the indexes have that column.
@@ -154,18 +156,28 @@ def _armed_by_or_starts(where: "Filter", dag_id: str) -> Condition:
 
 
 def _fires_from(where: "Filter", moment: datetime) -> Condition:
-    is_later, is_held = delays.c.scheduled_at >= moment, (where.held_until or {}).get(moment)
-    if is_held is None or where.status not in (None, Status.WAITING):
-        return is_later
-    return is_later | ((where.column("status") == Status.WAITING.value) & is_held)
+    is_due_then = delays.c.scheduled_at >= moment
+    if where.status not in (None, Status.WAITING, Status.EXECUTED):
+        return is_due_then
+    if where.moved_in:
+        # The first part follows from the second, and is there so that the index of deadlines is used.
+        earliest = min(where.moved_in.values())
+        is_due_then = (delays.c.scheduled_at >= earliest) & (is_due_then | _has_id_among(where.moved_in))
+    return is_due_then & ~_has_id_among(where.moved_out)
 
 
 def _fires_before(where: "Filter", moment: datetime) -> Condition:
-    # The first part follows from the second, and is there so that the index of deadlines is used.
-    return (delays.c.scheduled_at < moment) & ~_fires_from(where, moment)
+    # No delay goes before its deadline, so none moves in from behind the span.
+    is_due_then = delays.c.scheduled_at < moment
+    return is_due_then if where.fires_from else is_due_then & ~_has_id_among(where.moved_out)
 
 
-def _is_in_state(where: "Filter", state: Mapping[str, Condition]) -> Condition:
+def _has_id_among(ids: Collection[int]) -> Condition:
+    # With "+ 0", no planner looks 50,000 rows up by their ids when the index of deadlines has all it needs.
+    return among(delays.c.id + 0, ids)
+
+
+def _is_in_state(where: "Filter", state: State) -> Condition:
     return sa.or_(*((where.column("status") == status) & rest for status, rest in state.items()))
 
 
@@ -174,7 +186,9 @@ class Filter:
     """``commands.Where``, with its values read. ``None`` does not narrow.
 
     :param state: What ``overdue``, ``held``, ``throttled`` or ``stalled`` asks of a row, by its status.
-    :param held_until: For ``fires_from`` and ``fires_before``, the waiting rows that a hold keeps until then.
+    :param moved_in: The deadlines, by id, of the rows that are due before ``fires_from`` and go within the
+        span of the ``fires_`` fields.
+    :param moved_out: The ids of the rows that are due within that span, and do not go within it.
     :param prefix_is_wide: Whether so many keys have the prefix that it is not narrow.
     """
 
@@ -194,9 +208,10 @@ class Filter:
     fires_from: datetime | None = _narrows(_fires_from)
     fires_before: datetime | None = _narrows(_fires_before)
     armed_before: datetime | None = _narrows(lambda _, moment: delays.c.created_at < moment)
-    state: Mapping[str, Condition] | None = _narrows(_is_in_state)
+    state: State | None = _narrows(_is_in_state)
 
-    held_until: Mapping[datetime, Condition] | None = _supports(None)
+    moved_in: Mapping[int, datetime] | None = _supports(None)
+    moved_out: Collection[int] = _supports(())
     prefix_is_wide: bool = _supports(False)
     scope: Scope = _supports(EVERYTHING)
 
@@ -221,6 +236,15 @@ class Filter:
     def conditions(self) -> list[Condition]:
         found = [sql(self, value) for name, sql in _SQL.items() if (value := getattr(self, name)) is not None]
         return found + self.scope.conditions(self.column("dag_id"))
+
+    def narrowed(self, state: State) -> "list[Filter]":
+        """Narrow it to a derived status, with one filter for each stored status that it can then have."""
+        parts = []
+        for status, condition in state.items():
+            if self.status in (None, status) and (self.state is None or status in self.state):
+                both = condition & self.state[status] if self.state else condition
+                parts.append(replace(self, status=status, state={status: both}))
+        return parts
 
     def by_status(self) -> "list[Filter]":
         """Split by status, within which deadlines are indexed."""

@@ -1,8 +1,11 @@
-"""Reading the ledger."""
+"""The reads that every interface shares: delays by id, pages, selections of any size, and counts.
+
+Each takes a ``Filter``, and is shaped so that all three databases answer it from an index.
+"""
 
 from array import array
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import datetime
@@ -58,6 +61,19 @@ def get(ledger: Ledger, delay_id: int) -> Delay:
     return rows[0]
 
 
+class _InstantAsText(sa.TypeDecorator[datetime]):
+    impl = sa.String
+    cache_ok = True
+
+    def result_processor(self, dialect: sa.Dialect, coltype: object) -> Callable[[Any], datetime | None]:
+        return lambda text: text and datetime.fromisoformat(f"{text}+00:00")
+
+
+def quick_to_read(ledger: Ledger, moment: sa.ColumnElement[Any]) -> sa.ColumnElement[Any]:
+    """Select a time from very many rows. MySQL's driver parses times in Python, so it is handed text."""
+    return sa.type_coerce(sa.cast(moment, sa.String), _InstantAsText) if ledger.kind == "mysql" else moment
+
+
 def data_of(ledger: Ledger, ids: Collection[int]) -> dict[int, str]:
     """Return the stored JSON text of each delay."""
     query = sa.select(delays.c.id, delays.c.continuation_data).where(among(delays.c.id, ids))
@@ -71,11 +87,20 @@ def output_of(ledger: Ledger, delay: Delay, data: str | None = None) -> dict[str
 
 def history_of(ledger: Ledger, delay_id: int) -> list[Event]:
     """Return the stored lines. The row itself tells of its present arming's firing."""
-    query = sa.select(*(history.c[name] for name in Event._fields)).where(history.c.delay_id == delay_id)
-    return [Event._make(row) for row in ledger.read(query.order_by(history.c.id))]
+    return histories_of(ledger, [delay_id])[delay_id]
 
 
-def _widened(ledger: Ledger, where: Filter) -> Filter:
+def histories_of(ledger: Ledger, ids: Collection[int]) -> dict[int, list[Event]]:
+    """Return the stored lines of a batch of delays, by their ids."""
+    lines: dict[int, list[Event]] = {delay_id: [] for delay_id in ids}
+    query = sa.select(history.c.delay_id, *(history.c[name] for name in Event._fields))
+    if ids:
+        for row in ledger.read(query.where(among(history.c.delay_id, ids)).order_by(history.c.id + 0)):
+            lines[row.delay_id].append(Event._make(row[1:]))
+    return lines
+
+
+def widened(ledger: Ledger, where: Filter) -> Filter:
     """Note if the filter's prefix has so many keys that the index of deadlines serves it better."""
     if where.key_prefix is None:
         return where
@@ -107,7 +132,7 @@ def search(
             ordered(SELECT_DELAYS.where(*where.conditions(), *conditions)).offset(offset)
         )
     # The page is picked from indexes alone, by merging the heads of sorted lists. Only its rows are read.
-    where = _widened(ledger, where)
+    where = widened(ledger, where)
     filters = where.by_status() if names[0] == "scheduled_at" else [where]
     entries = ordered(sa.select(*(delays.c[name] for name in names)).where(*conditions))
     if names[0] == "key" and where.status and not where.named & _RANGES:
@@ -232,13 +257,8 @@ def count_by_throttle(ledger: Ledger, where: Filter) -> Counter[str]:
     return _add_up(ledger, [each for part in where.by_status() for each in _tallies(part, delays.c.throttle)])
 
 
-def falling_due(
-    ledger: Ledger, where: Filter, edges: Sequence[datetime], held: Mapping[int, Condition] | None = None
-) -> list[int]:
-    """Count the waiting delays that fire from each edge up to, but not at, the next.
-
-    :param held: The rows whose holds end in a bucket, by its position. The last edge has one too.
-    """
+def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> list[int]:
+    """Count the waiting delays whose deadlines lie from each edge up to, but not at, the next."""
     due = delays.c.scheduled_at
 
     def bucket(first: int, end: int) -> sa.ColumnElement[int]:
@@ -250,15 +270,6 @@ def falling_due(
     buckets = range(len(edges) - 1)
     if where.status not in (None, Status.WAITING):
         return [0 for _ in buckets]
-    waiting = replace(where, status=Status.WAITING.value)
-    # No hold moves a row that is due from this edge on.
-    own, unheld_from = bucket(0, len(buckets)), edges[max(held or [0])]
-    tallies = _tallies(waiting, own, due >= unheld_from, due < edges[-1])
-    if held:
-        moves: list[Any] = [
-            ((due < edges[to]) & held[to], sa.literal_column(str(to))) for to in sorted(held)[::-1]
-        ]
-        moved = sa.case(*moves, (due >= edges[0], own))
-        tallies += _tallies(_widened(ledger, waiting), moved, due < unheld_from)
-    found = _add_up(ledger, tallies)
+    waiting = widened(ledger, replace(where, status=Status.WAITING.value))
+    found = _add_up(ledger, _tallies(waiting, bucket(0, len(buckets)), due >= edges[0], due < edges[-1]))
     return [found[position] for position in buckets]
