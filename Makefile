@@ -38,7 +38,7 @@ test: lint
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m "not variant" $(ARGS)
 
 test-mysql: $(WITH)test+mysql .venv/mysql/bin/mysqld
-	$(BIN)/pytest --mysql -m mariadb $(or $(ARGS),--ignore-glob '*/live/test_[!k]*')
+	$(BIN)/pytest --mysql -m mariadb --timeout 1800 $(or $(ARGS),--ignore-glob '*/live/test_[!k]*')
 
 sql: $(WITH)examples
 	$(BIN)/python -m devtools.write_sql
