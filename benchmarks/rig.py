@@ -1,4 +1,7 @@
-"""One real Airflow on default settings, with Postgres for metadata and the ledger on MariaDB."""
+"""One real Airflow on default settings, with Postgres for metadata and the ledger on MariaDB.
+
+The benchmarks read and write Airflow's tables as Airflow 3.4 has them.
+"""
 
 import compileall
 import json
@@ -7,12 +10,13 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 import psutil
 import sqlalchemy as sa
+from cryptography.fernet import Fernet
 
 import airflow_delay_provider
 from airflow_delay_provider.ledger import steering
@@ -20,13 +24,13 @@ from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import Filter
 from airflow_delay_provider.ledger.store.database import transactional
 from airflow_delay_provider.ledger.store.model import Delay, utcnow
-from benchmarks.seed import new_ledger, refresh_statistics
-from devtools.airflow import Airflow, Run
+from benchmarks import copies
+from benchmarks.seed import new_ledger
+from devtools.airflow import Airflow, Run, setting
 from devtools.processes import Child, wait_until
 from devtools.servers import MariaDB, Postgres
 
 SIDES = ("stock", "ours")
-_FIRST_COPY = 1_000_000
 
 
 def cpu_seconds(*children: Child) -> float:
@@ -42,6 +46,7 @@ def cpu_seconds(*children: Child) -> float:
 class Rig:
     def __init__(self, airflow: Airflow, postgres: Postgres, mariadb: MariaDB) -> None:
         self.airflow, self.postgres, self.mariadb = airflow, postgres, mariadb
+        self._fernet = Fernet(airflow.env[setting("core.fernet_key")])
         url = postgres.url(postgres.create_database())
         self.metadata = sa.create_engine(url)
         database, self.ledger = new_ledger(mariadb)
@@ -73,12 +78,17 @@ class Rig:
         query = "SELECT * FROM task_instance WHERE run_id = :run AND task_id = :task AND working_set"
         return self.sql(query, run=run.run_id, task=task_id)[0]
 
-    def deadline(self, run: Run) -> datetime:
-        """Wait until the run's task has deferred, and return the deadline in its trigger."""
+    def _trigger_kwargs(self, run: Run) -> Any:
+        """Wait until the run's task has deferred, and return the kwargs of its trigger."""
         query = (
             "SELECT kwargs FROM trigger t JOIN task_instance ti ON ti.trigger_id = t.id WHERE run_id = :run"
         )
-        kwargs = json.loads(wait_until(lambda: self.sql(query, run=run.run_id), "the deferral")[0][0])
+        ((stored,),) = wait_until(lambda: self.sql(query, run=run.run_id), "the deferral")
+        return json.loads(self._fernet.decrypt(stored))
+
+    def deadline(self, run: Run) -> datetime:
+        """Wait until the run's task has deferred, and return the deadline in its trigger."""
+        kwargs = self._trigger_kwargs(run)
         if "scheduled_at" in kwargs:
             return datetime.fromisoformat(kwargs["scheduled_at"])
         return datetime.fromtimestamp(kwargs["moment"]["__data__"]["timestamp"], UTC)
@@ -103,69 +113,23 @@ class Rig:
         return float((self.task(run, "wait").end_date - acted).total_seconds())
 
     def park_copies(self, side: str, count: int, deadline: datetime) -> None:
-        """Have a worker park one run, and replace it with copies, each with its own trigger and ledger row.
-
-        Workers would take a second for each. Only our side gets the ``deadline``.
-        """
+        """Have a worker park one run, and replace it with copies. Only our side gets the ``deadline``."""
         run = self.airflow.trigger(f"long_{side}")
         self.deadline(run)
         examined = """SELECT bool_and(r.updated_at > t.updated_at + interval '1 second')
             FROM dag_run r JOIN task_instance t USING (dag_id, run_id) WHERE run_id = :run"""
         # The keeper may have sent it to the back already, for which it must have been examined too.
         wait_until(lambda: self.one(examined, run=run.run_id), "the scheduler to see it wait")
-        ti = self.task(run, "wait")
+        wait, kwargs, numbers = self.task(run, "wait"), self._trigger_kwargs(run), copies.numbers(count)
         self.airflow.kill("scheduler", "api-server")
-        # Far from the ids that Airflow and the ledger have given out, and will.
-        first, last = _FIRST_COPY, _FIRST_COPY + count - 1
-        new_ti = "'00000000-0000-7000-8000-' || LPAD({}, 12, '0')"
-        changed = f"""jsonb_build_object(
-            'delay_id', n, 'ti_id', {new_ti.format("n::text")}, 'scheduled_at', '{deadline.isoformat()}')"""
-        is_wait, is_ours = "CASE WHEN task_id = 'wait' THEN", side == "ours"
-        timeout = f"{is_wait} '{deadline + timedelta(seconds=30)}'::timestamptz END" if is_ours else "NULL"
-        copies = {
-            "dag_run": {"id": "n", "last_scheduling_decision": "updated_at"},
-            "trigger": {"id": "n", "triggerer_id": "NULL", "queue": "NULL"}
-            | ({"kwargs": f"(kwargs::jsonb || {changed})::text"} if is_ours else {}),
-            "task_instance": {
-                "id": f"{is_wait} ({new_ti.format('n::text')})::uuid ELSE gen_random_uuid() END",
-                "trigger_id": f"{is_wait} n END",
-                "trigger_timeout": timeout,
-            },
-        }
         with self.metadata.begin() as connection:
-            connection.exec_driver_sql(f"DELETE FROM trigger WHERE id >= {first}")
-            for table, changes in copies.items():
-                names = [column["name"] for column in sa.inspect(connection).get_columns(table)]
-                values = ({"run_id": "run_id || n", **changes}.get(name, name) for name in names)
-                original = f"id = {ti.trigger_id}" if table == "trigger" else f"run_id = '{run.run_id}'"
-                connection.exec_driver_sql(
-                    f"INSERT INTO {table} ({', '.join(names)}) SELECT {', '.join(values)} "
-                    f"FROM {table}, generate_series({first}, {last}) AS n WHERE {original}"
-                )
-                # Or each foreign key is checked by a plan that was made for a table of one row.
-                connection.exec_driver_sql(f"ANALYZE {table}")
-        if is_ours:
-            self._copy_row(run, str(ti.id), range(first, last + 1), deadline)
+            copies.copy_run(connection, wait, numbers)
+            if side == "ours":
+                copies.give_own_delays(connection, self._fernet, kwargs, numbers, deadline)
+                copies.copy_delay(self.ledger, wait, numbers, deadline)
         self.sql("DELETE FROM dag_run WHERE run_id = :run", run=run.run_id)
         self.sql("ANALYZE")
         self.airflow.start("scheduler", "api-server")
-
-    def _copy_row(self, run: Run, ti_id: str, ids: range, deadline: datetime) -> None:
-        def copied(column: Any) -> str:
-            if not isinstance(column["type"], sa.String):
-                changes = {"id": "seq", "scheduled_at": f"'{deadline.replace(tzinfo=None)}'"}
-                return changes.get(column["name"], str(column["name"]))
-            renamed = f"REPLACE({column['name']}, '{run.run_id}', CONCAT('{run.run_id}', seq))"
-            return f"REPLACE({renamed}, '{ti_id}', CONCAT('00000000-0000-7000-8000-', LPAD(seq, 12, '0')))"
-
-        with self.ledger.connect(migrating=True) as connection:
-            columns = sa.inspect(connection).get_columns("workflow_delays")
-            connection.exec_driver_sql(
-                f"INSERT INTO workflow_delays ({', '.join(column['name'] for column in columns)}) "
-                f"SELECT {', '.join(map(copied, columns))} FROM workflow_delays, seq_{ids[0]}_to_{ids[-1]} "
-                f"WHERE run_id = '{run.run_id}'"
-            )
-        refresh_statistics(self.ledger)
 
     def forget_runs(self, dag_id: str) -> None:
         self.sql("DELETE FROM dag_run WHERE dag_id = :dag", dag=dag_id)
