@@ -10,7 +10,7 @@ from statistics import median
 from airflow_delay_provider.ledger.store.model import utcnow
 from benchmarks.keeper import GAP, SHORT, Results, await_rest, short_delays, task_to_task
 from benchmarks.report import show
-from benchmarks.rig import Rig, cpu_seconds, running_rig
+from benchmarks.rig import SIDES, Rig, cpu_seconds, running_rig
 from devtools.processes import wait_until
 
 OTHER = "Another DAG's deferred task on default capacity: deadline to next task, s"
@@ -18,9 +18,12 @@ MEMORY = "The triggerer's memory, MB"
 IDLE = (
     "Idle CPU of the triggerer, the API server and the databases, above an empty installation's, % of a core"
 )
-LAUNCH = "CPU for one delay of 35 s, all components and the databases, s"
+LAUNCH = "CPU for arming and ending one delay, all components and the databases, s"
 DAY = "All CPU for one delay of a day: that, and its share of the idle CPU, s"
 EMPTY = "none waiting"
+# A worker of Airflow 3.4 often lingers for 5 s after its task. With only four, tasks would queue behind
+# those.
+_ENOUGH_WORKERS = {"core.parallelism": 16}
 _COUNTED = ("triggerer", "api-server", "databases")
 _IN_A_TRIGGERER = "SELECT count(*) FROM trigger WHERE triggerer_id IS NOT NULL"
 
@@ -32,8 +35,9 @@ def _cpu(rig: Rig) -> dict[str, float]:
 
 def _measure_idle(rig: Rig, results: Results, side: str, seconds: float = 30) -> dict[str, float]:
     """Return the share of a core that each part uses. Airflow's timers and parses repeat every 30 seconds."""
+    rig.airflow.require_alive()
     rig.postgres.execute("VACUUM ANALYZE", str(rig.metadata.url.database))
-    time.sleep(5)
+    time.sleep(2)
     before = _cpu(rig)
     time.sleep(seconds)
     shares = {name: (used - before[name]) / seconds for name, used in _cpu(rig).items()}
@@ -45,23 +49,24 @@ def _measure_idle(rig: Rig, results: Results, side: str, seconds: float = 30) ->
 
 
 def _measure_neighbours(rig: Rig, results: Results, side: str) -> None:
-    results[GAP][side] = task_to_task(rig, 9)
-    results[SHORT][side] = short_delays(rig, 7)
-    results[OTHER][side] = short_delays(rig, 5, "stock")
+    results[GAP][side] = task_to_task(rig, 7)
+    results[SHORT][side] = short_delays(rig, 9)
 
 
-def _launch_cpu(rig: Rig, side: str, idle: dict[str, float]) -> float:
-    """Fifty delays that are long enough to be shelved and handed back."""
+def _launch_cpu(rig: Rig, dag_id: str, idle: dict[str, float]) -> float:
+    """Return the CPU seconds for each of a DAG's fifty waits, above those of an idle installation."""
     began, before = time.monotonic(), sum(_cpu(rig).values())
-    rig.await_end(rig.airflow.trigger(f"longer_batch_{side}"))
-    # The DAG processor works off a callback for each task that a trigger ended.
-    time.sleep(3)
-    return (sum(_cpu(rig).values()) - before - sum(idle.values()) * (time.monotonic() - began)) / 50
+    rig.await_end(rig.airflow.trigger(dag_id))
+    # The scheduler and the triggerer may still be tidying up.
+    time.sleep(2)
+    used = sum(_cpu(rig).values()) - before
+    return (used - sum(idle.values()) * (time.monotonic() - began)) / 50
 
 
 def _park_ours(rig: Rig, count: int) -> float:
     """Return the seconds until all are at rest."""
-    # No keeper runs while the copies are made, so the triggerer would fill up, and keep that memory.
+    # The copies come all at once, so the triggerer would fill up before they are shelved, and keep that
+    # memory.
     rig.airflow.children["triggerer"].signal(signal.SIGSTOP)
     rig.park_copies("ours", count, utcnow() + timedelta(days=1))
     began = time.monotonic()
@@ -72,46 +77,66 @@ def _park_ours(rig: Rig, count: int) -> float:
     return time.monotonic() - began
 
 
-def _measure_stock(rig: Rig, results: Results, count: int) -> dict[str, float]:
-    """Give the triggerer room for all, and the scheduler its own order again."""
-    rig.sql("UPDATE dag_run SET last_scheduling_decision = now(), updated_at = now()")
-    since = time.time()
-    # Airflow hands a triggerer 50 new triggers a loop, which only makes the set-up long.
-    rig.restart("triggerer", {"triggerer.capacity": count, "triggerer.max_trigger_to_select_per_loop": 1000})
-    rig.await_triggers("long_stock", count, since)
-    return _measure_idle(rig, results, "stock")
+def _age_stamps(rig: Rig) -> None:
+    """Spread the stamps as hours of waiting would, so that the keeper renews some while it is measured."""
+    rig.sql("""UPDATE dag_run
+        SET last_scheduling_decision = now() + '15s' + (last_scheduling_decision - now()) * random()
+        WHERE last_scheduling_decision > now()""")
 
 
-def _hangs_behind_stock(rig: Rig, count: int) -> bool:
-    """Tell whether a sensor of 5 s still has no slot after 15 s, with the triggerer's default 1,000 taken."""
-    # So that no work of the keeper's counts against the stock sensor. Parking restarts the API server.
-    rig.airflow.configure({"delay.scheduler_hints": False})
+def _park_stock(rig: Rig, count: int) -> None:
     rig.park_copies("stock", count, utcnow() + timedelta(days=1))
-    # Or the scheduler would take minutes to get round to it.
+    # As the keeper would, or the scheduler would take minutes to get round to any other run.
     rig.sql("UPDATE dag_run SET last_scheduling_decision = now() + '1h', updated_at = now() + '1h'")
+
+
+def _hangs_behind_stock(rig: Rig) -> bool:
+    """Tell whether a sensor still has no slot 5 s after its deadline, with the triggerer's 1,000 taken."""
+    run = rig.airflow.trigger("one_stock")
+    deadline = rig.deadline(run)
     wait_until(lambda: rig.one(_IN_A_TRIGGERER) == 1000, "a full triggerer")
-    rig.deadline(run := rig.airflow.trigger("one_stock"))
-    time.sleep(15)
+    time.sleep(max(0, (deadline - utcnow()).total_seconds() + 5))
     hangs = rig.task(run, "wait").state == "deferred"
     rig.forget_runs("one_stock")
     return bool(hangs)
 
 
+def _make_room_for_stock(rig: Rig, count: int) -> None:
+    """Give the triggerer room for all, and the scheduler its own order again."""
+    rig.sql("UPDATE dag_run SET last_scheduling_decision = now(), updated_at = now()")
+    since = time.time()
+    # So that no scan of the keeper's counts against the stock sensor.
+    rig.restart("api-server", {"delay.scheduler_hints": False})
+    # Airflow hands a triggerer 50 new triggers a loop, which only makes the set-up long.
+    rig.restart("triggerer", {"triggerer.capacity": count, "triggerer.max_trigger_to_select_per_loop": 1000})
+    rig.await_triggers("long_stock", count, since)
+
+
 def at_rest(count: int = 10_000) -> None:
     """10,000 runs that each wait for a day, beside as many stock sensors."""
     results: Results = defaultdict(dict)
-    with running_rig() as rig:
+    idle = {}
+    with running_rig(_ENOUGH_WORKERS) as rig:
         empty = _measure_idle(rig, results, EMPTY)
         _measure_neighbours(rig, results, EMPTY)
-        for side in ("stock", "ours"):
-            results[LAUNCH][side] = [_launch_cpu(rig, side, empty)]
+        # Ours wait 35 s, so that they are shelved and handed back. A stock sensor does the same at any
+        # length.
+        results[LAUNCH]["stock"] = [_launch_cpu(rig, "batch_stock", empty)]
+        results[LAUNCH]["ours"] = [_launch_cpu(rig, "longer_batch_ours", empty)]
+
         _park_ours(rig, count)
-        idle = {"ours": _measure_idle(rig, results, "ours")}
+        _age_stamps(rig)
+        idle["ours"] = _measure_idle(rig, results, "ours")
         _measure_neighbours(rig, results, "ours")
+        results[OTHER]["ours"] = short_delays(rig, 3, "stock")
         rig.forget_runs("long_ours")
-        hangs = _hangs_behind_stock(rig, count)
-        idle["stock"] = _measure_stock(rig, results, count)
-    for side in ("stock", "ours"):
+
+        _park_stock(rig, count)
+        hangs = _hangs_behind_stock(rig)
+        _make_room_for_stock(rig, count)
+        idle["stock"] = _measure_idle(rig, results, "stock")
+
+    for side in SIDES:
         above = sum(idle[side][name] - empty[name] for name in _COUNTED)
         results[IDLE][side] = [100 * above]
         results[DAY][side] = [median(results[LAUNCH][side]) + above * 86_400 / count]
@@ -126,9 +151,10 @@ def at_rest(count: int = 10_000) -> None:
 def hundred_thousand() -> None:
     """Ours alone, with ten times as many."""
     results: Results = defaultdict(dict)
-    with running_rig() as rig:
+    with running_rig(_ENOUGH_WORKERS) as rig:
         _measure_idle(rig, results, EMPTY, 15)
-        results["Until a new keeper has them all at rest, s"]["ours"] = [_park_ours(rig, 100_000)]
+        results["Until the keeper has them all at rest, s"]["ours"] = [_park_ours(rig, 100_000)]
+        _age_stamps(rig)
         _measure_idle(rig, results, "ours")
         server = rig.airflow.children["api-server"].family()[0]
         results["The API server's memory, MB"]["ours"] = [server.memory_full_info().pss / 1e6]

@@ -121,15 +121,12 @@ class Rig:
         # The keeper may have sent it to the back already, for which it must have been examined too.
         wait_until(lambda: self.one(examined, run=run.run_id), "the scheduler to see it wait")
         wait, kwargs, numbers = self.task(run, "wait"), self._trigger_kwargs(run), copies.numbers(count)
-        self.airflow.kill("scheduler", "api-server")
         with self.metadata.begin() as connection:
             copies.copy_run(connection, wait, numbers)
             if side == "ours":
                 copies.give_own_delays(connection, self._fernet, kwargs, numbers, deadline)
                 copies.copy_delay(self.ledger, wait, numbers, deadline)
         self.sql("DELETE FROM dag_run WHERE run_id = :run", run=run.run_id)
-        self.sql("ANALYZE")
-        self.airflow.start("scheduler", "api-server")
 
     def forget_runs(self, dag_id: str) -> None:
         self.sql("DELETE FROM dag_run WHERE dag_id = :dag", dag=dag_id)
