@@ -5,7 +5,6 @@ depends on it.
 """
 
 import logging
-import time
 from typing import Protocol
 
 from airflow_delay_provider import settings
@@ -15,6 +14,8 @@ log = logging.getLogger(__name__)
 
 _SHORTEST_PAUSE_SECONDS = 0.5
 LONGEST_PAUSE_SECONDS = 5.0
+# Airflow has no index by which to find a changed task, so each round has the database read all that wait.
+_WAITING_READ_A_SECOND = 2000
 
 
 class HintJob(Protocol):
@@ -25,9 +26,16 @@ class HintJob(Protocol):
         """Take back the hints that any keeper has written."""
 
 
-def pause_after(began: float, is_hurried: bool) -> float:
-    """Return a pause that keeps a job under a hundredth of a core, or under a fifth while it is hurried."""
-    pause = (time.monotonic() - began) * (5 if is_hurried else 150)
+def pause_after(spent: float, waiting: int, *, is_hurried: bool) -> float:
+    """Return the seconds until a job's next round.
+
+    A job keeps to a hundredth of a core, and the more there are waiting, the less often it reads them. While
+    it is hurried, as when a run is queued for a slot, it may take a fifth of a core.
+
+    :param spent: How many seconds this round has taken.
+    :param waiting: How many runs or triggers the job looks after.
+    """
+    pause = 5 * spent if is_hurried else max(150 * spent, waiting / _WAITING_READ_A_SECOND)
     return min(max(pause, _SHORTEST_PAUSE_SECONDS), LONGEST_PAUSE_SECONDS)
 
 

@@ -165,7 +165,7 @@ class Parker:
             if stuck:
                 self._backfill_steps.advance([(run.id, run.version(dags[run.dag_id])) for run in stuck])
                 is_hurried = True
-        return hints.pause_after(began, is_hurried)
+        return hints.pause_after(time.monotonic() - began, asleep.total(), is_hurried=is_hurried)
 
     def undo(self) -> None:
         now = utcnow()

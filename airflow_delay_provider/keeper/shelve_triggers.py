@@ -80,7 +80,7 @@ class Shelver:
         is_hurried = _arrange(deferred, now)
         self._close_rows_of_ended_tasks()
         self._watchdogs.work(deferred, now)
-        return hints.pause_after(began, is_hurried)
+        return hints.pause_after(time.monotonic() - began, len(deferred), is_hurried=is_hurried)
 
     def undo(self) -> None:
         shelf.hand_back(shelf.shelved())

@@ -20,6 +20,18 @@ _AT_LEAST = timedelta(minutes=10)
 _AT_MOST = timedelta(days=365)
 
 
+def _put_off_throttled(deferred: Iterable[DeferredDelay], notice: timedelta, now: datetime) -> None:
+    trigger_ids = {each.delay_id: each.trigger_id for each in deferred if each.delay_id}
+    new_times = {}
+    for delay in queries.get_many(open_ledger(), list(trigger_ids)):
+        if delay.is_waiting and delay.throttle:
+            has_queued = now - delay.scheduled_at
+            # Twice the notice at least, or with a long grace it would be near again at once.
+            put_off_by = min(max(has_queued, _AT_LEAST, 2 * notice), _AT_MOST)
+            new_times[trigger_ids[delay.id]] = now + put_off_by
+    shelf.set_watchdogs(new_times)
+
+
 class WatchdogPostponer:
     def __init__(self) -> None:
         # Those that the last round has looked up in the ledger. Most are not throttled, and stay as they are.
@@ -28,20 +40,8 @@ class WatchdogPostponer:
     def work(self, deferred: Iterable[DeferredDelay], now: datetime) -> None:
         # A throttled pause sets its watchdog four graces after its deadline, so it is seen with three to go.
         notice = 3 * settings.grace()
-        soon = now + notice
-        near = {
-            each
-            for each in deferred
-            if each.watchdog_at and each.watchdog_at < soon and each.deadline and each.deadline < now
-        }
+        overdue = [each for each in deferred if each.deadline and each.deadline < now]
+        near = {each for each in overdue if each.watchdog_at and each.watchdog_at < now + notice}
         for batch in batched(near - self._looked_up):
-            trigger_ids = {each.delay_id: each.trigger_id for each in batch if each.delay_id}
-            new_times = {}
-            for delay in queries.get_many(open_ledger(), list(trigger_ids)):
-                if delay.is_waiting and delay.throttle:
-                    has_queued = now - delay.scheduled_at
-                    # Twice the notice at least, or with a long grace it would be near again at once.
-                    put_off_by = min(max(has_queued, _AT_LEAST, 2 * notice), _AT_MOST)
-                    new_times[trigger_ids[delay.id]] = now + put_off_by
-            shelf.set_watchdogs(new_times)
+            _put_off_throttled(batch, notice, now)
         self._looked_up = near

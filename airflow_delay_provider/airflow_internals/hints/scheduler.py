@@ -240,8 +240,6 @@ def wake(delays: Collection[Delay], now: datetime) -> None:
 
 def ids_of_running(names: Collection[tuple[str, str]]) -> set[int]:
     """Return the ids of those runs that are running, of which each is named by its DAG id and its run id."""
-    from airflow.models.dagrun import DagRun
-
     found = set[int]()
     for batch in batched(names):
         query = sa.select(DagRun.id, DagRun.dag_id, DagRun.run_id).where(
