@@ -11,7 +11,7 @@ which with the key identifies the run. A list that is sent every night has to na
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, tzinfo
 from functools import lru_cache
 from operator import attrgetter
@@ -207,13 +207,16 @@ def _content(given: Given, wanted: Flow, zone: tzinfo) -> Given:
     return content
 
 
-def read_single(given: Given, actor: str, now: datetime) -> SingleRun:
+def read_single(given: Given, actor: str, now: datetime, is_repeat: bool = False) -> SingleRun:
     """Read the command ``Schedule``, which ``actor`` has sent."""
     target, key, data = given["target_dag_id"], given["key"], given.get("data", "{}")
     client_id = given.get("client_id", parse_client_id(settings.client_id()))
     zone = given.get("timezone") or default_zone()
     rules, wanted = wait.read(_wait_arguments(given), "replace")
     _check_key_and_data(key, data, wanted, given.get("debounce"))
+    if is_repeat:
+        # Its `until` may have passed since the first request, whose answer it gets all the same.
+        rules = replace(rules, if_past="continue")
     times = _times(rules, now, zone, _seed(target, client_id, key))
     request = DelayRequest(
         created_at=now,

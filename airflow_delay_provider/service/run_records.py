@@ -6,13 +6,18 @@ run. Receipts store records for 30 days, so never change how one is made.
 
 from collections import defaultdict
 from hashlib import blake2b
+from operator import attrgetter
 
 from airflow_delay_provider.ledger.keys.series import Rule
 from airflow_delay_provider.ledger.store import receipts
 from airflow_delay_provider.ledger.store.model import DelayRequest
+from airflow_delay_provider.service.run_arguments import DelayedRun
+from airflow_delay_provider.wait import Wait
 
 _SUBJECT_BYTES, _ASKED_BYTES = 8, 6
 RECORD_BYTES = _SUBJECT_BYTES + _ASKED_BYTES
+_unstated_rules = attrgetter("duration", "delay_amount", "delay_unit", "business_time", "jitter")
+_NO_UNSTATED_RULES = _unstated_rules(Wait())
 
 
 def packed(subject: str, asked: str) -> bytes:
@@ -22,13 +27,22 @@ def packed(subject: str, asked: str) -> bytes:
     )
 
 
-def record_of(request: DelayRequest, rule: Rule, has_at: bool) -> bytes:
+def record_of(request: DelayRequest, rule: Rule, given: DelayedRun) -> bytes:
     """Return the record by which a retry knows a run, although its time may be "now" in each try."""
     data = request.continuation_data
     # Where a key can have many runs or items, only their data tells a retry which of them it has sent.
     subject = f"{request.target_dag_id}/{request.client_id}/{request.key}/{data if rule.is_additive else ''}"
+    has_at = given.at is not None or given.until is not None
     at = receipts.part_for(request.stated_at) if has_at and request.stated_at else False
-    return packed(subject, f"{at} {rule.if_waiting} {_flow_text(request, rule)} {data}")
+    return packed(
+        subject, f"{at} {rule.if_waiting} {_flow_text(request, rule)} {data}{_wait_text(given, request)}"
+    )
+
+
+def _wait_text(given: DelayedRun, request: DelayRequest) -> str:
+    """Return the rules that the stated time does not show. Without any it is empty, as in stored records."""
+    values, window = _unstated_rules(given), request.options.time_window
+    return "" if values == _NO_UNSTATED_RULES and window is None else f" {[*map(str, values), window]}"
 
 
 def _flow_text(request: DelayRequest, rule: Rule) -> str:

@@ -75,7 +75,7 @@ def _read_in_rounds(
     for number, given in enumerate(runs, 1):
         try:
             request, rule = reader.read(given, now)
-            run = ListedRun(request, rule, record_of(request, rule, has_at=given.at is not None))
+            run = ListedRun(request, rule, record_of(request, rule, given))
             if not _is_named_first(run, named):
                 continue
         except InvalidInput as error:
@@ -208,10 +208,12 @@ def preview_one(ledger: Ledger, given: Given, caller: Caller, team: str | None =
 def schedule_one(ledger: Ledger, given: Given, caller: Caller, team: str | None = None) -> Scheduled:
     """Schedule a run that no task asks for. It counts as a delay of its target."""
     now, by = ledger.now(), Booker.outsider(caller.actor, given["target_dag_id"], team)
-    request, rule, content = read_single(given, caller.actor, now)
+    request_id = given.get("request_id")
+    is_repeat = bool(request_id and receipts.find(ledger, caller.name_of("schedule", request_id), 0))
+    request, rule, content = read_single(given, caller.actor, now, is_repeat)
     ticket = callers.ticket(ledger, "schedule", content, caller)
     # A repeat gets its answer, whatever has become of the target.
-    if not (ticket and receipts.find(ledger, ticket.name, 0)):
+    if not is_repeat:
         _require_startable(ledger, by, request)
 
     def book(tx: Transaction) -> dict[str, Any]:

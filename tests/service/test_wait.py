@@ -190,6 +190,24 @@ def test_each_argument_is_part_of_the_content_of_a_request_id(name):
     assert content_of(without) != content_of(given)
 
 
+@on_sqlite
+@pytest.mark.parametrize(
+    "name", ["duration", "delay_amount", "delay_unit", "until", "window", "business_time", "jitter"]
+)
+def test_a_list_that_names_one_key_with_two_waits_is_refused(schedule, name):
+    with pytest.raises(DelayError, match="named twice"):
+        schedule([DelayedRun(dag_id="target", key="k", **each) for each in PAIRS[name]])
+
+
+@on_sqlite
+def test_a_repeat_gets_its_answer_after_its_until_has_passed(ledger, rest, monkeypatch):
+    body = {"target_dag_id": "target", "key": "k", "until": "2031-03-01", "request_id": "r"}
+    first = rest.post("/delays", **body).json()
+    monkeypatch.setattr(ledger, "now", lambda: FRIDAY + 2 * DAY)
+    again = rest.post("/delays", **body).json()
+    assert (again["id"], again["repeat"]) == (first["id"], True)
+
+
 def test_the_operators_and_the_readers_know_the_same_arguments():
     taken = inspect.signature(BaseDelayOperator.__init__).parameters.keys()
     assert taken - {"self", "kwargs", "data", "client_id", "key"} == set(wait.ARGUMENTS)
