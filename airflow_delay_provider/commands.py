@@ -13,7 +13,9 @@ from typing import Annotated, Any, NamedTuple, Required, TypedDict, cast, get_ar
 from airflow_delay_provider import flow
 from airflow_delay_provider.errors import InvalidArgument, InvalidDelayAmount, InvalidWindow
 from airflow_delay_provider.flow import read_flag, read_length
-from airflow_delay_provider.timing.amounts import span
+from airflow_delay_provider.timing.amounts import parse_unit, span
+from airflow_delay_provider.timing.clock import WrittenLength
+from airflow_delay_provider.timing.durations import Duration, parse_duration
 from airflow_delay_provider.timing.moments import check_horizon, parse_moment
 from airflow_delay_provider.timing.text import printed, quote, tidy
 from airflow_delay_provider.timing.zones import parse_zone
@@ -24,6 +26,7 @@ from airflow_delay_provider.values import (
     parse_dag_id,
     parse_key,
     parse_key_prefix,
+    parse_name,
     parse_reason,
     parse_text,
 )
@@ -88,6 +91,11 @@ def _text(name: str, value: object) -> str:
     return _not_empty(lambda value: parse_text(name, value))(name, value)
 
 
+def _written_length(name: str, value: object) -> timedelta:
+    read_length(name, value)
+    return WrittenLength.of(parse_duration(value, name, InvalidDelayAmount))
+
+
 def _as_given(name: str, value: object) -> object:
     return value
 
@@ -130,18 +138,20 @@ class Whose(TypedDict, total=False):
     client_id: Annotated[int | str | None, Takes("Only this tenant's delays", _client)]
 
 
-class WhoseWithPrefix(Whose, total=False):
+class WhoseAndKeys(Whose, total=False):
+    """The fields of the filter that a hold can have."""
+
+    key: Annotated[str | int | None, Takes("Only the delays with this key", _key)]
     key_prefix: Annotated[
         str | int | None, Takes("Only keys that begin with this", _not_empty(parse_key_prefix))
     ]
 
 
-class Where(WhoseWithPrefix, Zoned, total=False):
+class Where(WhoseAndKeys, Zoned, total=False):
     """The filter. ``None`` does not narrow."""
 
     status: Annotated[str | None, Takes(f"One of {', '.join(STATUSES)}", _status)]
     ids: Ids
-    key: Annotated[str | int | None, Takes("Only the delays with this key", _key)]
     target_dag_id: Annotated[str | None, Takes("Only the delayed runs that start this DAG", _dag)]
     run_id: Annotated[str | None, Takes("Only the delays that this run armed", _text)]
     task_id: Annotated[str | None, Takes("Only the delays that this task armed", _text)]
@@ -176,7 +186,7 @@ class Action(OnOne, Where, total=False):
 
 class Length(Zoned, total=False):
     duration: Annotated[
-        timedelta | str | None, Takes("This long from now, such as 90s or '3 days'", read_length)
+        timedelta | str | None, Takes("This long from now, such as 90s or '3 days'", _written_length)
     ]
     delay_amount: Annotated[float | str | None, Takes("This many of delay_unit from now", _as_given)]
     delay_unit: Annotated[str | None, Takes("seconds, minutes, hours or days", _as_given)]
@@ -197,8 +207,19 @@ class Reschedule(RescheduleOne, Action, total=False):
     """Give the new deadline, and ``ids``, or a ``key``, or any filter with ``all``."""
 
 
-class SignalOne(OnOne, total=False):
+class Answering(TypedDict, total=False):
     data: Data
+    by: Annotated[str | int | None, Takes("The sender. Each counts once toward a wait's signals", parse_name)]
+
+
+class SignalOne(OnOne, Answering, total=False):
+    """Answer one delay."""
+
+
+class SignalLink(Answering, total=False):
+    key: Required[Annotated[str | int, Takes("The key that the run waits on", _key)]]
+    label: Annotated[str | None, Takes("What the link's page and its button say. Default: Confirm", _text)]
+    valid_for: Annotated[timedelta | str | None, Takes("How long it lasts. Default: 30 days", read_length)]
 
 
 class Signal(SignalOne, Whose, total=False):
@@ -208,9 +229,10 @@ class Signal(SignalOne, Whose, total=False):
     ids: Ids
 
 
-class PlaceHold(Change, WhoseWithPrefix, Length, total=False):
-    """Give ``duration`` or ``until``, and at least one of ``client_id``, ``dag_id`` and ``key_prefix``."""
+class PlaceHold(Change, WhoseAndKeys, Length, total=False):
+    """Give ``duration`` or ``until``, and a ``key``, a ``key_prefix``, a ``client_id`` or a ``dag_id``."""
 
+    stop_clock: Annotated[bool, Takes("Time in the hold does not count toward the delays", read_flag)]
     until: Annotated[Moment | None, Takes("When the hold ends, such as '2031-03-04 09:00'")]
 
 
@@ -292,5 +314,12 @@ def deadline(given: Given, now: datetime) -> datetime | timedelta:
     if moment := given.get("until"):
         check_horizon(moment, now)
         return cast(datetime, moment)
-    length = given.get("duration") or span(given["delay_amount"], given.get("delay_unit"), now=now)
+    length = given.get("duration") or _amount_as_length(given["delay_amount"], given.get("delay_unit"), now)
     return length if is_extension else now + length
+
+
+def _amount_as_length(amount: object, unit: object, now: datetime) -> timedelta:
+    total, nothing = span(amount, unit, now=now), timedelta()
+    return WrittenLength.of(
+        Duration(total, nothing) if parse_unit(unit) == "days" else Duration(nothing, total)
+    )

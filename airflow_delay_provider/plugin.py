@@ -73,7 +73,13 @@ class DelayPlugin(AirflowPlugin):
 
     @cached_property
     def fastapi_apps(self) -> list[Any]:  # type: ignore[override]
-        return [{"app": _build_app(), "url_prefix": "/delays", "name": "Delays"}]
+        apps = [{"app": _build_app(), "url_prefix": "/delays", "name": "Delays"}]
+        with _or_do_without("the page behind its links"):
+            from airflow_delay_provider.service.signal_links import PATH
+            from airflow_delay_provider.web.signal_links import create_app
+
+            apps.append({"app": create_app(), "url_prefix": PATH, "name": "Links of delays"})
+        return apps
 
     @cached_property
     def external_views(self) -> list[Any]:  # type: ignore[override]

@@ -36,6 +36,9 @@ OPTIONS = {
     "max_queued_runs": _option(
         "integer", "100", "A DAG's delayed runs are held back while it has this many runs queued.", "0.2.0"
     ),
+    "link_base_url": _option(
+        "string", "", "What the links of signals begin with. Empty: [api] base_url.", "0.4.0"
+    ),
     "unchecked_queues": _option(
         "string",
         "",

@@ -33,6 +33,10 @@ def unchecked_queues() -> set[str]:
     return {name.strip() for name in _get("unchecked_queues").split(",")} - {""}
 
 
+def link_base_url() -> str:
+    return _get("link_base_url")
+
+
 def client_id() -> str:
     return _get("client_id")
 

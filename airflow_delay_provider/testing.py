@@ -74,6 +74,7 @@ def skip_delays(
     signals = dict(signal or {})
     cancels = {cancel} if isinstance(cancel, str) else set(cancel)
     records: list[SkippedDelay] = []
+    signalled: set[int] = set()
     positions: dict[int, int] = {}
     tester = Caller("skip_delays")
 
@@ -98,7 +99,8 @@ def skip_delays(
     def end_now(
         pause: Pause, delay: Delay, data: str, now: datetime, until: datetime, trigger_failed: bool
     ) -> Result:
-        if delay.task_id in signals and not delay.signals_received:
+        if delay.task_id in signals and delay.id not in signalled:
+            signalled.add(delay.id)
             if not delay.on_signal:
                 raise InvalidArgument(
                     f"{delay.task_id!r} has no on_signal, so it takes no signal. Give it one."

@@ -30,6 +30,7 @@ CREATE TABLE workflow_delays (
     throttle VARCHAR(255),
     review_at DATETIME(6),
     expected_at DATETIME(6),
+    clock_since DATETIME(6),
     signals_received INTEGER NOT NULL DEFAULT '0',
     signalled_at DATETIME(6),
     target_dag_id VARCHAR(250),
@@ -96,6 +97,9 @@ CREATE TABLE workflow_delays_holds (
     ends_at DATETIME(6) NOT NULL,
     released_by TEXT,
     emptied_at DATETIME(6),
+    delay_key VARCHAR(255),
+    stop_clock BOOL NOT NULL DEFAULT false,
+    clocks_restarted BOOL NOT NULL DEFAULT false,
     PRIMARY KEY (id)
 )ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;
 
@@ -117,6 +121,7 @@ CREATE TABLE workflow_delays_items (
     list_name VARCHAR(32) NOT NULL,
     sent_at DATETIME(6) NOT NULL,
     item_data MEDIUMTEXT NOT NULL,
+    sender VARCHAR(255),
     PRIMARY KEY (id)
 )ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;
 
@@ -133,6 +138,23 @@ CREATE TABLE workflow_delays_key_claims (
 )ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;
 
 CREATE INDEX ix_workflow_delays_key_claims_key ON workflow_delays_key_claims (key_digest);
+
+CREATE TABLE workflow_delays_links (
+    id BIGINT NOT NULL AUTO_INCREMENT,
+    token_hash VARCHAR(64) NOT NULL,
+    dag_id VARCHAR(250) NOT NULL,
+    run_id VARCHAR(250) NOT NULL,
+    delay_key VARCHAR(255) NOT NULL,
+    signal_data MEDIUMTEXT NOT NULL,
+    sender VARCHAR(255),
+    label VARCHAR(255) NOT NULL,
+    ends_at DATETIME(6) NOT NULL,
+    used_at DATETIME(6),
+    PRIMARY KEY (id),
+    CONSTRAINT unique_workflow_delays_link UNIQUE (token_hash)
+)ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;
+
+CREATE INDEX ix_workflow_delays_links_key ON workflow_delays_links (delay_key);
 
 CREATE TABLE workflow_delays_locks (
     id BIGINT NOT NULL AUTO_INCREMENT,
@@ -156,6 +178,8 @@ CREATE TABLE workflow_delays_notices (
     created_at DATETIME(6) NOT NULL,
     workflow_id VARCHAR(501),
     signal_data MEDIUMTEXT,
+    sender VARCHAR(255),
+    only_for_run VARCHAR(501),
     PRIMARY KEY (id)
 )ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;
 

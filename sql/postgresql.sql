@@ -30,6 +30,7 @@ CREATE TABLE workflow_delays (
     throttle VARCHAR(255) COLLATE "C",
     review_at TIMESTAMP WITH TIME ZONE,
     expected_at TIMESTAMP WITH TIME ZONE,
+    clock_since TIMESTAMP WITH TIME ZONE,
     signals_received INTEGER DEFAULT '0' NOT NULL,
     signalled_at TIMESTAMP WITH TIME ZONE,
     target_dag_id VARCHAR(250),
@@ -96,6 +97,9 @@ CREATE TABLE workflow_delays_holds (
     ends_at TIMESTAMP WITH TIME ZONE NOT NULL,
     released_by TEXT,
     emptied_at TIMESTAMP WITH TIME ZONE,
+    delay_key VARCHAR(255) COLLATE "C",
+    stop_clock BOOLEAN DEFAULT false NOT NULL,
+    clocks_restarted BOOLEAN DEFAULT false NOT NULL,
     PRIMARY KEY (id)
 );
 
@@ -117,6 +121,7 @@ CREATE TABLE workflow_delays_items (
     list_name VARCHAR(32) NOT NULL,
     sent_at TIMESTAMP WITH TIME ZONE NOT NULL,
     item_data TEXT NOT NULL,
+    sender VARCHAR(255),
     PRIMARY KEY (id)
 );
 
@@ -133,6 +138,23 @@ CREATE TABLE workflow_delays_key_claims (
 );
 
 CREATE INDEX ix_workflow_delays_key_claims_key ON workflow_delays_key_claims (key_digest);
+
+CREATE TABLE workflow_delays_links (
+    id BIGSERIAL NOT NULL,
+    token_hash VARCHAR(64) NOT NULL,
+    dag_id VARCHAR(250) NOT NULL,
+    run_id VARCHAR(250) NOT NULL,
+    delay_key VARCHAR(255) COLLATE "C" NOT NULL,
+    signal_data TEXT NOT NULL,
+    sender VARCHAR(255),
+    label VARCHAR(255) NOT NULL,
+    ends_at TIMESTAMP WITH TIME ZONE NOT NULL,
+    used_at TIMESTAMP WITH TIME ZONE,
+    PRIMARY KEY (id),
+    CONSTRAINT unique_workflow_delays_link UNIQUE (token_hash)
+);
+
+CREATE INDEX ix_workflow_delays_links_key ON workflow_delays_links (delay_key);
 
 CREATE TABLE workflow_delays_locks (
     id BIGSERIAL NOT NULL,
@@ -156,6 +178,8 @@ CREATE TABLE workflow_delays_notices (
     created_at TIMESTAMP WITH TIME ZONE NOT NULL,
     workflow_id VARCHAR(501),
     signal_data TEXT,
+    sender VARCHAR(255),
+    only_for_run VARCHAR(501),
     PRIMARY KEY (id)
 );
 

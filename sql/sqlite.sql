@@ -30,6 +30,7 @@ CREATE TABLE workflow_delays (
     throttle VARCHAR(255),
     review_at DATETIME,
     expected_at DATETIME,
+    clock_since DATETIME,
     signals_received INTEGER DEFAULT '0' NOT NULL,
     signalled_at DATETIME,
     target_dag_id VARCHAR(250),
@@ -93,7 +94,10 @@ CREATE TABLE workflow_delays_holds (
     created_at DATETIME NOT NULL,
     ends_at DATETIME NOT NULL,
     released_by TEXT,
-    emptied_at DATETIME
+    emptied_at DATETIME,
+    delay_key VARCHAR(255),
+    stop_clock BOOLEAN DEFAULT 0 NOT NULL,
+    clocks_restarted BOOLEAN DEFAULT 0 NOT NULL
 );
 
 CREATE INDEX ix_workflow_delays_holds_emptied ON workflow_delays_holds (emptied_at, ends_at);
@@ -114,7 +118,8 @@ CREATE TABLE workflow_delays_items (
     id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT,
     list_name VARCHAR(32) NOT NULL,
     sent_at DATETIME NOT NULL,
-    item_data TEXT NOT NULL
+    item_data TEXT NOT NULL,
+    sender VARCHAR(255)
 );
 
 CREATE INDEX ix_workflow_delays_items_list ON workflow_delays_items (list_name);
@@ -129,6 +134,22 @@ CREATE TABLE workflow_delays_key_claims (
 );
 
 CREATE INDEX ix_workflow_delays_key_claims_key ON workflow_delays_key_claims (key_digest);
+
+CREATE TABLE workflow_delays_links (
+    id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT,
+    token_hash VARCHAR(64) NOT NULL,
+    dag_id VARCHAR(250) NOT NULL,
+    run_id VARCHAR(250) NOT NULL,
+    delay_key VARCHAR(255) NOT NULL,
+    signal_data TEXT NOT NULL,
+    sender VARCHAR(255),
+    label VARCHAR(255) NOT NULL,
+    ends_at DATETIME NOT NULL,
+    used_at DATETIME,
+    CONSTRAINT unique_workflow_delays_link UNIQUE (token_hash)
+);
+
+CREATE INDEX ix_workflow_delays_links_key ON workflow_delays_links (delay_key);
 
 CREATE TABLE workflow_delays_locks (
     id INTEGER NOT NULL PRIMARY KEY AUTOINCREMENT,
@@ -150,7 +171,9 @@ CREATE TABLE workflow_delays_notices (
     reason TEXT,
     created_at DATETIME NOT NULL,
     workflow_id VARCHAR(501),
-    signal_data TEXT
+    signal_data TEXT,
+    sender VARCHAR(255),
+    only_for_run VARCHAR(501)
 );
 
 CREATE INDEX ix_workflow_delays_notices_sent ON workflow_delays_notices (delay_key, created_at);

@@ -337,5 +337,5 @@ def purge(args: Namespace) -> None:
     if purged.spared:
         tell(
             f"Some remembered cancels and signals stay ({purged.spared:,}), as a run could still meet them. "
-            "Purge again when the runs from before them have ended, and the longest lookback has passed."
+            f"Purge again once the runs from before {iso(purged.spared_until or now)} have ended."
         )

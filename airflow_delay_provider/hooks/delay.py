@@ -11,22 +11,24 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Unpack, cast
 
 from airflow.sdk import BaseHook
+from airflow.sdk.log import mask_secret
 
 from airflow_delay_provider import commands, flow
 from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
 from airflow_delay_provider.airflow_internals.worker import context
 from airflow_delay_provider.errors import InvalidArgument
-from airflow_delay_provider.hooks.records import Changed, Record, records
+from airflow_delay_provider.hooks.records import Changed, DelayRecord, Record, records
 from airflow_delay_provider.ledger.conditions.holds import Hold
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import Scope
-from airflow_delay_provider.ledger.store.model import Delay, Event
+from airflow_delay_provider.ledger.store.model import Event
 from airflow_delay_provider.service import (
     action_reports,
     actions,
     filtering,
     hold_commands,
     scheduling,
+    signal_links,
     views,
 )
 from airflow_delay_provider.service.callers import Caller
@@ -66,14 +68,14 @@ class DelayHook(BaseHook):
 
     def list(
         self, *, limit: int | None = None, offset: int = 0, **where: Unpack[commands.Where]
-    ) -> builtins.list[Delay]:
+    ) -> builtins.list[DelayRecord]:
         """Return the delays that match, earliest deadline first: all of them, unless there is a ``limit``."""
         most = None if limit is None else flow.read_whole("limit", limit)
         matching = filtering.resolve(open_ledger(), read(commands.Where, where), self._caller().scope)
         skipped = flow.read_whole("offset", offset or 0)
         return records(queries.search(open_ledger(), matching, limit=most, offset=skipped))
 
-    def get(self, delay_id: int | str) -> Delay:
+    def get(self, delay_id: int | str) -> DelayRecord:
         """Return a delay without its data, or raise ``DELAY_NOT_FOUND``."""
         delay = queries.get(open_ledger(), commands.read_id(delay_id))
         if not self._caller().scope.covers(delay):
@@ -106,6 +108,16 @@ class DelayHook(BaseHook):
     def signal(self, delay_id: int | str | None = None, **command: Unpack[commands.Signal]) -> Changed:
         """Answer the delays with this key and an ``on_signal``, also those that earlier runs arm later."""
         return self._steer("signal", read(commands.Signal, command), delay_id)
+
+    def signal_link(self, **command: Unpack[commands.SignalLink]) -> str:
+        """From a task, make an address at which anybody can signal ``key`` in this run, without a login."""
+        given, attempt = read(commands.SignalLink, command), self._caller().attempt
+        if attempt is None:
+            raise InvalidArgument("signal_link works only in a task, because a link answers that task's run.")
+        address, token = signal_links.make(open_ledger(), given, attempt)
+        # Airflow logs what a task returns, and whoever has the token can answer.
+        mask_secret(token)
+        return address
 
     def _steer(self, action: str, given: Mapping[str, Any], delay_id: int | str | None) -> Changed:
         one = None if delay_id is None else commands.read_id(delay_id)

@@ -1,8 +1,11 @@
 """What ``DelayHook`` returns: real lists of real dicts, so that a task can return them as its XCom."""
 
 from collections.abc import Iterable
+from datetime import timedelta
 from typing import Any, cast
 
+from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
+from airflow_delay_provider.ledger.conditions.stopped_clocks import Stops
 from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.service.action_reports import Report
 
@@ -48,11 +51,24 @@ class Record(dict[str, Any]):
         return hash(self._row)
 
 
-def records(rows: Iterable[Delay]) -> list[Delay]:
-    return cast(list[Delay], [Record(row) for row in rows])
+class DelayRecord(Delay):
+    """A delay, as a type checker is to see what the hook returns.
+
+    :ivar remaining: How long it has left while it waits. Under business time, that is open time.
+    """
+
+    remaining: timedelta | None
 
 
-class Changed(list[Delay]):
+def records(rows: Iterable[Delay]) -> list[DelayRecord]:
+    """Return delays as the hook does, each with the time that it has ``remaining``."""
+    if not (listed := list(rows)):
+        return []
+    stops, now = Stops.read(open_ledger()), open_ledger().now()
+    return cast(list[DelayRecord], [Record(row, remaining=stops.remaining(row, now)) for row in listed])
+
+
+class Changed(list[DelayRecord]):
     """The delays that an action changed.
 
     :ivar remembered: Whether the action also reaches the delays that earlier runs arm later.

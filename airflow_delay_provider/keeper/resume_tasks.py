@@ -13,7 +13,7 @@ from airflow_delay_provider.airflow_internals import graph
 from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
 from airflow_delay_provider.airflow_internals.hints import scheduler
 from airflow_delay_provider.airflow_internals.metadata import next_tasks, pause_tasks
-from airflow_delay_provider.ledger.conditions import holds, throttles
+from airflow_delay_provider.ledger.conditions import holds, stopped_clocks, throttles
 from airflow_delay_provider.ledger.lifecycle import pauses, starts
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.store.database import BATCH_SIZE, Ledger, batched
@@ -100,6 +100,7 @@ class Resumer:
     def work(self) -> float:
         ledger, began = open_ledger(), time.monotonic()
         now = ledger.now()
+        stopped_clocks.restart_ended(ledger, now)
         has_more = holds.put_back(ledger, now)
         next_turn = throttles.put_back(ledger, now)
         deadline = pauses.next_deadline(ledger)

@@ -9,6 +9,7 @@ from airflow_delay_provider.errors import InvalidWindow
 from airflow_delay_provider.ledger.store import receipts
 from airflow_delay_provider.ledger.store.database import Transaction
 from airflow_delay_provider.ledger.store.model import Delay, DelayRequest, Status
+from airflow_delay_provider.timing import clock
 from airflow_delay_provider.timing.amounts import MAX_SPAN
 from airflow_delay_provider.timing.deadline import reopening
 
@@ -52,7 +53,8 @@ def move(
 
 def make_due(tx: Transaction, rows: Sequence[Delay], now: datetime, **values: Any) -> list[Delay]:
     """Make rows due whatever their window. One that is overdue keeps its place in the queue."""
-    return move(tx, [(row, min(row.scheduled_at, now)) for row in rows], now, keep_window=False, **values)
+    moves = [(row, min(row.scheduled_at, now)) for row in rows]
+    return move(tx, moves, now, keep_window=False, clock_since=None, **values)
 
 
 def call_back(tx: Transaction, rows: Sequence[Delay], now: datetime, **values: Any) -> list[Delay]:
@@ -76,8 +78,18 @@ def resume(
 
 def new_deadline(row: Delay, to: datetime | timedelta, now: datetime) -> datetime | None:
     """Return where a reschedule takes the row, if that is within the next 100 years."""
-    deadline = to if isinstance(to, datetime) else in_window(row, row.scheduled_at + to)
-    return deadline if now < deadline <= now + MAX_SPAN else None
+    if isinstance(to, datetime):
+        return to if now < to <= now + MAX_SPAN else None
+    deadline = in_window(row, _extended(row, to))
+    # While a hold stops its clock, a row's deadline can lie in the past although it has time left.
+    may_be_stopped = row.clock_since is not None and row.set_aside_by > 0
+    return deadline if (now < deadline or may_be_stopped) and deadline <= now + MAX_SPAN else None
+
+
+def _extended(row: Delay, by: timedelta) -> datetime:
+    with suppress(InvalidWindow):
+        return clock.after(row.options.time_window, row.scheduled_at, by)
+    return row.scheduled_at + by
 
 
 def in_window(row: Delay | DelayRequest, moment: datetime) -> datetime:
@@ -95,10 +107,19 @@ def reschedule(
     now: datetime,
     actor: str,
     reason: str | None,
+    is_stated: bool = True,
 ) -> list[Delay]:
-    """Move deadlines to a moment, which overrides the window, or extend them by a span, which does not."""
+    """Move deadlines to a moment, which overrides the window, or extend them by a span, which does not.
+
+    :param is_stated: Whether the moment was stated, and not counted from now. The rows then have no clock.
+    """
     moves = [(row, at) for row in _allowing("reschedule", rows) if (at := new_deadline(row, to, now))]
-    moved = move(tx, moves, now, keep_window=isinstance(to, timedelta), resumed_at=None)
+    if isinstance(to, timedelta):
+        moved = move(tx, moves, now, keep_window=True, resumed_at=None)
+    else:
+        moved = move(
+            tx, moves, now, keep_window=False, resumed_at=None, clock_since=None if is_stated else now
+        )
     tx.record("moved", moved, actor, now, reason, before=rows)
     return moved
 

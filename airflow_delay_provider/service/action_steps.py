@@ -13,6 +13,7 @@ from typing import Any
 from airflow_delay_provider.commands import Given
 from airflow_delay_provider.ledger import steering
 from airflow_delay_provider.ledger.conditions import notices
+from airflow_delay_provider.ledger.conditions.signals import SentSignal
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import Filter
 from airflow_delay_provider.ledger.store import receipts
@@ -59,6 +60,7 @@ class Action:
             dag_id=where.dag_id,
             client_id=where.client_id,
             scope=caller.scope.dump(),
+            sender=self.given.get("by"),
             workflow_id=caller.attempt.workflow_id if caller.attempt else None,
         )
         data = self.given.get("data", "{}") if self.name == "signal" else None
@@ -108,16 +110,15 @@ class Action:
     def _change(self, tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
         actor, reason = self.caller.actor, self.given.get("reason")
         if self.to is not None:
-            return steering.reschedule(tx, rows, self.to, now, actor, reason)
+            return steering.reschedule(tx, rows, self.to, now, actor, reason, is_stated="until" in self.given)
         if self.name == "cancel":
             return steering.cancel(tx, rows, now, actor, reason)
         if self.name == "resume":
             return steering.resume(tx, rows, now, actor, reason)
         if self.notice_id:
             return notices.deliver_signal(tx, rows, self.notice_id, now)
-        return notices.signal_only(
-            tx, rows, notices.Sent(actor, reason, now, self.given.get("data", "{}")), now
-        )
+        sent = SentSignal(actor, reason, now, self.given.get("data", "{}"), self.given.get("by"))
+        return notices.signal_only(tx, rows, sent, now)
 
     @cached_property
     def _expected_deadlines(self) -> dict[int, datetime]:

@@ -200,11 +200,7 @@ class _Job:
             if action.name == "reschedule":
                 # The receipt keeps this, so that "in an hour" is the same moment for a repeat.
                 to = _destination(action.given, now)
-                return (
-                    {"by": to // receipts.MICROSECOND}
-                    if isinstance(to, timedelta)
-                    else {"to": to.isoformat()}
-                )
+                return {"to": to.isoformat()} if isinstance(to, datetime) else {}
             # A remembered action reaches delays that no preview can have shown.
             is_remembered = report.can_be_remembered and "preview" not in action.given
             return {"notice": action.remember(tx)} if is_remembered else {}
@@ -212,8 +208,8 @@ class _Job:
         first, report.repeat = receipts.once(self._ledger, self._ticket, 0, first_step)
         if "to" in first:
             action.to = report.to = datetime.fromisoformat(first["to"])
-        elif "by" in first:
-            action.to = report.to = first["by"] * receipts.MICROSECOND
+        elif action.name == "reschedule":
+            action.to = report.to = _destination(action.given, now)
         action.notice_id, report.remembered = first.get("notice"), "notice" in first
         if self._ticket and report.repeat:
             for step in receipts.parts_of(self._ledger, self._ticket.name, first=1):

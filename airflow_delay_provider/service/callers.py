@@ -56,7 +56,7 @@ def ticket(ledger: Ledger, action: str, given: Given, caller: Caller) -> Ticket 
         return None
     # A retry may name fewer keys, or name them in another order, so calls are counted for each subject.
     # A stated deadline is part of the subject, because setting one again does no harm.
-    naming = {*fields_of(Where), "hold_id", "until"}
+    naming = {*fields_of(Where), "hold_id", "until", "by"}
     subject = _digest({name: value for name, value in content.items() if name in naming} | {"action": action})
     conflict = (
         f"an earlier try of this task sent this {action} with other content, so nothing was done. "

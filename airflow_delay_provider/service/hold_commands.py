@@ -14,7 +14,7 @@ from airflow_delay_provider.errors import (
     InvalidArgument,
     InvalidExecutionTime,
 )
-from airflow_delay_provider.ledger.conditions import holds
+from airflow_delay_provider.ledger.conditions import holds, stopped_clocks
 from airflow_delay_provider.ledger.conditions.coverage import Coverage
 from airflow_delay_provider.ledger.conditions.holds import Hold
 from airflow_delay_provider.ledger.reading import queries
@@ -39,18 +39,16 @@ def _receipt(hold: Hold) -> dict[str, Any]:
 def _answer(ledger: Ledger, receipt: dict[str, Any], repeat: bool) -> HoldOutcome:
     """Of a hold that has been purged, the receipt still knows the id and the times."""
     times = (datetime.fromisoformat(receipt[name]) for name in ("created_at", "ends_at"))
-    purged = Hold._make([receipt["id"], None, None, None, None, "", None, *times, None])
+    purged = Hold(receipt["id"], None, None, None, None, "", None, next(times), next(times))
     return HoldOutcome(next(iter(holds.every(ledger, hold_id=receipt["id"])), purged), repeat)
 
 
 def hold(ledger: Ledger, given: Given, caller: Caller) -> HoldOutcome:
     """Keep the matching delays within the caller's scope from firing, from the moment that this returns."""
     now = ledger.now()
-    coverage: dict[str, Any] = {
-        name: given.get(name) for name in commands.fields_of(commands.WhoseWithPrefix)
-    }
+    coverage: dict[str, Any] = {name: given.get(name) for name in commands.fields_of(commands.WhoseAndKeys)}
     if set(coverage.values()) == {None}:
-        raise InvalidArgument("a hold needs a client_id, a dag_id or a key_prefix.")
+        raise InvalidArgument("a hold needs a client_id, a dag_id, a key or a key_prefix.")
     if caller.scope.dags == frozenset():
         raise Forbidden("you may steer no delays, so you may hold none.")
 
@@ -61,6 +59,7 @@ def hold(ledger: Ledger, given: Given, caller: Caller) -> HoldOutcome:
             "scope": caller.scope.dump(),
             "actor": caller.actor,
             "reason": given.get("reason"),
+            "stop_clock": "stop_clock" in given,
         }
         return _receipt(holds.insert(tx, Hold(id=0, created_at=now, ends_at=end, **sender, **coverage)))
 
@@ -133,4 +132,7 @@ def release(
         return _receipt(found._replace(ends_at=now))
 
     ticket = callers.ticket(ledger, "release", given | {"hold_id": number}, caller)
-    return _answer(ledger, *receipts.once(ledger, ticket, 0, end))
+    answer = _answer(ledger, *receipts.once(ledger, ticket, 0, end))
+    if answer.hold.stop_clock:
+        stopped_clocks.restart(ledger, answer.hold)
+    return answer

@@ -94,6 +94,7 @@ def _write(
         next_module=terms.next_module,
         target_dag_id=terms.target_dag_id,
         throttle=flow.throttle,
+        clock_since=now if deadline.has_a_clock else None,
     )
     if terms.target_dag_id:
         targets.require_startable(ledger, terms.target_dag_id)

@@ -65,6 +65,7 @@ class _Times(NamedTuple):
     stated_at: datetime
     is_stated: bool
     window: str | None = None
+    clock_since: datetime | None = None
 
 
 def _wait_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,7 +88,8 @@ def _times(rules: TimeRules, now: datetime, zone: tzinfo, seed: str) -> _Times:
     deadline = plan(rules, now=now, zone=zone, seed=seed)
     # A time that has passed stays the deadline unless something moves it, so late runs start oldest first.
     scheduled_at = deadline.asked if deadline.at == now else deadline.at
-    return _Times(scheduled_at, deadline.asked, rules.until is not None, deadline.window)
+    clock_since = now if deadline.has_a_clock else None
+    return _Times(scheduled_at, deadline.asked, rules.until is not None, deadline.window, clock_since)
 
 
 def _daily_times(rules: TimeRules, now: datetime, zone: tzinfo, seed: str) -> _Times:
@@ -156,19 +158,29 @@ class ListReader:
         if run.at is not None and _time_values(run) == _NO_TIME_VALUES:
             # No rule moves such a time, so there is nothing to plan.
             scheduled_at = stated_at = stated_moment(run.at, now, self._zone)
-            is_stated, window = True, None
+            is_stated, window, clock_since = True, None, None
         else:
             rules = wait.time_rules(_wait_arguments(vars(run)))
             # Under "add", each request for "the next 09:00" is one more run, and not a repeat.
             is_daily = _has_only_a_time_of_day(rules) and wanted.if_waiting != "add"
             plan_times = _daily_times if is_daily else _times
-            scheduled_at, stated_at, is_stated, window = plan_times(
+            scheduled_at, stated_at, is_stated, window, clock_since = plan_times(
                 rules, now, self._zone, _seed(target, client_id, key)
             )
 
         options, rule = _options_and_rule(wanted, is_stated, window)
         request = DelayRequest(
-            now, scheduled_at, data, client_id, options, key, "", target, wanted.throttle, stated_at
+            now,
+            scheduled_at,
+            data,
+            client_id,
+            options,
+            key,
+            "",
+            target,
+            wanted.throttle,
+            stated_at,
+            clock_since,
         )
         return request, rule
 
@@ -222,6 +234,7 @@ def read_single(given: Given, actor: str, now: datetime, is_repeat: bool = False
         created_at=now,
         scheduled_at=times.scheduled_at,
         stated_at=times.stated_at,
+        clock_since=times.clock_since,
         continuation_data=data,
         client_id=client_id,
         options=options_of(wanted, time_window=times.window, asked_by=actor, asked_at=utcnow()),

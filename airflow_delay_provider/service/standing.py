@@ -5,6 +5,7 @@ It is read for a batch of delays at a time, from the ledger and from Airflow's d
 
 from collections.abc import Sequence
 from contextlib import suppress
+from datetime import timedelta
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -28,6 +29,7 @@ class Standing(NamedTuple):
     :param derived: Which of ``statuses.DERIVED`` it is, in that order.
     :param cover: Of the holds that match it, the one that ends last. It may end before the deadline.
     :param hold: That hold, if the delay is held.
+    :param remaining: How much of its own time it has left, while it waits.
     :param is_due: Whether it waits past its deadline, and is not held.
     :param paused_dag_id: The DAG of its work, if that is paused and the work may still come.
     :param cause_of_expiry: What it was waiting for, if it has expired.
@@ -37,6 +39,7 @@ class Standing(NamedTuple):
     prospect: Prospect
     cover: Hold | None
     hold: Hold | None
+    remaining: timedelta | None
     is_due: bool
     obstacle: Obstacle | None
     paused_dag_id: str | None
@@ -72,6 +75,7 @@ class Standings:
                 prospect=prospects[row.id],
                 cover=cover,
                 hold=hold,
+                remaining=self._situation.stops.remaining(row, self._situation.now),
                 is_due=is_due,
                 obstacle=self._situation.obstacles.get(row.target_dag_id or "") if is_due else None,
                 paused_dag_id=dag_of_work if row.actions and dag_of_work in self._paused_dags else None,

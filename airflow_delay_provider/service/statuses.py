@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.ledger.conditions import blocked_targets, holds
+from airflow_delay_provider.ledger.conditions.stopped_clocks import Stops
 from airflow_delay_provider.ledger.reading.filters import IS_FOLLOWED, Condition, State, unindexed
 from airflow_delay_provider.ledger.store.bulk import among
 from airflow_delay_provider.ledger.store.database import Ledger
@@ -36,14 +37,18 @@ class Situation:
     def __init__(self, ledger: Ledger) -> None:
         self.ledger, self.now = ledger, ledger.now()
         self.holds = holds.active(ledger, self.now)
+        self.stops = Stops.read(ledger)
         self.obstacles = blocked_targets.current(ledger)
 
     @cached_property
     def is_held(self) -> Condition:
-        """Whether a hold keeps a waiting row past its deadline."""
+        """Whether a hold keeps a waiting row past its deadline, or has stopped its clock."""
         last_end = max((hold.ends_at for hold in self.holds), default=self.now)
         # The first part follows from the second, and is there so that the index of deadlines is used.
-        return (delays.c.scheduled_at < last_end) & holds.is_held(self.holds, past_its_deadline=True)
+        is_kept = (delays.c.scheduled_at < last_end) & holds.is_held(self.holds, past_its_deadline=True)
+        if stops := [hold for hold in self.holds if hold.stop_clock]:
+            return is_kept | (delays.c.clock_since.is_not(None) & holds.is_held(stops))
+        return is_kept
 
     @property
     def put_off(self) -> State:

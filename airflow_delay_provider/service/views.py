@@ -64,6 +64,7 @@ def _view(delay: Delay, standing: Standing) -> View:
         "hold_id": cover and cover.id,
         "held_until": cover and cover.ends_at,
         "fires_at": standing.prospect.fires_at,
+        "remaining": None if standing.remaining is None else standing.remaining.total_seconds(),
         "will_expire": standing.prospect.will_expire,
         "place_in_throttle": standing.prospect.place,
         "paused_dag_id": standing.paused_dag_id,
@@ -129,6 +130,9 @@ def data(ledger: Ledger, delay: Delay) -> View:
     return {
         "data": masked(json.loads(queries.data_of(ledger, [delay.id])[delay.id])),
         "signal": signals[-1] if delay.signalled_at and signals else None,
+        "signal_senders": [masked(item.sender) for item in item_lists.signals_of(ledger, delay)]
+        if delay.on_signal
+        else None,
         "signals": signals if delay.on_signal else None,
         "collected": collected if delay.digest else None,
     }

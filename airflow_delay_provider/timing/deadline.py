@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime, timedelta, tzinfo
+from functools import lru_cache
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -78,6 +79,18 @@ class Deadline:
     """Why the deadline moved, and what its calendars leave out."""
     window: str | None = None
     """What ``reopening`` reads. Ledgers hold this text for years: add keys, and never change one."""
+    has_a_clock: bool = False
+    """Whether it waits for a length of time, and not for a stated time or a time of day."""
+
+
+class StoredWindow(NamedTuple):
+    """``Deadline.window``, once it is read back."""
+
+    schedule: Schedule
+    daily: TimeOfDay | None
+    jitter: timedelta
+    draw: int
+    business_time: bool
 
 
 class _End(NamedTuple):
@@ -147,7 +160,7 @@ def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadlin
     continues, jitter = _continues_if_past(rules.if_past), read_jitter(rules.jitter)
     schedule, daily = _read_calendar(rules.window, rules.time_of_day, zone)
 
-    if rules.duration is not None or rules.delay_amount is not None:
+    if is_a_length := rules.duration is not None or rules.delay_amount is not None:
         end = _after_length(rules, now, schedule, daily)
     elif rules.until is not None:
         # A date without a zone is the date where the time of day is kept, or else where the window is.
@@ -173,7 +186,10 @@ def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadlin
         amount=end.amount,
         unit=end.unit,
         notes=(*end.notes, *closures, *jitter_notes),
-        window=_store(schedule, daily, jitter, draw) if schedule else None,
+        window=_store(StoredWindow(schedule, daily, jitter, draw, bool(rules.business_time)))
+        if schedule
+        else None,
+        has_a_clock=is_a_length and daily is None,
     )
 
 
@@ -223,7 +239,7 @@ def _end_of(length: Duration, now: datetime, open_time: Schedule | None, daily: 
 def reopening(window: str, now: datetime) -> tuple[datetime, tuple[str, ...]] | None:
     """Return None if the stored ``window`` is open at ``now``, and else when to fire instead, and why."""
     now = parse_moment(now, UTC)
-    schedule, daily, jitter, draw = _restore(window)
+    schedule, daily, jitter, draw, _ = restore_window(window)
     opening = _first_open(now, schedule, daily)
     if opening == now:
         return None
@@ -245,15 +261,19 @@ def _first_open(moment: datetime, schedule: Schedule, daily: TimeOfDay | None) -
     return daily.first_open(moment, schedule) if daily else schedule.next_open(moment)
 
 
-def _store(schedule: Schedule, daily: TimeOfDay | None, jitter: timedelta, draw: int) -> str:
+def _store(window: StoredWindow) -> str:
     """Return all that it takes to find the next opening later, without the DAG."""
+    schedule, daily, jitter, draw, business_time = window
     stored = schedule.as_fields() | {"jitter": jitter.total_seconds(), "draw": draw}
+    if business_time:
+        stored["business_time"] = True
     if daily:
         stored["time_of_day"] = {"seconds": daily.since_midnight.total_seconds(), "timezone": str(daily.zone)}
     return json.dumps(stored, separators=(",", ":"))
 
 
-def _restore(window: str) -> tuple[Schedule, TimeOfDay | None, timedelta, int]:
+@lru_cache(maxsize=256)
+def restore_window(window: str) -> StoredWindow:
     """Read back what ``_store`` has written."""
     try:
         stored = json.loads(window)
@@ -266,7 +286,7 @@ def _restore(window: str) -> tuple[Schedule, TimeOfDay | None, timedelta, int]:
             daily = TimeOfDay(timedelta(seconds=kept["seconds"]) % DAY, find_zone(kept["timezone"]))
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
         raise InvalidWindow(f"The stored window {quote(window)} is damaged. Reschedule the delay.") from error
-    return Schedule.restore(given), daily, jitter, draw
+    return StoredWindow(Schedule.restore(given), daily, jitter, draw, bool(stored.get("business_time")))
 
 
 def _draw(seed: str) -> int:
@@ -332,14 +352,20 @@ def _read_duration(rules: TimeRules) -> Duration:
     problem = f"duration is {quote(rules.duration)}"
     if not length.total:
         raise InvalidDelayAmount(f"{problem}. Give at least a microsecond.")
-    if rules.business_time and length.weeks:
+    if rules.business_time:
+        refuse_ambiguous_business_time(length, problem)
+    return length
+
+
+def refuse_ambiguous_business_time(length: Duration, problem: str) -> None:
+    """Raise for a length that has no one meaning in open time. ``problem`` begins the message."""
+    if length.weeks:
         raise InvalidDelayAmount(f"{problem}, but a week of business time is ambiguous. Write days: P5D.")
-    if rules.business_time and length.normalized and length.days and length.clock:
+    if length.normalized and length.days and length.clock:
         raise InvalidDelayAmount(
             f"{problem}, which is ambiguous in business time: a timedelta turns 24 hours into a day. "
             "Write PT36H for open hours, or P1DT12H for open days and hours."
         )
-    return length
 
 
 def read_jitter(value: object) -> timedelta:

@@ -87,6 +87,10 @@ class Schedule:
         closings = (each.start for each in self._stretches(moment, moment + most) if not each.is_open)
         return next(closings, moment + most) - moment
 
+    def open_time_between(self, start: datetime, end: datetime) -> timedelta:
+        stretches = (each for each in self._stretches(start, end) if each.is_open)
+        return sum((min(each.end, end) - each.start for each in stretches), timedelta())
+
     def add_open_time(self, moment: datetime, days: timedelta, clock: timedelta) -> datetime:
         """Count ``days`` in open days and then ``clock`` in open time, from the first open moment."""
         limit = moment + MAX_SPAN

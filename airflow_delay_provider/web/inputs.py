@@ -151,7 +151,7 @@ else:
         _body(commands.ScheduleRun),
     )
     Reach, NewHold, Release = (
-        _body(commands.WhoseWithPrefix),
+        _body(commands.WhoseAndKeys),
         _body(commands.PlaceHold),
         _body(commands.Repeatable),
     )

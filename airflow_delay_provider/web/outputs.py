@@ -75,6 +75,9 @@ class DelayRow(BaseModel):
     created_at: datetime
     scheduled_at: datetime
     fires_at: datetime | None = Field(description="While it waits: its deadline, or the end of its hold.")
+    remaining: float | None = Field(
+        description="The seconds that it has left. Under business time, open ones."
+    )
     executed_at: datetime | None
     started_at: datetime | None = Field(description="When the first task after it passed the start check.")
     closed_at: datetime | None
@@ -103,6 +106,7 @@ class DelayDetail(DelayRow):
     data: dict[str, Any] | None = Field(None, description="Masked. Null without the right to read XComs.")
     signal: dict[str, Any] | None = Field(None, description="The data of its signal, shown as `data` is.")
     signals: list[dict[str, Any]] | None = Field(None, description="That of each signal that has come.")
+    signal_senders: list[str | None] | None = Field(None, description="The `by` of each of those signals.")
     collected: list[dict[str, Any]] | None = Field(None, description="The items of its digest.")
 
 
@@ -204,7 +208,9 @@ class HoldRow(BaseModel):
     id: int
     client_id: int | None
     dag_id: str | None
+    key: str | None
     key_prefix: str | None
+    stop_clock: bool = Field(description="Time in it does not count toward its delays.")
     actor: str
     reason: str | None
     created_at: datetime

@@ -3,8 +3,10 @@
 import json
 import shutil
 import signal
+from contextlib import suppress
 from datetime import datetime, timedelta
 
+import psutil
 import pytest
 
 from airflow_delay_provider.ledger.keys import runs_by_key
@@ -240,7 +242,11 @@ def test_of_a_cancel_and_a_start_that_race_one_wins(airflow):
 
 def test_a_task_that_is_queued_skips_itself_after_a_late_cancel(airflow):
     scheduler = airflow.children["scheduler"]
-    workers = [each for each in scheduler.family() if "airflow worker" in " ".join(each.cmdline())]
+    workers = []
+    for process in scheduler.family():
+        # A task's process may end meanwhile.
+        with suppress(psutil.Error):
+            workers += [process] if "airflow worker" in " ".join(process.cmdline()) else []
     try:
         for worker in workers:
             worker.send_signal(signal.SIGSTOP)

@@ -1,9 +1,13 @@
-"""Which delays a hold or a notice reaches, at a cost that grows with the rows plus the orders."""
+"""Which delays a hold or a notice covers, in Python and in SQL.
+
+There can be thousands of holds and a million delays. So neither form asks each hold about each delay. Both
+group the holds by their *shape*, which says what fields they name, and look a delay's values up in each
+group.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
-from itertools import product
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import sqlalchemy as sa
@@ -14,8 +18,17 @@ from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.ledger.store.schema import Instant, delays
 
 
+class _Shape(NamedTuple):
+    """Which fields a coverage names. A hold on the prefix ``sla/`` has only a ``prefix_length`` of 4."""
+
+    has_client: bool
+    has_dag: bool
+    prefix_length: int
+    has_key: bool
+
+
 class Coverage(NamedTuple):
-    """The fields of the filter that a stored order can have. They say nothing of time or of a run."""
+    """The fields of the filter that a hold or a notice can have. They say nothing of time or of a run."""
 
     client_id: int | None = None
     dag_id: str | None = None
@@ -27,6 +40,19 @@ class Coverage(NamedTuple):
         fields: dict[str, Any] = self._asdict() | {"scope": Scope.load(self.scope)}
         return Filter(**fields)
 
+    @property
+    def shape(self) -> _Shape:
+        prefix_length = len(self.key_prefix or "")
+        return _Shape(
+            self.client_id is not None, self.dag_id is not None, prefix_length, self.key is not None
+        )
+
+    @property
+    def values(self) -> tuple[Any, ...]:
+        """The values of the fields that it names, in the order of the shape."""
+        named = (self.client_id, self.dag_id, self.key_prefix, self.key)
+        return tuple(value for value in named if value is not None)
+
 
 class Covering(Protocol):
     @property
@@ -37,68 +63,75 @@ HoldOrNotice = TypeVar("HoldOrNotice", bound=Covering)
 
 
 class CoverageIndex(Generic[HoldOrNotice]):
-    """Finds the orders that reach a row by looking its values up, and not by asking each order."""
+    """Finds the holds, or the notices, that cover a row."""
 
-    def __init__(self, orders: Iterable[HoldOrNotice]) -> None:
-        self._orders: dict[tuple[Any, ...], list[HoldOrNotice]] = defaultdict(list)
-        # A shape says which fields an order names, and how long its prefix is.
-        self._shapes: set[tuple[bool, bool, int, bool]] = set()
-        for order in orders:
-            client_id, dag_id, prefix, key, _ = order.coverage
-            self._orders[client_id, dag_id, prefix, key].append(order)
-            self._shapes.add((client_id is not None, dag_id is not None, len(prefix or ""), key is not None))
+    def __init__(self, entries: Iterable[HoldOrNotice]) -> None:
+        self._by_shape: dict[_Shape, dict[tuple[Any, ...], list[HoldOrNotice]]] = {}
+        for entry in entries:
+            coverage = entry.coverage
+            self._by_shape.setdefault(coverage.shape, {}).setdefault(coverage.values, []).append(entry)
 
     def covering(self, row: Delay) -> Iterator[HoldOrNotice]:
-        key, dags = row.key or "", {row.dag_id, row.target_dag_id or row.dag_id}
-        for by_client, by_dag, length, by_key in self._shapes:
-            for dag_id in (dags if by_dag else [None]) if length <= len(key) else ():
-                values = (
-                    row.client_id if by_client else None,
-                    dag_id,
-                    key[:length] or None,
-                    key if by_key else None,
-                )
-                yield from (
-                    o for o in self._orders.get(values, ()) if Scope.load(o.coverage.scope).covers(row)
-                )
+        for shape, by_values in self._by_shape.items():
+            for values in _values_of(row, shape):
+                for entry in by_values.get(values, ()):
+                    if Scope.load(entry.coverage.scope).covers(row):
+                        yield entry
 
 
-def any_covers(reaches: Iterable[tuple[Coverage, datetime]], *, past_its_deadline: bool = False) -> Condition:
-    """The same lookup in SQL, for orders that name no whole key: one test for each shape.
+def _values_of(row: Delay, shape: _Shape) -> list[tuple[Any, ...]]:
+    """Return what a coverage of this shape must name to cover the row. A delayed run has two DAGs."""
+    key = row.key or ""
+    client = (row.client_id,) if shape.has_client else ()
+    keys = ((key[: shape.prefix_length],) if shape.prefix_length else ()) + ((key,) if shape.has_key else ())
+    if not shape.has_dag:
+        return [(*client, *keys)]
+    return [(*client, dag_id, *keys) for dag_id in {row.dag_id, row.target_dag_id or row.dag_id}]
 
-    :param reaches: Each order's reach, and when the order ends.
-    :param past_its_deadline: Whether an order counts only for the rows that are due before it ends.
+
+def any_covers(
+    coverages: Iterable[tuple[Coverage, datetime]], *, past_its_deadline: bool = False
+) -> Condition:
+    """Match the rows that one of these covers, with one test for each shape and scope.
+
+    :param coverages: Each with the moment at which its hold ends.
+    :param past_its_deadline: Whether a hold counts only for the rows that are due before it ends.
     """
-    shapes: dict[Any, dict[tuple[Any, ...], datetime]] = defaultdict(dict)
-    for (client_id, dag_id, prefix, _, scope), end in sorted(reaches, key=lambda each: each[1]):
-        shape = client_id is not None, dag_id is not None, len(prefix or ""), scope
-        shapes[shape][tuple(value for value in (client_id, dag_id, prefix) if value is not None)] = end
+    groups: dict[tuple[_Shape, str | None], dict[tuple[Any, ...], datetime]] = defaultdict(dict)
+    # Of two holds with the same values, the one that ends later comes last, and so stays.
+    for coverage, end in sorted(coverages, key=lambda each: each[1]):
+        groups[coverage.shape, coverage.scope][coverage.values] = end
     tests = []
-    for ((by_client, by_dag, length, scope), values), dag in product(
-        shapes.items(), ("dag_id", "target_dag_id")
-    ):
-        if dag == "dag_id" or by_dag:
-            columns = [(delays.c.client_id, by_client), (delays.c[dag], by_dag)]
-            value, ends = _as_one_value([column for column, is_named in columns if is_named], length, values)
+    for (shape, scope), ends_by_values in groups.items():
+        dag_columns = [delays.c.dag_id, delays.c.target_dag_id] if shape.has_dag else [delays.c.dag_id]
+        for dag_column in dag_columns:
+            value, ends = _as_one_value(shape, dag_column, ends_by_values)
             test = sa.and_(among(value, ends), *Scope.load(scope).conditions(delays.c.dag_id))
             if past_its_deadline:
                 end_of = sa.case({each: sa.literal(end, Instant) for each, end in ends.items()}, value=value)
                 test &= delays.c.scheduled_at < end_of
             tests.append(test)
-    # CASE has no depth, which SQLite limits, and is false where an empty key or target is compared.
+    # Not OR: SQLite limits how deeply those nest, and a comparison with an empty key would give NULL, not
+    # false.
     return sa.case(*((test, 1) for test in tests), else_=0) == 1 if tests else sa.false()
 
 
 def _as_one_value(
-    columns: list[Any], prefix_length: int, ends: dict[tuple[Any, ...], datetime]
+    shape: _Shape, dag_column: Any, ends: Mapping[tuple[Any, ...], datetime]
 ) -> tuple[Any, dict[Any, datetime]]:
-    """Return one expression for the fields of a shape, and the orders' ends by its value."""
-    if len(columns) == 1 and not prefix_length:
+    """Return one expression for all the fields of a shape, and the holds' ends by its value.
+
+    For a hold on client 5 and the prefix ``sla/``, the expression joins the two, and its value is
+    ``5/sla//``.
+    """
+    prefix = sa.func.substr(delays.c.key, 1, shape.prefix_length, type_=sa.String)
+    candidates = zip((delays.c.client_id, dag_column, prefix, delays.c.key), shape, strict=True)
+    columns = [column for column, is_named in candidates if is_named]
+    if len(columns) == 1 and not shape.prefix_length:
         return columns[0], {value: end for (value,), end in ends.items()}
-    parts = [sa.cast(column, sa.String) if column is delays.c.client_id else column for column in columns]
-    parts += [sa.func.substr(delays.c.key, 1, prefix_length, type_=sa.String)] if prefix_length else []
+    first, *others = (sa.cast(each, sa.String) if each is delays.c.client_id else each for each in columns)
     # The last slash keeps MySQL from ignoring a space at the end.
-    joined = parts[0] + "/"
-    for part in parts[1:]:
+    joined = first + "/"
+    for part in others:
         joined = joined + part + "/"
-    return joined, {"".join(f"{value}/" for value in each): end for each, end in ends.items()}
+    return joined, {"".join(f"{value}/" for value in values): end for values, end in ends.items()}

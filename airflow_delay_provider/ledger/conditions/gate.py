@@ -9,16 +9,17 @@ from datetime import datetime, timedelta
 
 from airflow_delay_provider.errors import InvalidWindow
 from airflow_delay_provider.ledger import steering
-from airflow_delay_provider.ledger.conditions import expiry, holds, notices
+from airflow_delay_provider.ledger.conditions import expiry, holds, notices, stopped_clocks
 from airflow_delay_provider.ledger.store.database import Transaction
 from airflow_delay_provider.ledger.store.model import WINDOW, Delay
 from airflow_delay_provider.timing.deadline import reopening
 
 
 def passing(tx: Transaction, rows: Sequence[Delay], now: datetime, grace: timedelta) -> list[Delay]:
-    """Return the rows that no remembered cancel, expiry, hold or window stops."""
+    """Return the rows that no remembered cancel, stopped clock, expiry, hold or window stops."""
     wanted = [row for row in notices.apply(tx, rows, now) if row.is_to_come]
-    in_time = expiry.expire(tx, wanted, now)
+    due = stopped_clocks.catch_up(tx, wanted, now)
+    in_time = expiry.expire(tx, due, now)
     not_held = holds.set_aside(tx, in_time, now)
     return [row for row in not_held if _passes_its_window(tx, row, now, grace)]
 

@@ -37,10 +37,12 @@ class Hold(NamedTuple):
     created_at: datetime
     ends_at: datetime
     released_by: str | None = None
+    key: str | None = None
+    stop_clock: bool = False
 
     @property
     def coverage(self) -> Coverage:
-        return Coverage(self.client_id, self.dag_id, self.key_prefix, scope=self.scope)
+        return Coverage(self.client_id, self.dag_id, self.key_prefix, self.key, self.scope)
 
 
 def _has_rows(status: Status) -> Condition:
@@ -54,16 +56,24 @@ def _has_rows(status: Status) -> Condition:
 _HELD_STATUSES = (Status.WAITING, Status.EXECUTED)
 HAS_ROWS = sa.or_(*map(_has_rows, _HELD_STATUSES))
 _SELECT = sa.select(*(holds.c[name] for name in Hold._fields)).order_by(holds.c.id)
+OWES_A_RESTART = holds.c.stop_clock & ~holds.c.clocks_restarted
 
 
-def active(source: Source, now: datetime) -> list[Hold]:
-    query = _SELECT.where(holds.c.ends_at > now, holds.c.released_by.is_(None))
+def read(source: Source, condition: Condition, rows: Sequence[Delay] | None = None) -> list[Hold]:
+    """Return the holds that meet a condition. With ``rows``, leave out those that name another key."""
+    query = _SELECT.where(condition)
+    if rows is not None:
+        # There can be a hold for each of thousands of tickets.
+        query = query.where(holds.c.key.is_(None) | among(holds.c.key, {row.key for row in rows if row.key}))
     return [Hold._make(row) for row in source.read(query)]
+
+
+def active(source: Source, now: datetime, rows: Sequence[Delay] | None = None) -> list[Hold]:
+    return read(source, (holds.c.ends_at > now) & holds.c.released_by.is_(None), rows)
 
 
 def every(source: Source, *, hold_id: int | None = None) -> list[Hold]:
-    query = _SELECT if hold_id is None else _SELECT.where(holds.c.id == hold_id)
-    return [Hold._make(row) for row in source.read(query)]
+    return read(source, sa.true() if hold_id is None else holds.c.id == hold_id)
 
 
 def holding(row: Delay, found: CoverageIndex[Hold]) -> Hold | None:
@@ -88,16 +98,22 @@ def is_held(found: Collection[Hold], *, past_its_deadline: bool = False) -> Cond
 
 def set_aside(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
     """Set aside the locked rows that are held, and return the others."""
-    found, free, held = CoverageIndex(active(tx, now) if rows else ()), [], defaultdict(list)
+    found, free, held = CoverageIndex(active(tx, now, rows) if rows else ()), [], defaultdict(list)
     for row in rows:
         if (hold := holding(row, found)) is None:
             free.append(row)
-        elif row.set_aside_by != hold.id:
+        else:
             held[hold].append(row)
     for hold, caught in held.items():
-        changed = tx.update(caught, set_aside_by=hold.id, expected_at=hold.ends_at)
-        tx.record("held", changed, hold.actor, now, hold.reason, before=caught)
+        catch(tx, hold, caught, now)
     return free
+
+
+def catch(tx: Transaction, hold: Hold, rows: Sequence[Delay], now: datetime) -> None:
+    """Set locked rows aside for a hold, unless it has them already."""
+    new = [row for row in rows if row.set_aside_by != hold.id]
+    caught = tx.update(new, set_aside_by=hold.id, expected_at=hold.ends_at)
+    tx.record("held", caught, hold.actor, now, hold.reason, before=new)
 
 
 @transactional
@@ -128,7 +144,7 @@ def release(tx: Transaction, hold_id: int, now: datetime, actor: str) -> bool:
 def put_back(ledger: Ledger, now: datetime) -> bool:
     """Return the oldest rows of each hold that has ended to their queues. Tell whether there were any."""
     ended = sa.select(holds.c.id, holds.c.ends_at, HAS_ROWS).where(
-        holds.c.emptied_at.is_(None), holds.c.ends_at <= now
+        holds.c.emptied_at.is_(None), holds.c.ends_at <= now, ~OWES_A_RESTART
     )
     found = ledger.read(ended)
     for hold_id in (hold_id for hold_id, _, has_any in found if has_any):

@@ -12,8 +12,10 @@ from typing import NamedTuple
 import sqlalchemy as sa
 
 from airflow_delay_provider.ledger import steering
+from airflow_delay_provider.ledger.conditions import signals
 from airflow_delay_provider.ledger.conditions.coverage import Coverage, CoverageIndex
-from airflow_delay_provider.ledger.store import item_lists, receipts
+from airflow_delay_provider.ledger.conditions.signals import SentSignal
+from airflow_delay_provider.ledger.store import receipts
 from airflow_delay_provider.ledger.store.bulk import among
 from airflow_delay_provider.ledger.store.database import Ledger, Source, Transaction, transactional
 from airflow_delay_provider.ledger.store.model import Delay
@@ -21,7 +23,12 @@ from airflow_delay_provider.ledger.store.schema import notices
 
 
 class Notice(NamedTuple):
-    """A ``cancel`` or a ``signal``. ``workflow_id`` is the run that sent it, if one did."""
+    """A ``cancel`` or a ``signal``.
+
+    :param workflow_id: The run that sent it, if one did.
+    :param sender: A signal's ``by``.
+    :param only_for_run: The one run that it reaches, if it came through a link.
+    """
 
     action: str
     key: str
@@ -33,6 +40,8 @@ class Notice(NamedTuple):
     client_id: int | None = None
     scope: str | None = None
     workflow_id: str | None = None
+    sender: str | None = None
+    only_for_run: str | None = None
     id: int = 0
 
     @property
@@ -40,17 +49,11 @@ class Notice(NamedTuple):
         return Coverage(self.client_id, self.dag_id, self.key_prefix, self.key or None, self.scope)
 
 
-class Sent(NamedTuple):
-    """A signal as its delay keeps it."""
-
-    actor: str
-    reason: str | None
-    at: datetime
-    data: str
-
-
 _LOOKBACKS = receipts.digest("lookback")
 _SELECT = sa.select(*(notices.c[name] for name in Notice._fields))
+_SELECT_SENT = sa.select(
+    notices.c.actor, notices.c.reason, notices.c.created_at, notices.c.signal_data, notices.c.sender
+)
 
 
 @transactional
@@ -82,6 +85,13 @@ def note_lookbacks(tx: Transaction, armed: Sequence[Delay]) -> None:
         receipts.write(tx, [(_LOOKBACKS, longest // receipts.MICROSECOND, True)], life=None)
 
 
+def _is_for(notice: Notice, row: Delay) -> bool:
+    # A run's own cancel is meant for older delays, and spares those that the run arms later.
+    is_own_cancel = notice.action == "cancel" and notice.workflow_id == row.workflow_id
+    is_for_its_run = notice.only_for_run in (None, row.workflow_id)
+    return notice.action in row.actions and is_for_its_run and not is_own_cancel
+
+
 def pending(source: Source, rows: Sequence[Delay]) -> dict[Delay, list[Notice]]:
     """Return, oldest first, the notices that each row may have missed because it was armed after them."""
     if not (waiting := [row for row in rows if row.is_waiting]):
@@ -96,9 +106,7 @@ def pending(source: Source, rows: Sequence[Delay]) -> dict[Delay, list[Notice]]:
     sent = CoverageIndex(map(Notice._make, stored))
     for row, earliest in zip(waiting, since, strict=True) if stored else ():
         for notice in sorted(sent.covering(row), key=lambda notice: notice.id):
-            # A run's own cancel is meant for older delays, and spares those that the run arms later.
-            is_own_cancel = notice.action == "cancel" and notice.workflow_id == row.workflow_id
-            if notice.created_at >= earliest and notice.action in row.actions and not is_own_cancel:
+            if notice.created_at >= earliest and _is_for(notice, row):
                 found[row].append(notice)
     return found
 
@@ -114,25 +122,14 @@ def signal(tx: Transaction, row: Delay, notice_ids: Collection[int], now: dateti
         return row
     run = int(receipts.digest(row.workflow_id)[:15], 16)
     used = receipts.having(tx, [uses_of(each) for each in notice_ids], run)
-    wanted = sorted(each for each in notice_ids if uses_of(each) not in used)
-    wanted = wanted[: row.options.signals - row.signals_received]
-    # A purge may have taken a notice since it was found.
-    if not (sent := tx.read(sa.select(notices).where(among(notices.c.id, wanted)).order_by(notices.c.id))):
-        return row
-    receipts.write(tx, [(uses_of(each.id), run, row.id) for each in sent], life=None)
-    return _give(tx, row, [Sent(n.actor, n.reason, n.created_at, n.signal_data) for n in sent], now)
-
-
-def _give(tx: Transaction, row: Delay, sent: Sequence[Sent], now: datetime) -> Delay:
-    item_lists.add(tx, [(item_lists.signals_list(row), each.at, each.data) for each in sent])
-    received = row.signals_received + len(sent)
-    if received == row.options.signals:
-        changed = steering.make_due(tx, [row], now, signals_received=received, signalled_at=now)
-    else:
-        changed = tx.update([row], signals_received=received)
-    for each in sent:
-        tx.record("signalled", changed, each.actor, now, each.reason, before=[row])
-    return changed[0]
+    for notice_id in sorted(each for each in notice_ids if uses_of(each) not in used):
+        if "signal" not in row.actions:
+            break
+        # A purge may have taken the notice since it was found.
+        for sent in tx.read(_SELECT_SENT.where(notices.c.id == notice_id)):
+            receipts.write(tx, [(uses_of(notice_id), run, row.id)], life=None)
+            row = signals.give(tx, row, SentSignal._make(sent), now)
+    return row
 
 
 def apply(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
@@ -161,9 +158,9 @@ def collect(ledger: Ledger, rows: Sequence[Delay], now: datetime) -> list[Delay]
     return [current.get(row.id, row) for row in rows]
 
 
-def signal_only(tx: Transaction, rows: Sequence[Delay], sent: Sent, now: datetime) -> list[Delay]:
+def signal_only(tx: Transaction, rows: Sequence[Delay], sent: SentSignal, now: datetime) -> list[Delay]:
     """Give a signal to these locked rows alone, after any older ones. Return the rows that took it."""
-    return [_give(tx, row, [sent], now) for row in apply(tx, rows, now) if "signal" in row.actions]
+    return [signals.give(tx, row, sent, now) for row in apply(tx, rows, now) if "signal" in row.actions]
 
 
 def deliver_signal(tx: Transaction, rows: Sequence[Delay], notice_id: int, now: datetime) -> list[Delay]:

@@ -321,6 +321,7 @@ def _replacing(by: Booker, row: Delay, request: DelayRequest) -> dict[str, Any]:
         "options": request.options,
         "throttle": request.throttle,
         "review_at": expires_after and request.scheduled_at + expires_after,
+        "clock_since": request.clock_since,
         "resumed_at": None,
         "set_aside_by": 0,
     }

@@ -6,7 +6,7 @@ from typing import Any
 
 from airflow_delay_provider.errors import DelayConflict
 from airflow_delay_provider.ledger import steering
-from airflow_delay_provider.ledger.conditions import notices, turns
+from airflow_delay_provider.ledger.conditions import notices, signals, turns
 from airflow_delay_provider.ledger.keys import bursts, key_claims, rivals, series
 from airflow_delay_provider.ledger.keys.key_claims import KeyClaim
 from airflow_delay_provider.ledger.keys.series import ALONE, Admission, Outcome, Rule
@@ -136,7 +136,8 @@ def arm(
     if first_run:
         duplicate = f"It is a duplicate: the run {first_run} armed the same key first."
         return steering.cancel(tx, [armed], now, "if_waiting", duplicate)[0]
-    return _give_way(tx, armed, admission, now)
+    armed = _give_way(tx, armed, admission, now)
+    return signals.carry_over(tx, armed, own and own[0], now) if armed.is_waiting else armed
 
 
 def _give_way(tx: Transaction, armed: Delay, admission: Admission, now: datetime) -> Delay:
@@ -167,12 +168,13 @@ def _replace(
             request._replace(scheduled_at=later),
             attempt._replace(triggered_at=row.triggered_at),
         )
-        kept = {name: getattr(row, name) for name in _SIGNALS}
+        # Signals that were too few come back through `signals.carry_over`.
+        kept = {name: getattr(row, name) for name in (*_SIGNALS, "clock_since")} if row.signalled_at else {}
         reason = "Airflow does not tell whether this try is a retry or a clear, so it waits again."
     if row.is_waiting and row.unseen_since:
         options = request.options.but(time_window=row.options.time_window)
         request = request._replace(scheduled_at=row.scheduled_at, options=options)
-        kept = {name: getattr(row, name) for name in (*_SIGNALS, "resumed_at")}
+        kept = {name: getattr(row, name) for name in (*_SIGNALS, "resumed_at", "clock_since")}
         reason = "It keeps the deadline that it was given while no try was there to follow."
     if firing := row.firing():
         tx.insert(history, {"delay_id": row.id, **firing._asdict()})

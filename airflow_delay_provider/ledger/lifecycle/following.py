@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger.conditions import expiry
+from airflow_delay_provider.ledger.conditions import expiry, stopped_clocks
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import IS_FOLLOWED, LONG_AGO, is_set
 from airflow_delay_provider.ledger.store.database import (
@@ -74,7 +74,7 @@ def due(ledger: Ledger, now: datetime) -> tuple[list[Delay], bool]:
 
 @transactional
 def _expire(tx: Transaction, ids: Collection[int], now: datetime) -> None:
-    expiry.expire(tx, tx.lock(ids, skip_locked=True), now)
+    expiry.expire(tx, stopped_clocks.catch_up(tx, tx.lock(ids, skip_locked=True), now), now)
 
 
 def _lock_unchanged(tx: Transaction, rows: Collection[Delay]) -> list[Delay]:

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger.conditions.holds import HAS_ROWS
+from airflow_delay_provider.ledger.conditions.holds import HAS_ROWS, OWES_A_RESTART
 from airflow_delay_provider.ledger.conditions.notices import longest_lookback, uses_of
+from airflow_delay_provider.ledger.conditions.signals import HAS_UNUSED_SIGNALS
 from airflow_delay_provider.ledger.keys import identities, key_claims
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import (
@@ -38,6 +39,7 @@ from airflow_delay_provider.ledger.store.schema import (
     history,
     holds,
     items,
+    links,
     notices,
     receipts,
     throttles,
@@ -79,6 +81,9 @@ def purge(
     """
     cutoff = before or now
     closed = sa.and_(*where.conditions(), _is_over(cutoff), ~_numbers_other_items(ledger))
+    if before and oldest_live_run:
+        # Its run may still come to a wait that takes these signals over.
+        closed &= ~(HAS_UNUSED_SIGNALS & (delays.c.created_at >= oldest_live_run))
     tenant = where.client_id if where.named == {"client_id"} and before is None else None
     tenant_cancel = None if tenant is None else _last_cancel_of_tenant(ledger, tenant)
 
@@ -92,7 +97,9 @@ def purge(
         is_needed &= notices.c.created_at >= tenant_cancel
 
     old_notices = _ids(ledger, notices, matching & ~is_needed)
-    old_holds = _ids(ledger, holds, _addressed_to(holds, where) & (holds.c.ends_at <= cutoff) & ~HAS_ROWS)
+    old_holds = _ids(
+        ledger, holds, _addressed_to(holds, where) & (holds.c.ends_at <= cutoff) & ~HAS_ROWS & ~OWES_A_RESTART
+    )
     ((spared, last_spared),) = ledger.read(
         sa.select(sa.func.count(), sa.func.max(notices.c.created_at)).where(matching, is_needed)
     )
@@ -102,6 +109,7 @@ def purge(
 
     if tenant is not None:
         _strip_what_stays(ledger, tenant, _ids(ledger, notices, implied))
+    _delete(ledger, links, _ids(ledger, links, _is_dead_link(closed, now, is_by_age=bool(before))))
     chosen, deleted = queries.Selection.where(ledger, closed), 0
     for ids in chosen.id_batches():
         deleted += _delete_delays(ledger, ids, cutoff, oldest_live_run)
@@ -136,10 +144,18 @@ def _addressed_to(table: sa.Table, where: Filter) -> Condition:
     """Match the notices or holds that name all that the filter names."""
     if where.named - {"dag_id", "client_id", "key", "key_prefix"}:
         return sa.false()
-    key = sa.func.coalesce(table.c.key_prefix, table.c.key) if table is notices else table.c.key_prefix
+    key = sa.func.coalesce(table.c.key_prefix, table.c.key)
     named = [(table.c.dag_id, where.dag_id), (table.c.client_id, where.client_id), (key, where.key)]
     found = [column == value for column, value in named if value is not None]
     return sa.and_(sa.true(), *found, *([starts_with(key, where.key_prefix)] if where.key_prefix else []))
+
+
+def _is_dead_link(closed: Condition, now: datetime, is_by_age: bool) -> Condition:
+    """Match the links that have expired and, in an erasure, those to the waits that it deletes."""
+    if is_by_age:
+        return links.c.ends_at <= now
+    same_wait = (delays.c[name] == links.c[name] for name in ("key", "dag_id", "run_id"))
+    return (links.c.ends_at <= now) | sa.exists().where(*same_wait, closed)
 
 
 def _bears_only_their_keys(closed: Condition) -> Condition:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable
 from datetime import datetime
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -9,6 +10,15 @@ from airflow_delay_provider.ledger.store import bulk
 from airflow_delay_provider.ledger.store.database import Source, Transaction
 from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.ledger.store.schema import items
+
+
+class Item(NamedTuple):
+    """A signal as its delay keeps it. ``data`` is JSON, and ``sender`` is the signal's ``by``."""
+
+    id: int
+    sent_at: datetime
+    data: str
+    sender: str | None
 
 
 def signals_list(row: Delay) -> str:
@@ -21,6 +31,27 @@ def add(tx: Transaction, entries: Iterable[tuple[str, datetime, str]]) -> None:
     bulk.insert(tx.connection, items, [dict(zip(names, entry, strict=True)) for entry in entries])
 
 
+def add_signal(tx: Transaction, row: Delay, sent_at: datetime, data: str, sender: str | None) -> None:
+    tx.insert(
+        items, {"list_name": signals_list(row), "sent_at": sent_at, "item_data": data, "sender": sender}
+    )
+
+
+def remove(tx: Transaction, old: Collection[Item]) -> None:
+    if old:
+        tx.execute(items.delete().where(bulk.among(items.c.id, [item.id for item in old])))
+
+
+def signals_of(source: Source, row: Delay) -> list[Item]:
+    """Return the signals that a pause has received, oldest first."""
+    if not row.signals_received:
+        return []
+    query = sa.select(items.c.id, items.c.sent_at, items.c.item_data, items.c.sender)
+    # Those before the newest belong to armings that a clear has replaced.
+    newest = query.where(items.c.list_name == signals_list(row)).order_by(items.c.id.desc())
+    return [Item._make(each) for each in source.read(newest.limit(row.signals_received))][::-1]
+
+
 def join(tx: Transaction, names: Collection[str], into: str) -> None:
     if names:
         tx.execute(items.update().where(bulk.among(items.c.list_name, names)).values(list_name=into))
@@ -28,12 +59,8 @@ def join(tx: Transaction, names: Collection[str], into: str) -> None:
 
 def of(source: Source, row: Delay) -> tuple[list[str], list[str]]:
     """Return the JSON of the row's signals, and of what it has collected, oldest first."""
-    data, signals, collected = sa.select(items.c.item_data), [], []
-    if row.signals_received:
-        # Those before them belong to armings that a clear has replaced.
-        newest = data.where(items.c.list_name == signals_list(row)).order_by(items.c.id.desc())
-        signals = [text for (text,) in source.read(newest.limit(row.signals_received))][::-1]
+    signals, collected = [item.data for item in signals_of(source, row)], []
     if row.digest:
-        in_order = data.where(items.c.list_name == row.digest).order_by(items.c.sent_at, items.c.id)
-        collected = [text for (text,) in source.read(in_order)]
+        digest = sa.select(items.c.item_data).where(items.c.list_name == row.digest)
+        collected = [text for (text,) in source.read(digest.order_by(items.c.sent_at, items.c.id))]
     return signals, collected

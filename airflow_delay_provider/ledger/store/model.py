@@ -99,6 +99,7 @@ class DelayRequest(NamedTuple):
     target_dag_id: str | None = None
     throttle: str | None = None
     stated_at: datetime | None = None
+    clock_since: datetime | None = None
 
     def columns(self) -> dict[str, Any]:
         expires_after = self.options.expires_after
@@ -141,6 +142,7 @@ class Delay(NamedTuple):
     throttle: str | None = None
     review_at: datetime | None = None
     expected_at: datetime | None = None
+    clock_since: datetime | None = None
     signals_received: int = 0
     signalled_at: datetime | None = None
     target_dag_id: str | None = None

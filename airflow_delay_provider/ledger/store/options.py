@@ -31,6 +31,7 @@ class Options(Stored):
 
     :param delay_amount: Empty if the wait is the seconds from the arming to the stated time.
     :param time_window: What ``timing.deadline.reopening`` reads.
+    :param signals_passed_on: How many of its oldest signals a later wait of its run has taken over.
     :param asked_by: With ``asked_at``, who scheduled a delay that has no owner, and when by Airflow's clock.
     """
 
@@ -39,6 +40,7 @@ class Options(Stored):
     time_window: str | None = None
     on_signal: str | None = None
     signals: int = 1
+    signals_passed_on: int = 0
     expires_after: timedelta | None = None
     lookback: timedelta = timedelta()
     rate: Rate | None = None

@@ -137,6 +137,8 @@ delays = _table(
     sa.Column("review_at", Instant),
     # When a row that was set aside should next ask: to fire, or through its next task to start.
     sa.Column("expected_at", Instant),
+    # Up to when its stopped clocks have been counted. Empty if it waits for a stated time, and has no clock.
+    sa.Column("clock_since", Instant),
     # For pauses alone. `signalled_at` is set by the last signal that the pause needs.
     sa.Column("signals_received", sa.Integer, nullable=False, server_default="0"),
     sa.Column("signalled_at", Instant),
@@ -204,6 +206,8 @@ items = _table(
     sa.Column("list_name", sa.String(32), nullable=False),
     sa.Column("sent_at", Instant, nullable=False),
     sa.Column("item_data", _LONG_TEXT, nullable=False),
+    # A signal's `by`.
+    sa.Column("sender", sa.String(255)),
     sa.Index("ix_workflow_delays_items_list", "list_name"),
 )
 
@@ -246,7 +250,7 @@ key_claims = _table(
 )
 
 
-def _reach_and_sender() -> list[sa.Column[Any]]:
+def _coverage_and_actor() -> list[sa.Column[Any]]:
     return [
         sa.Column("key_prefix", _KEY),
         sa.Column("dag_id", sa.String(250)),
@@ -265,19 +269,41 @@ notices = _table(
     sa.Column("action", sa.String(16), nullable=False),
     # An empty text if the notice names no key.
     sa.Column("delay_key", _KEY, key="key", nullable=False),
-    *_reach_and_sender(),
+    *_coverage_and_actor(),
     sa.Column("workflow_id", sa.String(501)),
     sa.Column("signal_data", _LONG_TEXT),
+    sa.Column("sender", sa.String(255)),
+    # The `workflow_id` of the one run that a link's signal is for.
+    sa.Column("only_for_run", sa.String(501)),
     sa.Index("ix_workflow_delays_notices_sent", "key", "created_at"),
+)
+
+links = _table(
+    "workflow_delays_links",
+    sa.Column("token_hash", sa.String(64), nullable=False),
+    sa.Column("dag_id", sa.String(250), nullable=False),
+    sa.Column("run_id", sa.String(250), nullable=False),
+    sa.Column("delay_key", _KEY, key="key", nullable=False),
+    sa.Column("signal_data", _LONG_TEXT, nullable=False),
+    sa.Column("sender", sa.String(255)),
+    sa.Column("label", sa.String(255), nullable=False),
+    sa.Column("ends_at", Instant, nullable=False),
+    sa.Column("used_at", Instant),
+    sa.UniqueConstraint("token_hash", name="unique_workflow_delays_link"),
+    sa.Index("ix_workflow_delays_links_key", "key"),
 )
 
 holds = _table(
     "workflow_delays_holds",
-    *_reach_and_sender(),
+    *_coverage_and_actor(),
     sa.Column("ends_at", Instant, nullable=False),
     sa.Column("released_by", sa.Text),
     # Set once it has ended and all its rows are back in their queues.
     sa.Column("emptied_at", Instant),
+    sa.Column("delay_key", _KEY, key="key"),
+    sa.Column("stop_clock", sa.Boolean, nullable=False, server_default=sa.false()),
+    # Set once it has ended and the deadlines of all the clocks that it stopped have moved.
+    sa.Column("clocks_restarted", sa.Boolean, nullable=False, server_default=sa.false()),
     sa.Index("ix_workflow_delays_holds_end", "ends_at"),
     sa.Index("ix_workflow_delays_holds_emptied", "emptied_at", "ends_at"),
 )

@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 
 from airflow_delay_provider.errors import InvalidWindow
-from airflow_delay_provider.timing.deadline import _DRAWS, _first_open, _restore
+from airflow_delay_provider.timing.deadline import _DRAWS, _first_open, restore_window
 
 # How far ahead one look at the calendar goes. A window that is open for longer is looked at again then.
 _LOOK_AHEAD = timedelta(days=1)
@@ -26,7 +26,7 @@ class OpeningHours:
     """One window. It remembers its last answer, because the calendar is slow and the questions are close."""
 
     def __init__(self, stored: str) -> None:
-        self._schedule, self._time_of_day, self._jitter, _ = _restore(stored)
+        self._schedule, self._time_of_day, self._jitter, *_ = restore_window(stored)
         self._open: tuple[datetime, datetime] | None = None
         self._closed: tuple[datetime, Opening] | None = None
 

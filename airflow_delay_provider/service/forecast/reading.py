@@ -140,14 +140,16 @@ class Forecast:
         return {name: self._played[name][1] for name in names & self._played.keys()}
 
     def _entrant(self, row: Delay) -> Entrant:
-        deadline = row.scheduled_at
+        deadline = self._situation.stops.deadline(row)
+        # An expiry counts from the deadline, so it moves with a stopped clock.
+        expires_at = row.expires_at and row.expires_at + (deadline - row.scheduled_at)
         ready_at = max(deadline, row.expected_at or deadline) if row.is_followed else deadline
         window, draw = self._windows.read(row.options.time_window)
         hold = None if row.lease_until else holds.holding(row, self._holds)
         if hold and hold.ends_at > deadline:
-            return Entrant(deadline, row.id, max(ready_at, hold.ends_at), row.expires_at, window, draw)
+            return Entrant(deadline, row.id, max(ready_at, hold.ends_at), expires_at, window, draw)
         # The start check has judged the window already, when it told the task when to come back.
-        return Entrant(deadline, row.id, ready_at, row.expires_at, None if row.is_followed else window, draw)
+        return Entrant(deadline, row.id, ready_at, expires_at, None if row.is_followed else window, draw)
 
     def _without_turns(self, rows: Sequence[Delay]) -> Outcome:
         """Play out the delays that no throttle's queue has."""

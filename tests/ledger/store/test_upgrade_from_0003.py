@@ -1,6 +1,7 @@
 """The runs by key, digests, votes and queues of a ledger that release 0.3.0 wrote."""
 
-from datetime import UTC, datetime
+import json
+from datetime import UTC, datetime, timedelta
 
 import pytest
 import sqlalchemy as sa
@@ -13,7 +14,7 @@ from airflow_delay_provider.ledger.store import schema
 from airflow_delay_provider.ledger.store.migrations import migrate
 from airflow_delay_provider.ledger.store.model import utcnow
 from airflow_delay_provider.service import views
-from tests.support import DAY, arm, arm_as_task, attempt, book, fire, ids, on_each_kind, start
+from tests.support import DAY, OFFICE_HOURS, arm, arm_as_task, attempt, book, fire, ids, on_each_kind, start
 
 pytestmark = [on_each_kind, pytest.mark.usefixtures("any_target")]
 hook = DelayHook("admin")
@@ -41,6 +42,33 @@ def send(schedule):
         return schedule(runs, by, **options)
 
     return call
+
+
+def test_waiting_delays_get_their_clocks_and_keep_their_business_time(old, database):
+    armed_at, note = "2026-03-02 16:00:00.250000", "Only the window''s open time counts"
+    options = json.dumps({"time_window": OFFICE_HOURS}).replace(
+        '\\"', '\\\\"' if database.kind == "mariadb" else '\\"'
+    )
+    zone = "+00:00" if database.kind == "postgres" else ""
+    found = old.read(
+        sa.text("SELECT id FROM workflow_delays WHERE status = 'waiting' AND late_cancel IS NULL")
+    )
+    counted, stated, business = chosen = sorted(row.id for row in found)[:3]
+    for delay_id, fraction in zip(chosen, ("250000", "000000", "000000"), strict=True):
+        database.run_script(
+            f"UPDATE workflow_delays SET created_at = '{armed_at}{zone}', "
+            f"scheduled_at = '2081-03-04 09:00:00.{fraction}{zone}' WHERE id = {delay_id}"
+        )
+    database.run_script(
+        f"UPDATE workflow_delays SET options = '{options}' WHERE id = {business};"
+        f"UPDATE workflow_delays_history SET happened_at = '{armed_at}{zone}', reason = '{note}' "
+        f"WHERE delay_id = {business}"
+    )
+    migrate(old)
+    assert [bool(hook.get(each).clock_since) for each in (counted, stated, business)] == [True, False, True]
+    assert hook.reschedule(business, duration="9h", extend=True)[0].scheduled_at == DUE + timedelta(
+        days=1, hours=1
+    )
 
 
 def run(key, at, **more):

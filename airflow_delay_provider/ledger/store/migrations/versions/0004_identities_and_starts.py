@@ -1,4 +1,4 @@
-"""Record when work starts, give each key and stated time one identity, and record what a purge inferred.
+"""Record starts, clocks and senders, and give each key and stated time one identity.
 
 A released migration never changes. MySQL cannot roll DDL back, so each step skips or redoes what is there.
 Indexes, and tables that begin empty, are left to ``migrate``, which makes whatever the ledger lacks.
@@ -190,14 +190,68 @@ def _count_items_of_digests() -> None:
         _run("UPDATE workflow_delays SET options = :options WHERE id = :id", changed)
 
 
-def _has_column(name: str) -> bool:
-    return name in {column["name"] for column in sa.inspect(op.get_bind()).get_columns("workflow_delays")}
+def _has_column(table: str, name: str) -> bool:
+    return name in {column["name"] for column in sa.inspect(op.get_bind()).get_columns(table)}
 
 
-def _add_start_columns() -> None:
-    for name in ("started_at", "expected_at"):
-        if not _has_column(name):
-            op.add_column("workflow_delays", sa.Column(name, _INSTANT))
+def _add_columns() -> None:
+    key = sa.String(255).with_variant(sa.String(255, collation="C"), "postgresql")
+    flags = ("stop_clock", "clocks_restarted")
+    added: dict[str, list[sa.Column[Any]]] = {
+        "workflow_delays": [
+            sa.Column(name, _INSTANT) for name in ("started_at", "expected_at", "clock_since")
+        ],
+        "workflow_delays_items": [sa.Column("sender", sa.String(255))],
+        "workflow_delays_notices": [
+            sa.Column("sender", sa.String(255)),
+            sa.Column("only_for_run", sa.String(501)),
+        ],
+        "workflow_delays_holds": [
+            sa.Column("delay_key", key),
+            *(sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false()) for name in flags),
+        ],
+    }
+    for table, columns in added.items():
+        for column in columns:
+            if not _has_column(table, column.name):
+                op.add_column(table, column)
+
+
+def _find_clocks() -> None:
+    """Give a clock to each waiting delay that counts a length of time, which no earlier revision recorded.
+
+    A deadline that was counted from the arming has the arming's fraction of a second. A stated time has not.
+    """
+    fraction = {
+        "sqlite": "SUBSTR({}, 21)",
+        "mysql": "MICROSECOND({})",
+        "postgresql": "MOD(CAST(EXTRACT(MICROSECONDS FROM {}) AS integer), 1000000)",
+    }[op.get_bind().dialect.name].format
+    _run(
+        "UPDATE workflow_delays SET clock_since = created_at "
+        "WHERE status = 'waiting' AND signalled_at IS NULL AND resumed_at IS NULL "
+        f"AND {fraction('created_at')} = {fraction('scheduled_at')}"
+    )
+
+
+def _find_business_time() -> None:
+    """Mark the windows of business-time delays. Only the history of their arming has said which they are."""
+    waiting = (
+        "SELECT d.id, d.options FROM workflow_delays d JOIN workflow_delays_history h ON h.delay_id = d.id "
+        "WHERE d.status = 'waiting' AND h.happened_at = d.created_at AND h.reason LIKE :note"
+    )
+    for delay_id, stored in _run(waiting, {"note": "%Only the window's open time counts%"}).all():
+        options = json.loads(stored)
+        # A reschedule to a stated time has taken the window away.
+        if options.get("time_window"):
+            window = json.loads(options["time_window"]) | {"business_time": True}
+            options["time_window"] = json.dumps(window, separators=(",", ":"))
+            clock = "NULL" if "time_of_day" in window else "created_at"
+            changed = {"id": delay_id, "options": json.dumps(options, separators=(",", ":"))}
+            _run(
+                f"UPDATE workflow_delays SET options = :options, clock_since = {clock} WHERE id = :id",
+                changed,
+            )
 
 
 def _settle_late_cancels() -> None:
@@ -226,8 +280,10 @@ def _settle_late_cancels() -> None:
 
 
 def upgrade() -> None:
-    _add_start_columns()
-    if _has_column("late_cancel"):
+    _add_columns()
+    _find_clocks()
+    _find_business_time()
+    if _has_column("workflow_delays", "late_cancel"):
         _settle_late_cancels()
         op.drop_column("workflow_delays", "late_cancel")
     _write_identities()
