@@ -1,5 +1,5 @@
 # Airflow with this provider, on MySQL 8. Run `make .env` once, then `docker compose up --build`.
-# See docs/docker.md.
+# See docs/running/docker.md.
 
 x-airflow: &airflow
   build: .

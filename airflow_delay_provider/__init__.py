@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from airflow_delay_provider.service.run_arguments import DelayedRun as DelayedRun
     from airflow_delay_provider.timing.window import Window as Window
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _MODULES = {
     "Debounce": "flow",

@@ -1,4 +1,4 @@
-"""The errors that users see, each with a code that ``docs/errors.md`` lists.
+"""The errors that users see, each with a code that ``docs/reference/errors.md`` lists.
 
 A message names the value, the cause and the fix, and holds no password or payload.
 """

@@ -365,9 +365,9 @@ def test_an_approval_takes_the_right_branch_when_answered_early_in_time_never_or
 
 @pytest.mark.together
 def test_the_tutorials_dag_and_commands_do_what_it_says(airflow):
-    (airflow.dags / "welcome.py").write_text(code_blocks("docs/tutorial.md")[0])
+    (airflow.dags / "welcome.py").write_text(code_blocks("docs/guide/tutorial.md")[0])
     airflow.await_dag("welcome")
-    for commands in code_blocks("docs/tutorial.md", "sh"):
+    for commands in code_blocks("docs/guide/tutorial.md", "sh"):
         if commands.startswith("airflow "):
             subprocess.run(["sh", "-ec", commands], env=airflow.env, cwd=airflow.home, check=True)
     unanswered, answered = (Run(airflow, "welcome", run_id) for run_id in ("ana", "bo"))

@@ -105,7 +105,7 @@ def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
         )
         assert missing.reason.startswith("MISSING_TARGET_DAG")
         assert airflow.trigger("delay_monitor").await_end() == "success"
-        assert airflow.await_status(airflow.trigger("onboarding"), "waiting").key == "customer/17"
+        assert airflow.await_status(airflow.trigger("onboarding"), "waiting").task_id == "wait"
         late_cancels.assert_late_cancels_stop_work_behind_a_full_pool(airflow)
 
         airflow.kill("triggerer")

@@ -18,12 +18,12 @@ EXAMPLES = sorted((ROOT / "dags").glob("example_*.py"))
 def test_a_users_tests_and_the_manuals_pass_without_the_configured_ledger(install):
     # Any use of this ledger fails, as its Connection does not exist.
     with install("skipped.py", *EXAMPLES, settings={"delay.conn_id": "absent"}) as airflow:
-        dag, tutorials_tests = code_blocks("docs/tutorial.md")
+        dag, tutorials_tests = code_blocks("docs/guide/tutorial.md")
         (airflow.dags / "welcome.py").write_text(dag)
         suite = airflow.home / "suite"
         suite.mkdir()
         shutil.copy(Path(__file__).with_name("skipping.py"), suite / "test_skipping.py")
-        (example,) = code_blocks("docs/testing.md")
+        (example,) = code_blocks("docs/guide/test-your-dags.md")
         (suite / "test_welcome.py").write_text(tutorials_tests)
         (suite / "test_manual.py").write_text(example)
         command = [airflow.python, "-m", "pytest", "-q", "--show-capture=no", f"--basetemp={suite}/tmp"]
