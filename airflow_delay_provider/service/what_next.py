@@ -77,7 +77,8 @@ def _what_it_waits_for(delay: Delay, standing: Standing) -> str:
         return _expires_first(delay, standing)
     if hold := standing.hold:
         then = f", and then goes at about {iso(fires_at)}" if fires_at and fires_at > hold.ends_at else ""
-        return f"Held until {iso(hold.ends_at)}{then}. Release hold {hold.id} to let it go sooner."
+        held = "Its clock is stopped" if hold.stop_clock and delay.clock_since else "Held"
+        return f"{held} until {iso(hold.ends_at)}{then}. Release hold {hold.id} to let it go sooner."
     if standing.obstacle:
         return f"{standing.obstacle.reason} This run waits for that."
     if "overdue" in standing.derived:

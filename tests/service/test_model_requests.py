@@ -209,7 +209,9 @@ class Requests(RuleBasedStateMachine):
     def arm_gate(self, run, by, needs, kill):
         terms = {"key": "gate", "client_id": 1, "on_signal": "go", "flow": Flow("add", signals=needs)}
         run.by, run.row = self.arm(kill, by, **terms)
-        run.needs, run.got, run.state = needs, [], "waiting"
+        # Only a wait that its signals have ended has used them up.
+        unused = run.got if len(run.got) < run.needs else []
+        run.needs, run.got, run.state = needs, unused, "waiting"
         self.meet_notices(run)
         pauses.catch_up(self.ledger, run.by)
 

@@ -19,6 +19,7 @@ from itertools import islice
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import sqlalchemy as sa
+from sqlalchemy.dialects.mysql.base import MySQLDialect
 from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_random
 
 from airflow_delay_provider.errors import InvalidTableStructure, MissingTable
@@ -102,10 +103,11 @@ def _require_columns(inspector: sa.Inspector, table: str, names: Iterable[str]) 
 
 @contextmanager
 def _ending_if_frozen(connection: sa.Connection) -> Iterator[None]:
-    """Have MySQL or MariaDB hang up on a client that goes silent, which frees that client's locks.
+    """Have MySQL hang up on a client that goes silent, which frees that client's locks.
 
     ``wait_timeout`` does not know whether a transaction is open. Left in force, it would also end each
-    connection that rests in the pool, so it is set for one transaction at a time.
+    connection that rests in the pool, so it is set for one transaction at a time. MariaDB has a setting that
+    does know, which saves these two round trips.
     """
     connection.exec_driver_sql(f"SET wait_timeout = {IDLE_SECONDS}")
     try:
@@ -119,7 +121,8 @@ def _ending_if_frozen(connection: sa.Connection) -> Iterator[None]:
 @contextmanager
 def atomic(connection: sa.Connection) -> Iterator[None]:
     """Run the block as one transaction. Outside of this, each statement commits by itself."""
-    with _ending_if_frozen(connection) if connection.dialect.name == "mysql" else nullcontext():
+    is_mysql_itself = isinstance(connection.dialect, MySQLDialect) and not connection.dialect.is_mariadb
+    with _ending_if_frozen(connection) if is_mysql_itself else nullcontext():
         connection.exec_driver_sql(_BEGIN[connection.dialect.name])
         try:
             yield
@@ -134,10 +137,11 @@ def atomic(connection: sa.Connection) -> Iterator[None]:
 def _prepare_mysql(connection: Any, _: object) -> None:
     # MySQL's default level locks the gaps between rows, and neighbours then deadlock.
     connection.query("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-    # Only MariaDB reads what is inside /*M! */. Without that setting, it stops using an index for an IN list
+    # Only MariaDB reads what is inside /*M! */. Without the threshold, it stops using an index for an IN list
     # of 1,000 values or more.
     connection.query(
-        f"SET innodb_lock_wait_timeout = {LOCK_SECONDS} /*M!100318 , in_predicate_conversion_threshold = 0 */"
+        f"SET innodb_lock_wait_timeout = {LOCK_SECONDS} "
+        f"/*M!100318 , in_predicate_conversion_threshold = 0, idle_transaction_timeout = {IDLE_SECONDS} */"
     )
 
 

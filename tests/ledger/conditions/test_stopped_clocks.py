@@ -89,6 +89,13 @@ def test_an_sla_stops_and_goes_on_in_open_time(ledger, travel):
     assert hook.get(row.id).remaining == 2 * HOUR
 
 
+def test_the_forecast_counts_a_stop_that_ends_before_the_deadline(ledger, travel):
+    row = wait(ledger, duration="10h")
+    stop(duration="2h")
+    (shown,) = hook.list(status="held", fires_from=at(0, 21))
+    assert (shown.id, shown.scheduled_at, shown.fires_at) == (row.id, at(0, 19), at(0, 21))
+
+
 def test_time_under_two_holds_counts_once_even_if_the_first_is_purged(ledger, travel):
     row = wait(ledger, duration="10h")
     travel(0, 10)

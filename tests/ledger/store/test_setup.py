@@ -64,7 +64,7 @@ def test_tables_made_from_the_sql_files_work_as_they_are(database, use_connectio
 
 def test_of_migrations_at_once_one_does_the_work_and_airflows_version_is_spared(database, use_connection):
     database.run_script(
-        "CREATE TABLE alembic_version (v VARCHAR(9)); INSERT INTO alembic_version VALUES ('a')"
+        "CREATE TABLE alembic_version (v VARCHAR(9) PRIMARY KEY); INSERT INTO alembic_version VALUES ('a')"
     )
     ledger = use_connection(database.connection)
     with ThreadPoolExecutor(4) as pool:
