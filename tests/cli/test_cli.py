@@ -100,7 +100,7 @@ def test_output_for_programs_parses_and_keeps_types(cli, ledger, output, parse):
     shown = parse(cli(f"show {row.id} -o {output}").out)
     assert shown.pop("data") == data
     assert [event["action"] for event in shown.pop("history")] == ["armed", "executed"]
-    assert [shown.pop(name) for name in ("signal", "signals", "collected")] == [None] * 3
+    assert [shown.pop(name) for name in ("signal", "signals", "signal_senders", "collected")] == [None] * 4
     expected = {"id": row.id, "key": "123", "client_id": 7, "overdue": False, "lateness_seconds": 1.5}
     assert shown == shown | expected | {"scheduled_at": iso(row.scheduled_at), "error_message": None}
     assert parse(cli(f"list --status all -o {output}").out) == [shown]

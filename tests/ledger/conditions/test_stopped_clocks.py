@@ -9,6 +9,7 @@ from airflow_delay_provider.flow import Flow
 from airflow_delay_provider.ledger.conditions import holds, stopped_clocks
 from airflow_delay_provider.ledger.lifecycle import following, purging
 from airflow_delay_provider.ledger.reading.filters import Filter
+from airflow_delay_provider.service import views
 from airflow_delay_provider.timing.deadline import TimeRules
 from tests.support import DAY, HOUR, arm, arm_as_task, attempt, book, fire, ids, on_sqlite
 
@@ -92,8 +93,8 @@ def test_an_sla_stops_and_goes_on_in_open_time(ledger, travel):
 def test_the_forecast_counts_a_stop_that_ends_before_the_deadline(ledger, travel):
     row = wait(ledger, duration="10h")
     stop(duration="2h")
-    (shown,) = hook.list(status="held", fires_from=at(0, 21))
-    assert (shown.id, shown.scheduled_at, shown.fires_at) == (row.id, at(0, 19), at(0, 21))
+    (shown,) = views.of_delays(ledger, hook.list(status="held", fires_from=at(0, 21)))
+    assert (shown["id"], shown["scheduled_at"], shown["fires_at"]) == (row.id, at(0, 19), at(0, 21))
 
 
 def test_time_under_two_holds_counts_once_even_if_the_first_is_purged(ledger, travel):

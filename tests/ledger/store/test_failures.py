@@ -49,8 +49,9 @@ def test_a_duplicate_key_is_a_rivals_doing_and_so_worth_another_try(ledger):
 def test_the_limit_on_a_silent_transaction_does_not_end_a_connection_at_rest(ledger):
     timeouts = sa.text("SELECT @@session.wait_timeout, @@global.wait_timeout")
     with ledger.connect() as live:
+        limit = "idle_transaction_timeout" if live.dialect.is_mariadb else "wait_timeout"
         with ledger_database.atomic(live):
-            assert live.execute(timeouts).one()[0] == ledger_database.IDLE_SECONDS
+            assert live.scalar(sa.text(f"SELECT @@session.{limit}")) == ledger_database.IDLE_SECONDS
         with pytest.raises(ZeroDivisionError), ledger_database.atomic(live):
             raise ZeroDivisionError
         own, default = live.execute(timeouts).one()
