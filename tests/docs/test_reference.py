@@ -29,7 +29,7 @@ from airflow_delay_provider.testing import SkippedDelay, skip_delays
 from airflow_delay_provider.web import outputs
 from airflow_delay_provider.web.app import create_app
 from tests.docs.pages import Page, page, quoted
-from tests.support import ROOT
+from tests.support import ROOT, arm
 
 FILTER = set(commands.fields_of(commands.Where))
 
@@ -82,6 +82,14 @@ def test_the_hooks_methods_and_their_arguments():
 
     rows = page("reference/hook.md").rows("Methods")
     assert {name.strip("`"): listed_in(arguments, FILTER) for name, _, arguments in rows} == in_code
+
+
+@pytest.mark.parametrize("database", ["sqlite"], indirect=True)
+def test_what_the_hook_returns(ledger):
+    hook_page = page("reference/hook.md")
+    changed = DelayHook().cancel(arm(ledger).id)
+    assert hook_page.names("What an action returns") == set(vars(changed))
+    assert hook_page.names("A delay") == set(changed[0])
 
 
 def test_the_commands_and_their_flags():
