@@ -1,6 +1,7 @@
 """Every read and action through a real API server, with 100,000 and 1,000,000 rows on each database.
 
 Six rows in ten are pauses, spread over 2,500 DAGs. The others are delayed runs of one DAG. Three in ten wait.
+The largest ledger then gets 50,000 more that are queued in one throttle, and each read is timed again.
 """
 
 import sqlite3
@@ -26,10 +27,11 @@ from benchmarks.ledger import (
     time_keeper,
     with_memory,
 )
-from benchmarks.seed import DAGS, DATABASES, USUAL, empty_ledger, seed
+from benchmarks.seed import DAGS, DATABASES, USUAL, empty_ledger, seed, seed_backlog
 from devtools.airflow import Airflow
 
 SIZES = (100_000, 1_000_000)
+THROTTLED = 50_000
 REPEATS = 5
 _TARGET = 'from airflow.sdk import DAG\n\ndag = DAG("remind")\n'
 
@@ -45,6 +47,7 @@ FILTERS = {
     "one run": "dag_id=seeded_1201&run_id=run_1000001201",
     "the large DAG": "dag_id=nightly",
     "its target": "dag_id=remind",
+    "one throttle": "throttle=mail",
     "the coming week": f"fires_from={utcnow():%F}&fires_before={utcnow() + 7 * DAY:%F}",
 }
 VIEWS = {"List": "/delays?", "Counts": "/counts?", "Chart": "/chart?span=month&", "Throttles": "/throttles?"}
@@ -174,6 +177,9 @@ def rest(kinds: Sequence[str] = DATABASES, sizes: Sequence[int] = SIZES) -> None
                     for name, samples in [*_reads(airflow), *_actions(airflow, ledger)]:
                         results[f"{name}, ms"][f"{kind}, {size:,}"] = samples
                     time_keeper(ledger, kind, f"{size:,} rows", results)
+                seed_backlog(ledger, THROTTLED)
+                for name, samples in _reads(airflow):
+                    results[f"{name}, ms"][f"{kind}, and {THROTTLED:,} throttled"] = samples
                 _cancel_many(airflow, ledger, kind, results)
                 airflow.kill("api-server")
                 held_back(ledger, kind, results)

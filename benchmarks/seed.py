@@ -11,9 +11,9 @@ import sqlalchemy as sa
 
 from airflow_delay_provider.ledger.store.database import Ledger
 from airflow_delay_provider.ledger.store.migrations import migrate
-from airflow_delay_provider.ledger.store.model import Attempt, utcnow
-from airflow_delay_provider.ledger.store.options import Options
-from airflow_delay_provider.ledger.store.schema import delays
+from airflow_delay_provider.ledger.store.model import THROTTLE, Attempt, utcnow
+from airflow_delay_provider.ledger.store.options import Options, Rate
+from airflow_delay_provider.ledger.store.schema import delays, throttles
 from devtools.servers import MariaDB, Postgres, SqlServer
 
 DATABASES = ("SQLite", "Postgres", "MariaDB")
@@ -78,6 +78,7 @@ def seed(
     spread: timedelta = timedelta(days=30),
     with_history: bool = False,
     key: str | None = None,
+    throttle: tuple[str, Rate] | None = None,
 ) -> None:
     """Add rows whose keys go on from the last, as ``customer/1`` and up. Pauses are of ``DAGS`` DAGs.
 
@@ -85,6 +86,7 @@ def seed(
     :param target_dag_id: Makes the rows delayed runs of this DAG, which the DAG ``nightly`` has scheduled.
     :param first_due: Waiting rows fall due from this far ahead, over ``spread``. The others lie as far back.
     :param key: Gives all rows this one key, as runs of client 0 that were scheduled from outside Airflow.
+    :param throttle: The name and rate of a new throttle, which has set all the rows aside. Make them due.
     """
     shares, cases = 0, []
     for status, share in (percent or {"waiting": 100}).items():
@@ -105,6 +107,8 @@ def seed(
     due = _FROM_NOW[ledger.kind].format("CASE WHEN state = 'waiting' THEN distance ELSE -distance END")
     created = _FROM_NOW[ledger.kind].format("-86400 - ABS(distance)")
     options = Options(delay_amount=1, delay_unit="days", on_signal=None if target_dag_id else "proceed")
+    if throttle:
+        options = options.but(rate=throttle[1])
     owner = Attempt(
         "", "", "", -1, "00000000-0000-7000-8000-000000000000", 1, 3, utcnow() - 60 * timedelta(days=1)
     ).owner
@@ -134,6 +138,8 @@ def seed(
     if key:
         outsider = {"dag_id": f"'{target_dag_id}'", "task_id": "''", "client_id": "0"}
         columns |= outsider | {"delay_key": f"'{key}'"}
+    if throttle:
+        columns |= {"throttle": f"'{throttle[0]}'", "set_aside_by": str(THROTTLE)}
     statements = [
         f"INSERT INTO workflow_delays ({', '.join(columns)}) "
         f"SELECT {', '.join(columns.values())} FROM ({numbered}) AS numbered"
@@ -150,7 +156,15 @@ def seed(
             connection.exec_driver_sql("PRAGMA cache_size = -500000")
         for statement in statements:
             connection.execute(sa.text(statement))
+        if throttle:
+            connection.execute(throttles.insert().values(name=throttle[0], rate=throttle[1]))
     refresh_statistics(ledger)
+
+
+def seed_backlog(ledger: Ledger, rows: int) -> None:
+    """Add delayed runs that came due yesterday, and wait in the throttle ``mail``, at 2 a minute."""
+    mail, day = ("mail", Rate(limit=2, per=timedelta(minutes=1))), timedelta(days=1)
+    seed(ledger, rows, target_dag_id="remind", first_due=-day, spread=day / 2, throttle=mail)
 
 
 def refresh_statistics(ledger: Ledger) -> None:
