@@ -3,11 +3,12 @@
 The ledger knows stored statuses and deadlines. This adds the derived statuses and the forecast.
 """
 
-from bisect import bisect_right
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, tzinfo
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import pendulum
@@ -57,13 +58,14 @@ def _with_forecast(situation: Situation, where: Filter) -> Filter:
     def is_in_span(moment: datetime | None) -> bool:
         return moment is not None and (start is None or start <= moment) and (end is None or moment < end)
 
-    moved_in, moved_out = {}, []
     at_any_time = replace(where, fires_from=None, fires_before=None)
-    for delay_id, deadline, fires_at, _ in Forecast(situation).displaced(at_any_time, end):
-        if is_in_span(fires_at):
-            if not is_in_span(deadline):
-                moved_in[delay_id] = deadline
-        elif is_in_span(deadline):
+    fires_at, waiting, at_the_start_check = Forecast(situation).displacements(at_any_time, end)
+    moved_in, moved_out = {}, []
+    for delay_id, deadline in (waiting | at_the_start_check).items():
+        goes_then, is_due_then = is_in_span(fires_at.get(delay_id)), is_in_span(deadline)
+        if goes_then and not is_due_then:
+            moved_in[delay_id] = deadline
+        elif is_due_then and not goes_then:
             moved_out.append(delay_id)
     return replace(where, moved_in=moved_in, moved_out=moved_out)
 
@@ -76,16 +78,18 @@ def counts(ledger: Ledger, where: Filter) -> dict[str, int]:
 
 def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> list[int]:
     """Count the matches by their ``fires_at``, from each edge up to, but not at, the next."""
-    situation = Situation(ledger)
-    # The database counts by deadline. The forecast then corrects that for the delays that go later.
-    numbers = Counter(dict(enumerate(queries.falling_due(ledger, where, edges))))
-    for each in Forecast(situation).displaced(where, edges[-1]):
-        if each.is_waiting:
-            numbers[bisect_right(edges, each.deadline) - 1] -= 1
-        if each.fires_at:
-            numbers[bisect_right(edges, each.fires_at) - 1] += 1
-    # A delay that is armed between the two reads is taken from a bucket that has not counted it.
-    return [max(numbers[position], 0) for position in range(len(edges) - 1)]
+    fires_at, waiting, at_the_start_check = Forecast(Situation(ledger)).displacements(where, edges[-1])
+    forecasts = [fires_at[each] for each in (*waiting, *at_the_start_check) if each in fires_at]
+    # The database counts every waiting delay at its deadline. Those with a forecast then change buckets.
+    by_deadline = queries.falling_due(ledger, where, edges)
+    leaving, arriving = _in_buckets(waiting.values(), edges), _in_buckets(forecasts, edges)
+    # A delay that is cancelled between the two reads leaves a bucket that has not counted it.
+    return [max(0, due - out + more) for due, out, more in zip(by_deadline, leaving, arriving, strict=True)]
+
+
+def _in_buckets(moments: Iterable[datetime], edges: Sequence[datetime]) -> list[int]:
+    in_order = sorted(moments)
+    return [bisect_left(in_order, end) - bisect_left(in_order, start) for start, end in pairwise(edges)]
 
 
 def queues(ledger: Ledger, where: Filter) -> dict[str, int]:

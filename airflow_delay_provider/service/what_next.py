@@ -88,7 +88,7 @@ def _what_it_waits_for(delay: Delay, standing: Standing) -> str:
         return f"{where} the throttle `{delay.throttle}`. {_its_turn(delay, standing)}"
     if standing.is_due:
         return f"It is due, so {_work(delay)} now."
-    if fires_at != delay.scheduled_at:
+    if delay.throttle and fires_at != delay.scheduled_at:
         return _later_than_its_deadline(delay, standing)
     return _until_its_deadline(delay)
 

@@ -174,7 +174,11 @@ def _fires_before(where: "Filter", moment: datetime) -> Condition:
 
 def _has_id_among(ids: Collection[int]) -> Condition:
     # With "+ 0", no planner looks 50,000 rows up by their ids when the index of deadlines has all it needs.
-    return among(delays.c.id + 0, ids)
+    own_id = delays.c.id + 0
+    if ids and len(span := range(min(ids), max(ids) + 1)) < 2 * len(ids):
+        # Delays that were scheduled together have neighbouring ids, so the gaps are the shorter list.
+        return own_id.between(span[0], span[-1]) & ~among(own_id, set(span).difference(ids))
+    return among(own_id, ids)
 
 
 def _is_in_state(where: "Filter", state: State) -> Condition:

@@ -2,7 +2,7 @@
 
 import json
 from datetime import datetime, timedelta
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from airflow_delay_provider.errors import InvalidWindow
@@ -54,6 +54,8 @@ class Windows:
 
     def __init__(self) -> None:
         self._shared = cache(self._load)
+        # Delays that were scheduled together have the same options.
+        self.in_options = lru_cache(256)(lambda options: self.read(json.loads(options).get("time_window")))
 
     def read(self, stored: str | None) -> tuple[OpeningHours | None, int]:
         """Return the window of a delay, if it has one, and the delay's own draw."""

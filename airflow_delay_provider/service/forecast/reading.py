@@ -4,15 +4,14 @@ Only three kinds of delay can go at another time than their deadline: those in a
 keeps past it, and fired ones whose task waits at the start check. Only those are read.
 """
 
-import json
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
-from datetime import datetime, timedelta
-from functools import cache, cached_property
-from itertools import groupby
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
+from functools import cached_property
+from itertools import count, groupby
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sqlalchemy as sa
 
@@ -20,16 +19,19 @@ from airflow_delay_provider import settings
 from airflow_delay_provider.ledger.conditions import holds, turns
 from airflow_delay_provider.ledger.conditions.coverage import CoverageIndex
 from airflow_delay_provider.ledger.reading import queries
-from airflow_delay_provider.ledger.reading.filters import IS_WAITING, Condition, Filter, unindexed
+from airflow_delay_provider.ledger.reading.filters import Filter, unindexed
 from airflow_delay_provider.ledger.reading.queries import Selection
-from airflow_delay_provider.ledger.store import receipts, schema
-from airflow_delay_provider.ledger.store.bulk import among
-from airflow_delay_provider.ledger.store.database import Ledger
+from airflow_delay_provider.ledger.store import schema
 from airflow_delay_provider.ledger.store.model import Delay, Status
 from airflow_delay_provider.ledger.store.schema import delays
+from airflow_delay_provider.service.forecast import queue_rows
 from airflow_delay_provider.service.forecast.opening_hours import Windows
 from airflow_delay_provider.service.forecast.simulation import Entrant, Outcome, Simulation
 from airflow_delay_provider.service.statuses import Situation
+
+# How many rows of throttles are read at the first try.
+_HEAD = 5_000
+_ANY_DELAY = Filter()
 
 
 class Prospect(NamedTuple):
@@ -43,25 +45,33 @@ class Prospect(NamedTuple):
     place: int | None = None
 
 
+@dataclass
 class ThrottleForecast:
-    """What will become of the delays that take their turns in one throttle."""
+    """What will become of the delays that take their turns in one throttle.
 
-    def __init__(self, entrants: Sequence[Entrant], outcome: Outcome, now: datetime) -> None:
-        self._entrants, self.outcome, self._now = entrants, outcome, now
+    :param is_whole: Whether all its delays were read, and not only the first.
+    :param ready_at: When each of its delays joins the queue, by id.
+    :param matches: The stored deadlines of those that a filter matches, by id.
+    """
 
-    @cached_property
-    def ids(self) -> set[int]:
-        return {each.id for each in self._entrants}
+    now: datetime
+    is_whole: bool
+    ready_at: dict[int, datetime] = field(default_factory=dict)
+    matches: dict[int, datetime] = field(default_factory=dict)
+    outcome: Outcome = field(init=False)
+
+    def answers_for(self, delay_id: int) -> bool:
+        return self.is_whole or delay_id in self.outcome.fires_at or delay_id in self.outcome.expires_at
 
     @cached_property
     def _queued(self) -> set[int]:
-        return {each.id for each in self._entrants if each.ready_at <= self._now}
+        return {delay_id for delay_id, ready_at in self.ready_at.items() if ready_at <= self.now}
 
     @cached_property
     def places(self) -> dict[int, int]:
         """Number the delays that are queued now, in the order in which they will fire."""
-        in_order = (delay_id for delay_id in self.outcome.fires_at if delay_id in self._queued)
-        return {delay_id: place for place, delay_id in enumerate(in_order, 1)}
+        in_order = filter(self._queued.__contains__, self.outcome.fires_at)
+        return dict(zip(in_order, count(1), strict=False))
 
     @property
     def empty_at(self) -> datetime | None:
@@ -69,16 +79,20 @@ class ThrottleForecast:
         leaves_at = self.outcome.fires_at | self.outcome.expires_at
         if not self._queued or not self._queued <= leaves_at.keys():
             return None
-        return max(self._now, max(map(leaves_at.__getitem__, self._queued)))
+        return max(self.now, max(map(leaves_at.__getitem__, self._queued)))
 
 
-class Displaced(NamedTuple):
-    """A delay that does not go at its stored deadline. Unless it ``is_waiting``, it is at the start check."""
+class Displacements(NamedTuple):
+    """The delays that may go at another time than their deadlines. Each mapping is by id.
 
-    id: int
-    deadline: datetime
-    fires_at: datetime | None
-    is_waiting: bool = True
+    :param fires_at: Those that will go. It can have other delays too.
+    :param waiting: The stored deadlines of those that wait.
+    :param at_the_start_check: The deadlines of those that have fired.
+    """
+
+    fires_at: dict[int, datetime]
+    waiting: dict[int, datetime]
+    at_the_start_check: dict[int, datetime]
 
 
 class Forecast:
@@ -89,55 +103,90 @@ class Forecast:
         self._ledger, self._now = situation.ledger, situation.now
         self._holds = CoverageIndex(situation.holds)
         self._windows = Windows()
-        # Each throttle that has been played out, with the last deadline that was read. `None` stands for all.
-        self._played: dict[str, tuple[datetime | None, ThrottleForecast]] = {}
+        # An export asks for batch after batch of the same throttles.
+        self._played: dict[str, ThrottleForecast] = {}
 
     def of(self, rows: Sequence[Delay]) -> dict[int, Prospect]:
         """Return the prospect of each of these delays, by its id."""
-        throttled = [row for row in rows if row.is_waiting and row.throttle]
-        queues = self._throttles_for(throttled)
+        throttled = {row.id: row.throttle for row in rows if row.is_waiting and row.throttle}
+        # Most pages show the head of a queue, for which the rest need not be read.
+        for most in (_HEAD, None):
+            unanswered = {
+                name
+                for delay_id, name in throttled.items()
+                if name not in self._played or not self._played[name].answers_for(delay_id)
+            }
+            self._played |= self.throttles(unanswered, most=most)
         prospects = {}
-        for row in throttled:
-            queue = queues.get(str(row.throttle))
-            if queue and row.id in queue.ids:
-                prospects[row.id] = _prospect(row.id, queue.outcome, queue.places.get(row.id))
+        for delay_id, name in throttled.items():
+            if (queue := self._played.get(name)) and delay_id in queue.ready_at:
+                prospects[delay_id] = _prospect(delay_id, queue.outcome, queue.places.get(delay_id))
         others = [row for row in rows if row.id not in prospects]
         outcome = self._without_turns(others)
         return prospects | {row.id: _prospect(row.id, outcome) for row in others}
 
-    def throttles(self, names: Collection[str], until: datetime | None = None) -> dict[str, ThrottleForecast]:
-        """Play out these throttles, with the delays that are due ``until`` then, or with all."""
-        played = self._play(names, until, Filter())
-        return {name: queue for name, queue, _ in played}
+    def displacements(self, where: Filter, before: datetime | None = None) -> Displacements:
+        """Forecast the matches that may not go at their deadlines, of those that are due ``before`` then."""
+        found = Displacements({}, {}, {})
+        for queue in self.throttles(self._throttles_matching(where), where, before).values():
+            found.fires_at.update(queue.outcome.fires_at)
+            found.waiting.update(queue.matches)
+        for rows in self._put_off(where, before, found.waiting).batches():
+            found.fires_at.update(self._without_turns(rows).fires_at)
+            for row in rows:
+                (found.waiting if row.is_waiting else found.at_the_start_check)[row.id] = row.scheduled_at
+        return found
 
-    def displaced(self, where: Filter, before: datetime | None = None) -> list[Displaced]:
-        """Return the matches that do not go at their deadline, of those that are due ``before`` then."""
-        found: list[Displaced] = []
-        in_a_queue: set[int] = set()
-        for _, queue, matches in self._play(self._throttles_matching(where), before, where):
-            fires_at = queue.outcome.fires_at.get
-            found += [Displaced(delay_id, deadline, fires_at(delay_id)) for delay_id, deadline in matches]
-            in_a_queue |= queue.ids
-        for rows in self._put_off(where, before, in_a_queue).batches():
-            fires_at = self._without_turns(rows).fires_at.get
-            found += [Displaced(row.id, row.scheduled_at, fires_at(row.id), row.is_waiting) for row in rows]
-        return [each for each in found if each.fires_at != each.deadline or not each.is_waiting]
+    def throttles(
+        self,
+        names: Collection[str],
+        where: Filter = _ANY_DELAY,
+        before: datetime | None = None,
+        most: int | None = None,
+    ) -> dict[str, ThrottleForecast]:
+        """Play out those of these throttles that have delays.
 
-    def _throttles_for(self, rows: Sequence[Delay]) -> dict[str, ThrottleForecast]:
-        """Play out the throttles of these rows, as far as other delays can get ahead of them."""
-        names = {str(row.throttle) for row in rows}
-        # A window can move a row behind any later deadline. A hold lets by only those before its end.
-        until = None
-        if rows and not any(row.options.time_window for row in rows):
-            until = max(self._entrant(row).ready_at for row in rows)
-        too_short = {
-            name for name in names & self._played.keys() if not _reaches(self._played[name][0], until)
-        }
-        # An export asks batch by batch, each time for later deadlines. So a second reading takes all.
-        for wanted, last_deadline in ((names - self._played.keys(), until), (too_short, None)):
-            for name, queue in self.throttles(wanted, last_deadline).items():
-                self._played[name] = last_deadline, queue
-        return {name: self._played[name][1] for name in names & self._played.keys()}
+        :param where: Which delays the forecasts list as their ``matches``.
+        :param before: Leave out later deadlines. The times up to then are right all the same.
+        :param most: How many rows to read in all.
+        """
+        if not names:
+            return {}
+        throttles = turns.named(self._ledger, set(names))
+        turns_taken = queue_rows.turns_taken(self._situation, throttles.values())
+        found = queue_rows.waiting(self._situation, throttles, where, before, most)
+        cut_short = found[-1][0] if len(found) == most else None
+        unusual = {row.id: row for row in Selection(self._ledger, (row[1] for row in found if row[5]))}
+        jumpers = Counter(row.throttle for row in unusual.values() if self._jumps_the_queue(row))
+        forecasts = {}
+        for name, rows in groupby(found, itemgetter(0)):
+            forecast = forecasts[name] = ThrottleForecast(self._now, is_whole=name != cut_short)
+            taken = turns_taken[name] + [self._now] * jumpers[name]
+            simulation = Simulation(self._now, settings.grace(), throttles[name].rate, taken)
+            entrants = self._line_up(rows, unusual, forecast)
+            forecast.outcome = simulation.run(entrants, has_more=not forecast.is_whole)
+        return forecasts
+
+    def _jumps_the_queue(self, row: Delay) -> bool:
+        """Tell whether the row takes a turn this moment: its run is being started, or it was resumed."""
+        return bool(row.lease_until or (row.resumed_at and not holds.holding(row, self._holds)))
+
+    def _line_up(
+        self, rows: Iterable[queue_rows.QueueRow], unusual: Mapping[int, Delay], forecast: ThrottleForecast
+    ) -> Iterator[Entrant]:
+        """Turn a throttle's rows into entrants, and note each in its forecast."""
+        for _, delay_id, deadline, expires_at, options, is_unusual, is_match in rows:
+            if not is_unusual:
+                window, draw = self._windows.in_options(options) if options else (None, 0)
+                entrant = Entrant(deadline, delay_id, deadline, expires_at, window, draw)
+            elif (row := unusual.get(delay_id)) and not self._jumps_the_queue(row):
+                entrant = self._entrant(row)
+            else:
+                continue
+            forecast.ready_at[delay_id] = entrant.ready_at
+            if is_match:
+                forecast.matches[delay_id] = deadline
+            yield entrant
 
     def _entrant(self, row: Delay) -> Entrant:
         deadline = self._situation.stops.deadline(row)
@@ -147,9 +196,11 @@ class Forecast:
         window, draw = self._windows.read(row.options.time_window)
         hold = None if row.lease_until else holds.holding(row, self._holds)
         if hold and hold.ends_at > deadline:
-            return Entrant(deadline, row.id, max(ready_at, hold.ends_at), expires_at, window, draw)
-        # The start check has judged the window already, when it told the task when to come back.
-        return Entrant(deadline, row.id, ready_at, expires_at, None if row.is_followed else window, draw)
+            ready_at = max(ready_at, hold.ends_at)
+        elif row.is_followed:
+            # The start check has judged the window already, when it told the task when to come back.
+            window = None
+        return Entrant(deadline, row.id, ready_at, expires_at, window, draw, is_in_order=False)
 
     def _without_turns(self, rows: Sequence[Delay]) -> Outcome:
         """Play out the delays that no throttle's queue has."""
@@ -188,100 +239,6 @@ class Forecast:
         query = sa.select(unindexed(delays.c.throttle)).where(*replace(where, status="waiting").conditions())
         return [name for (name,) in self._ledger.read(query.distinct()) if name is not None]
 
-    def _play(
-        self, names: Collection[str], until: datetime | None, where: Filter
-    ) -> Iterator[tuple[str, ThrottleForecast, list[tuple[int, datetime]]]]:
-        """Yield each throttle that has delays, its forecast, and the ids and deadlines of its matches."""
-        if not names:
-            return
-        throttles = turns.named(self._ledger, set(names))
-        turns_taken = _turns_taken(self._ledger, throttles.values(), self._now)
-        found = self._ledger.read(self._select_waiting(throttles, until, where))
-        unusual = {row.id: row for row in Selection(self._ledger, (row[1] for row in found if row[5]))}
-        window_of = cache(lambda options: self._windows.read(json.loads(options).get("time_window")))
-        for name, rows in groupby(found, itemgetter(0)):
-            entrants, matches, taken = [], [], turns_taken[name]
-            for _, delay_id, deadline, expires_at, options, is_unusual, is_match in rows:
-                if not is_unusual:
-                    window, draw = window_of(options) if options else (None, 0)
-                    entrants.append(Entrant(deadline, delay_id, deadline, expires_at, window, draw))
-                elif (row := unusual.get(delay_id)) is None:
-                    continue
-                elif self._jumps_the_queue(row):
-                    taken.append(self._now)
-                    continue
-                else:
-                    entrants.append(self._entrant(row))
-                if is_match:
-                    matches.append((delay_id, deadline))
-            outcome = Simulation(self._now, settings.grace(), throttles[name].rate, taken).run(entrants)
-            yield name, ThrottleForecast(entrants, outcome, self._now), matches
-
-    def _jumps_the_queue(self, row: Delay) -> bool:
-        """Tell whether the row takes a turn this moment: its run is being started, or it was resumed."""
-        return bool(row.lease_until or (row.resumed_at and not holds.holding(row, self._holds)))
-
-    def _select_waiting(
-        self, names: Collection[str], until: datetime | None, where: Filter
-    ) -> sa.Select[Any]:
-        """Select the least that tells how the throttles' delays go, because there can be very many.
-
-        The rows that are held, resumed or being started are only flagged, and then read whole.
-        """
-        options = sa.type_coerce(delays.c.options, sa.Text)
-        is_unusual = sa.or_(
-            delays.c.resumed_at.is_not(None), delays.c.lease_until.is_not(None), self._situation.is_held
-        )
-        query = sa.select(
-            delays.c.throttle,
-            delays.c.id,
-            queries.quick_to_read(self._ledger, delays.c.scheduled_at),
-            # While a row waits, this is its expiry.
-            queries.quick_to_read(self._ledger, delays.c.review_at),
-            sa.case((options.contains('"time_window"'), options)),
-            sa.case((is_unusual, 1)),
-            sa.case((sa.and_(sa.true(), *where.conditions()), 1)),
-        )
-        query = query.where(among(delays.c.throttle, names), IS_WAITING, ~self._is_passed())
-        if until is not None:
-            query = query.where(delays.c.scheduled_at <= until)
-        query = query.with_hint(delays, "FORCE INDEX (ix_workflow_delays_by_throttle)", "mysql")
-        return query.order_by(delays.c.throttle, delays.c.status, delays.c.scheduled_at, delays.c.id)
-
-    def _is_passed(self) -> Condition:
-        """Whether a row keeps no turn: its target is blocked, or its cleared task has not come back."""
-        lately = self._now - turns.PATIENCE
-        is_left_to_its_task = sa.and_(
-            delays.c.target_dag_id.is_(None),
-            delays.c.set_aside_by + 0 == 0,
-            delays.c.unseen_since < lately,
-            sa.func.coalesce(delays.c.expected_at, delays.c.scheduled_at) < lately,
-        )
-        is_blocked = among(delays.c.target_dag_id, self._situation.obstacles)
-        return sa.case((is_blocked | is_left_to_its_task, 1), else_=0) == 1
-
 
 def _prospect(delay_id: int, outcome: Outcome, place: int | None = None) -> Prospect:
     return Prospect(outcome.fires_at.get(delay_id), delay_id in outcome.expires_at, place)
-
-
-def _reaches(read_until: datetime | None, needed_until: datetime | None) -> bool:
-    return read_until is None or (needed_until is not None and needed_until <= read_until)
-
-
-def _turns_taken(
-    ledger: Ledger, throttles: Collection[turns.ThrottleRow], now: datetime
-) -> dict[str, list[datetime]]:
-    """Return the firings that still take up room in each throttle, oldest first."""
-    by_span: dict[timedelta, dict[str, str]] = defaultdict(dict)
-    for throttle in throttles:
-        by_span[throttle.rate.per][turns.firings(throttle.name).name] = throttle.name
-    taken = defaultdict(list)
-    log, moment = schema.receipts.c.name, schema.receipts.c.part
-    for per, throttle_of_log in by_span.items():
-        query = sa.select(log, moment).where(
-            among(log, throttle_of_log), moment > receipts.part_for(now - per)
-        )
-        for name, microseconds in ledger.read(query.order_by(log, moment)):
-            taken[throttle_of_log[name]].append(receipts.EPOCH + microseconds * receipts.MICROSECOND)
-    return taken

@@ -5,7 +5,7 @@
 expired by then takes none, and one whose window has closed moves to the next opening.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from heapq import heappop, heappush
@@ -22,6 +22,7 @@ class Entrant(NamedTuple):
 
     :param ready_at: Its deadline, or the end of a hold that keeps it for longer.
     :param draw: Its share of the jitter, if its window moves it.
+    :param is_in_order: Whether it is ready at its deadline, and is given in the order of deadlines.
     :param followers: The delays that its window has moved together with it, and that go after it.
     """
 
@@ -31,6 +32,7 @@ class Entrant(NamedTuple):
     expires_at: datetime | None = None
     window: OpeningHours | None = None
     draw: int = 0
+    is_in_order: bool = True
     followers: "_Moved | None" = None
 
 
@@ -51,7 +53,7 @@ class _Moved:
         draw, delay_id = heappop(self.members)
         deadline = self.opening.deadline_for(draw)
         expires_at = deadline + self.expires_after if self.expires_after else None
-        return Entrant(deadline, delay_id, deadline, expires_at, self.window, draw, self)
+        return Entrant(deadline, delay_id, deadline, expires_at, self.window, draw, followers=self)
 
     def take_over(self, other: "_Moved") -> None:
         shorter, self.members = sorted((self.members, other.members), key=len)
@@ -90,36 +92,43 @@ class Simulation:
         self._back: list[Entrant] = []
         self._moved: dict[tuple[OpeningHours, datetime, timedelta | None], _Moved] = {}
 
-    def run(self, entrants: Sequence[Entrant]) -> Outcome:
-        # Most entrants are never put off. They stay out of the heaps, which would treble the time.
-        punctual = sorted((each for each in entrants if each.ready_at == each.deadline), reverse=True)
-        for entrant in entrants:
-            if entrant.ready_at != entrant.deadline:
-                self._wait_until(entrant.ready_at, entrant)
+    def run(self, entrants: Iterable[Entrant], *, has_more: bool = False) -> Outcome:
+        """Play the entrants out.
 
+        :param has_more: Whether later deadlines follow that were not read. The run then stops where one of
+            those could take a turn, and the entrants that are left are in neither part of the outcome.
+        """
         limit, per = (self._rate.limit, self._rate.per) if self._rate else (0, timedelta())
         turns, put_off, back = self._turns, self._put_off, self._back
         clock, last_moment = self._now, self._now + MAX_SPAN
-        while punctual or put_off or back:
+        line = self._those_in_order(entrants)
+        first = next(line, None)
+        while first or (not has_more and (put_off or back)):
             if limit and len(turns) >= limit and (next_turn := turns[-limit] + per) > clock:
                 if next_turn > last_moment:
-                    self._expire_the_rest(punctual)
+                    self._expire_the_rest([first, *line] if first else [])
                     break
                 clock = next_turn
             if put_off and put_off[0][0] <= clock:
                 self._let_back(clock)
-            if punctual and punctual[-1].deadline <= clock and not (back and back[0] < punctual[-1]):
-                self._offer_turn(punctual.pop(), clock)
+            if first and first.deadline <= clock and not (back and back[0] < first):
+                self._offer_turn(first, clock)
+                first = next(line, None)
             elif back:
                 self._offer_turn(heappop(back), clock)
-            else:
-                clock = self._next_arrival(punctual)
+            elif first and not (put_off and put_off[0][0] < first.deadline):
+                clock = first.deadline
+            elif put_off:
+                clock = put_off[0][0]
         return self._outcome
 
-    def _next_arrival(self, punctual: Sequence[Entrant]) -> datetime:
-        if not self._put_off:
-            return punctual[-1].deadline
-        return min(self._put_off[0][0], punctual[-1].deadline) if punctual else self._put_off[0][0]
+    def _those_in_order(self, entrants: Iterable[Entrant]) -> Iterator[Entrant]:
+        """Most entrants are never put off. They stay out of the heaps, which would treble the time."""
+        for entrant in entrants:
+            if entrant.is_in_order:
+                yield entrant
+            else:
+                self._wait_until(entrant.ready_at, entrant)
 
     def _wait_until(self, moment: datetime, who: Entrant | _Moved) -> None:
         heappush(self._put_off, (moment, next(self._numbers), who))
@@ -138,9 +147,9 @@ class Simulation:
             self._wait_until(entrant.ready_at, entrant)
 
     def _offer_turn(self, entrant: Entrant, clock: datetime) -> None:
-        deadline, delay_id, _, expires_at, window, _, followers = entrant
+        deadline, delay_id, _, expires_at, window, draw, _, followers = entrant
         opening = window.next_opening(clock) if window and clock > deadline + self._grace else None
-        if expires_at and expires_at <= (opening.at if opening else clock):
+        if expires_at and expires_at <= (opening.deadline_for(draw) if opening else clock):
             self._outcome.expires_at[delay_id] = min(expires_at, clock)
         elif opening:
             self._move(entrant, opening)
@@ -162,9 +171,9 @@ class Simulation:
         if entrant.followers:
             moved.take_over(entrant.followers)
 
-    def _expire_the_rest(self, punctual: Sequence[Entrant]) -> None:
+    def _expire_the_rest(self, line: Sequence[Entrant]) -> None:
         """No turn comes within 100 years, so whatever can expire will."""
         put_off = [who for _, _, who in self._put_off if isinstance(who, Entrant)]
-        for entrant in (*punctual, *self._back, *put_off):
+        for entrant in (*line, *self._back, *put_off):
             if entrant.expires_at:
                 self._outcome.expires_at[entrant.id] = entrant.expires_at

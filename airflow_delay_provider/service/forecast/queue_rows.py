@@ -1,0 +1,78 @@
+"""Reads the waiting delays of throttles, and the turns that they have lately given, for ``reading``.
+
+A throttle can have tens of thousands of delays, so only what decides a delay's turn is read of its row.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from datetime import datetime, timedelta
+
+import sqlalchemy as sa
+
+from airflow_delay_provider.ledger.conditions import turns
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import IS_PAUSE, IS_WAITING, Condition, Filter
+from airflow_delay_provider.ledger.store import receipts, schema
+from airflow_delay_provider.ledger.store.bulk import among
+from airflow_delay_provider.ledger.store.schema import delays
+from airflow_delay_provider.service.statuses import Situation
+
+# The throttle, the id, the deadline, the expiry, the options as JSON if they have a window, whether the row
+# is unusual (held, resumed or being started, so that it has to be read whole), and whether the filter matches
+# it.
+QueueRow = tuple[str, int, datetime, datetime | None, str | None, int | None, int | None]
+
+
+def waiting(
+    situation: Situation, names: Collection[str], where: Filter, before: datetime | None, most: int | None
+) -> Sequence[QueueRow]:
+    """Return the first ``most`` rows that keep a turn and are due ``before``, by throttle and deadline."""
+    ledger, options = situation.ledger, sa.type_coerce(delays.c.options, sa.Text)
+    is_unusual = delays.c.resumed_at.is_not(None) | delays.c.lease_until.is_not(None) | situation.is_held
+    query = sa.select(
+        delays.c.throttle,
+        delays.c.id,
+        queries.quick_to_read(ledger, delays.c.scheduled_at),
+        # While a row waits, this is its expiry.
+        queries.quick_to_read(ledger, delays.c.review_at),
+        sa.case((options.contains('"time_window"'), options)),
+        sa.case((is_unusual, 1)),
+        sa.case((sa.and_(sa.true(), *where.conditions()), 1)),
+    )
+    query = query.where(among(delays.c.throttle, names), IS_WAITING, ~_is_passed(situation))
+    if before is not None:
+        query = query.where(delays.c.scheduled_at < before)
+    query = query.with_hint(delays, "FORCE INDEX (ix_workflow_delays_by_throttle)", "mysql")
+    in_order = query.order_by(delays.c.throttle, delays.c.status, delays.c.scheduled_at, delays.c.id)
+    with ledger.connect() as connection:
+        # Plain tuples, which the garbage collector stops tracking. Kept as `Row`s, they set off full sweeps.
+        return list(map(tuple, connection.execute(in_order.limit(most))))
+
+
+def _is_passed(situation: Situation) -> Condition:
+    """Whether a row keeps no turn: its target is blocked, or its cleared task has not come back."""
+    lately = situation.now - turns.PATIENCE
+    is_left_to_its_task = sa.and_(
+        IS_PAUSE,
+        delays.c.set_aside_by + 0 == 0,
+        delays.c.unseen_since < lately,
+        sa.func.coalesce(delays.c.expected_at, delays.c.scheduled_at) < lately,
+    )
+    is_blocked = among(delays.c.target_dag_id, situation.obstacles)
+    # CASE is false, and not empty, where an empty column is compared.
+    return sa.case((is_blocked | is_left_to_its_task, 1), else_=0) == 1
+
+
+def turns_taken(situation: Situation, throttles: Collection[turns.ThrottleRow]) -> dict[str, list[datetime]]:
+    """Return the firings that still take up room in each throttle, oldest first."""
+    by_span: dict[timedelta, dict[str, str]] = defaultdict(dict)
+    for throttle in throttles:
+        by_span[throttle.rate.per][turns.firings(throttle.name).name] = throttle.name
+    taken = defaultdict(list)
+    log, moment = schema.receipts.c.name, schema.receipts.c.part
+    for per, throttle_of_log in by_span.items():
+        is_recent = moment > receipts.part_for(situation.now - per)
+        query = sa.select(log, moment).where(among(log, throttle_of_log), is_recent).order_by(log, moment)
+        for name, microseconds in situation.ledger.read(query):
+            taken[throttle_of_log[name]].append(receipts.EPOCH + microseconds * receipts.MICROSECOND)
+    return taken
