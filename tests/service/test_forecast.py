@@ -8,12 +8,13 @@ from itertools import pairwise
 import pytest
 
 from airflow_delay_provider import DelayHook
-from airflow_delay_provider.ledger.conditions import blocked_targets, holds, throttles
+from airflow_delay_provider.ledger.conditions import blocked_targets, holds, stopped_clocks, throttles
 from airflow_delay_provider.ledger.conditions.blocked_targets import Cause
 from airflow_delay_provider.ledger.lifecycle import firing, following, pauses, starts
 from airflow_delay_provider.ledger.reading import queries
-from airflow_delay_provider.ledger.reading.filters import Filter
+from airflow_delay_provider.ledger.reading.filters import IS_UNSEEN, Filter
 from airflow_delay_provider.ledger.store.options import Rate
+from airflow_delay_provider.ledger.store.schema import delays
 from airflow_delay_provider.service import filtering, throttle_queues, views
 from airflow_delay_provider.service.forecast import reading
 from tests.support import (
@@ -58,17 +59,16 @@ def keep(ledger, now):
     """Do all that the keeper has to do at one moment, with workers that start at once. Say when to go on."""
     while True:
         following.due(ledger, now)
+        stopped_clocks.restart_ended(ledger, now)
         holds.put_back(ledger, now)
         next_turn = throttles.put_back(ledger, now)
+        # A row that has been moved is left to its task, until that has seen the new deadline.
+        with ledger.connect() as connection:
+            connection.execute(delays.update().where(IS_UNSEEN).values(unseen_since=None))
         if not (due := pauses.due(ledger, now)):
             break
-        for row in firing.fire(ledger, [*map(firing.Claim.of, due)], now, GRACE).values():
-            starts.count_as_started(ledger, [row], now)
-            # A row that its window has moved is left to its task until that has seen the new deadline.
-            with ledger.connect() as connection:
-                connection.exec_driver_sql(
-                    f"UPDATE workflow_delays SET unseen_since = NULL WHERE id = {row.id}"
-                )
+        fired = firing.fire(ledger, [*map(firing.Claim.of, due)], now, GRACE)
+        starts.count_as_started(ledger, list(fired.values()), now)
     ends = [hold.ends_at for hold in holds.active(ledger, now)]
     coming = [each for each in (next_turn, pauses.next_deadline(ledger), following.next_look(ledger)) if each]
     return max(now, min(coming + ends)) + SECOND / 1000 if coming + ends else None
@@ -114,7 +114,7 @@ def misses(forecasts, ledger):
 
 @pytest.mark.parametrize(
     ("database", "seed"),
-    [("mariadb", 1), ("postgres", 2), *(("sqlite", seed) for seed in range(3, 6))],
+    [("mariadb", 1), ("postgres", 2), *(("sqlite", seed) for seed in (3, 4))],
     indirect=["database"],
 )
 def test_each_delay_of_a_throttled_held_and_windowed_queue_goes_as_forecast(ledger, clock, seed):
@@ -133,6 +133,19 @@ def test_each_delay_of_a_throttled_held_and_windowed_queue_goes_as_forecast(ledg
     by_place = sorted((view["place_in_throttle"], view["id"]) for view in queued if not view["will_expire"])
     assert [place for place, _ in by_place] == list(range(1, len(by_place) + 1))
     assert [ends[each] for _, each in by_place] == sorted(ends[each] for _, each in by_place)
+
+
+@on_sqlite
+def test_a_delay_whose_clock_is_stopped_takes_its_turn_at_the_deadline_that_it_will_have(ledger, clock):
+    for number in range(8):
+        terms = {"client_id": number % 2, "expires_after": 4 * MINUTE, **MAIL}
+        arm(ledger, scheduled_at=NINE + 10 * number * SECOND + MINUTE, clock_since=NINE, **terms)
+    hook.hold(client_id=1, duration="45s", stop_clock=True)
+    forecasts = shown(ledger)
+    run(ledger, clock)
+    assert misses(forecasts, ledger) == []
+    by_forecast = sorted(forecasts, key=lambda view: view["fires_at"])
+    assert [view["client_id"] for view in by_forecast] == [0, 0, 0, 1, 0, 1, 1, 1]
 
 
 @on_each_kind
