@@ -4,36 +4,35 @@ import argparse
 import os
 import platform
 import tempfile
+from importlib import import_module
 from importlib.metadata import version
 
-from benchmarks import at_rest, flow, handoff, interfaces, keeper, ledger, rest, starts, throttled, waits
-
+# Each case is a function. This gives its module, which is imported only once AIRFLOW_HOME is set.
 CASES = {
-    case.__name__: case
-    for case in (
-        waits.one,
-        keeper.together,
-        keeper.parked,
-        at_rest.at_rest,
-        at_rest.due_together,
-        at_rest.hundred_thousand,
-        keeper.without_triggerer,
-        waits.cpu,
-        starts.start_check,
-        waits.steered,
-        waits.imports,
-        handoff.pending,
-        handoff.draining,
-        ledger.nightly,
-        ledger.purge,
-        flow.flow_control,
-        flow.long_past,
-        throttled.throttled,
-        throttled.full_throttle,
-        starts.throttled_start,
-        rest.rest,
-        interfaces.interfaces,
-    )
+    "one": "waits",
+    "together": "keeper",
+    "parked": "keeper",
+    "at_rest": "at_rest",
+    "due_together": "at_rest",
+    "hundred_thousand": "at_rest",
+    "without_triggerer": "keeper",
+    "cpu": "waits",
+    "start_check": "starts",
+    "steered": "waits",
+    "signal_link": "answers",
+    "stopped_clocks": "answers",
+    "imports": "waits",
+    "pending": "handoff",
+    "draining": "handoff",
+    "nightly": "ledger",
+    "purge": "ledger",
+    "flow_control": "flow",
+    "long_past": "flow",
+    "throttled": "throttled",
+    "full_throttle": "throttled",
+    "throttled_start": "starts",
+    "rest": "rest",
+    "interfaces": "interfaces",
 }
 
 parser = argparse.ArgumentParser(description="Measure the provider beside the stock sensor.")
@@ -48,4 +47,4 @@ with tempfile.TemporaryDirectory() as home:
     # This process imports Airflow too, and must not write to the user's own.
     os.environ |= {"AIRFLOW_HOME": home, "AIRFLOW__LOGGING__LOGGING_LEVEL": "WARNING"}
     for name in names:
-        CASES[name]()
+        getattr(import_module(f"benchmarks.{CASES[name]}"), name)()
