@@ -1,6 +1,6 @@
 """The actions on locked rows. Each returns the delays that it changed, and leaves the others alone."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
@@ -76,14 +76,15 @@ def resume(
     return resumed
 
 
-def new_deadline(row: Delay, to: datetime | timedelta, now: datetime) -> datetime | None:
+def new_deadline(
+    row: Delay, to: datetime | timedelta, now: datetime, is_stopped: bool = False
+) -> datetime | None:
     """Return where a reschedule takes the row, if that is within the next 100 years."""
     if isinstance(to, datetime):
         return to if now < to <= now + MAX_SPAN else None
     deadline = in_window(row, _extended(row, to))
     # While a hold stops its clock, a row's deadline can lie in the past although it has time left.
-    may_be_stopped = row.clock_since is not None and row.set_aside_by > 0
-    return deadline if (now < deadline or may_be_stopped) and deadline <= now + MAX_SPAN else None
+    return deadline if (now < deadline or is_stopped) and deadline <= now + MAX_SPAN else None
 
 
 def _extended(row: Delay, by: timedelta) -> datetime:
@@ -108,12 +109,17 @@ def reschedule(
     actor: str,
     reason: str | None,
     is_stated: bool = True,
+    stopped_ids: Container[int] = (),
 ) -> list[Delay]:
     """Move deadlines to a moment, which overrides the window, or extend them by a span, which does not.
 
     :param is_stated: Whether the moment was stated, and not counted from now. The rows then have no clock.
+    :param stopped_ids: The rows whose clocks a hold has stopped.
     """
-    moves = [(row, at) for row in _allowing("reschedule", rows) if (at := new_deadline(row, to, now))]
+    moves = []
+    for row in _allowing("reschedule", rows):
+        if deadline := new_deadline(row, to, now, is_stopped=row.id in stopped_ids):
+            moves.append((row, deadline))
     if isinstance(to, timedelta):
         moved = move(tx, moves, now, keep_window=True, resumed_at=None)
     else:

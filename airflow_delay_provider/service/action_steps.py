@@ -12,7 +12,7 @@ from typing import Any
 
 from airflow_delay_provider.commands import Given
 from airflow_delay_provider.ledger import steering
-from airflow_delay_provider.ledger.conditions import notices
+from airflow_delay_provider.ledger.conditions import notices, stopped_clocks
 from airflow_delay_provider.ledger.conditions.signals import SentSignal
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import Filter
@@ -45,6 +45,7 @@ class Action:
     notice_id: int | None = None
     shown: Preview | None = None
     _runs_signalled_in_rehearsal: set[str] = field(default_factory=set)
+    _stopped_ids: set[int] = field(default_factory=set)
 
     def remember(self, source: Source) -> int:
         """Store the cancel or the signal for the delays that earlier runs arm later. Return its id."""
@@ -71,6 +72,7 @@ class Action:
     ) -> Step:
         """Act on a batch. ``left_filter`` has those ids of a preview that no longer match."""
         rows = self._concerned(tx.lock(ids))
+        self._note_stopped_clocks(tx, rows, now)
         meant = [row for row in rows if self._is_meant(row) and row.id not in left_filter]
         changed = {row.id for row in self._change(tx, meant, now)}
         if len(changed) < len(rows) and self.name == "cancel" and self.notice_id:
@@ -86,6 +88,7 @@ class Action:
     ) -> tuple[Step, list[Delay], list[Delay]]:
         """Return what ``carry_out`` would, the rows that it would change, and those rows after a signal."""
         rows = self._concerned(queries.get_many(ledger, ids))
+        self._note_stopped_clocks(ledger, rows, now)
         able = [row for row in rows if self._cause(row, now) is None]
         signalled: list[Delay] = []
         if self.name == "signal" and able:
@@ -102,6 +105,11 @@ class Action:
         unserved = [row.id for row in rows if row.workflow_id not in self._runs_signalled_in_rehearsal]
         return notices.deliver_signal(tx, tx.lock(unserved), self.remember(tx), now)
 
+    def _note_stopped_clocks(self, source: Source, rows: Sequence[Delay], now: datetime) -> None:
+        """An extension must know them: their deadlines can have passed although they have time left."""
+        if isinstance(self.to, timedelta):
+            self._stopped_ids = stopped_clocks.stopped_among(source, rows, now)
+
     def _concerned(self, rows: Sequence[Delay]) -> list[Delay]:
         """A signal by key passes by the delays that wait for none, and does not count them as missed."""
         is_signal_by_key = self.name == "signal" and "ids" not in self.given
@@ -110,7 +118,8 @@ class Action:
     def _change(self, tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
         actor, reason = self.caller.actor, self.given.get("reason")
         if self.to is not None:
-            return steering.reschedule(tx, rows, self.to, now, actor, reason, is_stated="until" in self.given)
+            is_stated = "until" in self.given
+            return steering.reschedule(tx, rows, self.to, now, actor, reason, is_stated, self._stopped_ids)
         if self.name == "cancel":
             return steering.cancel(tx, rows, now, actor, reason)
         if self.name == "resume":
@@ -142,7 +151,7 @@ class Action:
             return self._why_it_is_too_late(row)
         if not self._is_meant(row):
             return "moved" if self._has_moved(row) else "changed"
-        if self.to is not None and steering.new_deadline(row, self.to, now) is None:
+        if self.to is not None and not steering.new_deadline(row, self.to, now, row.id in self._stopped_ids):
             return "out_of_range"
         return None
 

@@ -37,10 +37,6 @@ for name, sensor in [("stock", WaitSensor), ("stock_with_xcoms", WaitSensorWithO
         waits = sensor.partial(task_id="wait", deferrable=True).expand(time_to_wait=[SHORT] * 50)
         waits >> EmptyOperator(task_id="after")
 
-with DAG("longer_batch_stock"):
-    waits = WaitSensor.partial(task_id="wait", deferrable=True).expand(time_to_wait=[7 * SHORT] * 50)
-    waits >> EmptyOperator(task_id="after")
-
 with DAG("long_stock"):
     WaitSensor(task_id="wait", time_to_wait=timedelta(days=1), deferrable=True) >> EmptyOperator(
         task_id="after"

@@ -14,7 +14,7 @@ import sqlalchemy as sa
 from airflow_delay_provider.ledger import steering
 from airflow_delay_provider.ledger.reading.filters import unindexed
 from airflow_delay_provider.ledger.store import item_lists
-from airflow_delay_provider.ledger.store.database import SELECT_DELAYS, Transaction
+from airflow_delay_provider.ledger.store.database import Transaction
 from airflow_delay_provider.ledger.store.item_lists import Item
 from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.ledger.store.schema import delays
@@ -84,25 +84,42 @@ def carry_over(tx: Transaction, armed: Delay, replaced: Delay | None, now: datet
         return armed
     if replaced and replaced.key == armed.key and not armed.signals_received:
         armed, _ = _give_all(tx, armed, _unused(tx, replaced), "its own wait before the clear", now)
-    for earlier in _lock_ended_waits(tx, armed):
+        armed = _take_back(tx, armed, replaced, now)
+    for earlier in _lock_others_with_signals(tx, armed):
+        if earlier.is_waiting:
+            continue
         armed, taken = _give_all(tx, armed, _unused(tx, earlier), f"delay {earlier.id}", now)
         passed_on = earlier.options.signals_passed_on + taken
         tx.update([earlier] if taken else [], options=earlier.options.but(signals_passed_on=passed_on))
     return armed
 
 
-def _lock_ended_waits(tx: Transaction, armed: Delay) -> list[Delay]:
-    query = SELECT_DELAYS.where(
+def _take_back(tx: Transaction, armed: Delay, replaced: Delay, now: datetime) -> Delay:
+    """Move to a cleared wait the signals of the waits that came after it, and still wait.
+
+    When ``wait >> remind >> wait_again`` is cleared from the top, the row of ``wait_again`` has the votes,
+    and goes on waiting until its task comes to run again.
+    """
+    for later in _lock_others_with_signals(tx, armed):
+        if later.is_waiting and replaced.executed_at and replaced.executed_at <= later.created_at:
+            armed, taken = _give_all(tx, armed, _unused(tx, later), f"delay {later.id}", now)
+            tx.update([later], signals_received=later.signals_received - taken)
+    return armed
+
+
+def _lock_others_with_signals(tx: Transaction, armed: Delay) -> list[Delay]:
+    """Lock the run's other waits on the key that have signals and were not ended by them."""
+    query = sa.select(delays.c.id).where(
         delays.c.workflow_id == armed.workflow_id,
         unindexed(delays.c.key) == armed.key,
         delays.c.client_id == armed.client_id,
-        delays.c.closed_at.is_not(None),
+        delays.c.id != armed.id,
         HAS_UNUSED_SIGNALS,
     )
-    found = tx.lock(row.id for row in tx.read(query.with_only_columns(delays.c.id)))
+    found = tx.lock(row.id for row in tx.read(query))
     # A row with another `run_after` is left over from a run that had the same id.
     run_after = armed.owner and armed.owner.run_after
-    return [row for row in found if not row.is_waiting and row.owner and row.owner.run_after == run_after]
+    return [row for row in found if row.owner and row.owner.run_after == run_after]
 
 
 # It may also have passed them on.

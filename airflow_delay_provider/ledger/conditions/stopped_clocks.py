@@ -81,6 +81,12 @@ class Counted(NamedTuple):
     hold: Hold | None
 
 
+def stopped_among(source: Source, rows: Sequence[Delay], now: datetime) -> set[int]:
+    """Return the ids of the rows whose deadlines are still to be moved for a stop."""
+    stops = Stops.read(source, rows)
+    return {row.id for row in rows if stops.count(row, now).hold}
+
+
 def has_a_clock(row: Delay) -> bool:
     return row.is_waiting and row.clock_since is not None and not row.lease_until
 

@@ -64,6 +64,19 @@ def test_a_sender_from_a_variable_that_was_left_empty_is_refused(ledger, name):
         vote(name)
 
 
+def test_a_clear_from_the_top_brings_the_votes_back_from_the_wait_after_the_reminder(ledger):
+    task = attempt()
+    first = wait(ledger, task, signals=3)
+    vote("ana")
+    end(ledger, hook.resume(first.id)[0])
+    second = wait(ledger, task_id="second", signals=3)
+    vote("bob")
+    first = wait(ledger, clear_of(task)._replace(triggered_at=utcnow()), signals=3)
+    assert (votes(ledger, first), votes(ledger, second)) == ((["ana", "bob"], False), ([], False))
+    vote("cy")
+    assert votes(ledger, first) == (["ana", "bob", "cy"], True)
+
+
 @pytest.mark.parametrize("by_id", [False, True])
 def test_a_vote_outlasts_two_reminders_and_is_then_used_up(ledger, by_id):
     first = wait(ledger)

@@ -97,6 +97,18 @@ def test_the_forecast_counts_a_stop_that_ends_before_the_deadline(ledger, travel
     assert (shown["id"], shown["scheduled_at"], shown["fires_at"]) == (row.id, at(0, 19), at(0, 21))
 
 
+def test_a_stopped_clock_is_extended_after_its_stored_deadline_has_passed(ledger, travel):
+    row, overdue = wait(ledger, **SLA), wait(ledger, key="other", **SLA)
+    travel(0, 12)
+    stop()
+    travel(3, 12)
+    for _ in range(2):
+        hook.reschedule(row.id, duration="2h", extend=True)
+    assert hook.get(row.id).remaining == 9 * HOUR
+    with pytest.raises(DelayError, match="the new deadline has passed"):
+        hook.reschedule(overdue.id, duration="2h", extend=True)
+
+
 def test_time_under_two_holds_counts_once_even_if_the_first_is_purged(ledger, travel):
     row = wait(ledger, duration="10h")
     travel(0, 10)
