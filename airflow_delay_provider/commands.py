@@ -162,8 +162,8 @@ class Where(WhoseAndKeys, Zoned, total=False):
     throttle: Annotated[str | int | None, Takes("Only the delays that name this throttle", _key)]
     due_from: Annotated[Moment | None, Takes("Only deadlines from this time on")]
     due_before: Annotated[Moment | None, Takes("Only deadlines before this time")]
-    fires_from: Annotated[Moment | None, Takes("As due_from, but a held delay counts at its hold's end")]
-    fires_before: Annotated[Moment | None, Takes("As due_before, but a held delay counts at its hold's end")]
+    fires_from: Annotated[Moment | None, Takes("As due_from, but by fires_at, the forecast")]
+    fires_before: Annotated[Moment | None, Takes("As due_before, but by fires_at, the forecast")]
     armed_before: Annotated[Moment | None, Takes("Only the delays that were armed before this time")]
 
 

@@ -22,7 +22,8 @@ from airflow_delay_provider.ledger.store.database import Ledger
 from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.ledger.store.schema import delays as table
 from airflow_delay_provider.service import reconciling
-from airflow_delay_provider.service.filtering import overdue_before, resolve
+from airflow_delay_provider.service.filtering import resolve
+from airflow_delay_provider.service.statuses import overdue_before
 
 log = logging.getLogger(__name__)
 

@@ -34,6 +34,9 @@ def _cause_of_wait(row: Delay, lines: Sequence[Event]) -> str:
     if lines[-1].happened_at < row.expires_at:
         # Only a window ends a delay ahead of its expiry.
         return "Its window would not have opened in time."
+    # The reason's first sentence says that it expired. The rest is a cause that the row no longer shows.
+    if recorded := str(lines[-1].reason).partition(". ")[2]:
+        return recorded
     last_hold = next((line for line in reversed(lines) if line.action == "held"), None)
     if last_hold and row.set_aside_by > 0:
         return f"It was held by {last_hold.actor}" + (f": {last_hold.reason}" if last_hold.reason else ".")

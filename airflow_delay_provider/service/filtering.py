@@ -23,7 +23,6 @@ from airflow_delay_provider.ledger.store.database import Ledger
 from airflow_delay_provider.ledger.store.model import Delay, Status
 from airflow_delay_provider.service.forecast.reading import Forecast
 from airflow_delay_provider.service.statuses import DERIVED, Situation
-from airflow_delay_provider.service.statuses import overdue_before as overdue_before
 
 # A field of the command that `Filter` lacks makes `resolve` fail. Passed over, it would match every row.
 _FIELDS = commands.fields_of(commands.Where).keys() - commands.fields_of(commands.Zoned).keys()

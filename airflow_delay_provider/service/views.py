@@ -13,7 +13,7 @@ from airflow_delay_provider.ledger.store.database import Ledger, batched
 from airflow_delay_provider.ledger.store.model import Delay, Event, Status
 from airflow_delay_provider.service.standing import Standing, Standings
 from airflow_delay_provider.service.statuses import DERIVED
-from airflow_delay_provider.service.what_next import waiting_because, what_next
+from airflow_delay_provider.service.what_next import cap_of_its_burst, waiting_because, what_next
 from airflow_delay_provider.values import encode_data
 
 View = dict[str, Any]
@@ -37,8 +37,8 @@ def _digest(delay: Delay) -> View:
     return {
         "collects": delay.digest is not None,
         "digest_count": burst.count if burst and burst.digest else None,
-        "digest_max_items": None,
-        "digest_cap_at": None,
+        "digest_max_items": burst and burst.max_items,
+        "digest_cap_at": cap_of_its_burst(delay),
     }
 
 

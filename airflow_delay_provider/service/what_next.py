@@ -3,6 +3,9 @@
 Backticks mark names, which the page sets as code.
 """
 
+from datetime import datetime
+
+from airflow_delay_provider.ledger.steering import in_window
 from airflow_delay_provider.ledger.store.model import THROTTLE, WINDOW, Delay, Status, iso
 from airflow_delay_provider.service.standing import Standing
 
@@ -140,10 +143,24 @@ def _until_its_deadline(delay: Delay) -> str:
     return f"{_on_signals(delay)}{otherwise}, at {at_deadline}"
 
 
+def cap_of_its_burst(delay: Delay) -> datetime | None:
+    """Return the latest deadline that more requests can give it. A person who put it off has moved that."""
+    burst = delay.options.burst
+    if not (burst and burst.max_wait):
+        return None
+    return max(delay.scheduled_at, in_window(delay, burst.began_at + burst.max_wait))
+
+
 def _about_its_digest(delay: Delay) -> str:
-    assert delay.options.burst
-    count = delay.options.burst.count
-    return f"Its digest has {count:,} item{'' if count == 1 else 's'}."
+    burst = delay.options.burst
+    assert burst
+    if burst.max_items:
+        sentence = f"Its digest has {burst.count:,} of at most {burst.max_items:,} items."
+    else:
+        sentence = f"Its digest has {burst.count:,} item{'' if burst.count == 1 else 's'}."
+    if (cap := cap_of_its_burst(delay)) and cap > delay.scheduled_at and not burst.is_closed:
+        sentence += f" More can put it off until {iso(cap)}."
+    return sentence
 
 
 def _before_its_work(delay: Delay, standing: Standing) -> str:

@@ -4,6 +4,7 @@ import csv
 from datetime import UTC, datetime
 
 from airflow_delay_provider import Debounce, DelayHook
+from airflow_delay_provider.ledger.conditions import blocked_targets
 from airflow_delay_provider.ledger.lifecycle import following
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import Filter
@@ -62,7 +63,25 @@ def test_an_item_is_traced_to_the_delay_that_has_its_digest_now(ledger):
         assert {view["merged_into_id"] for view in merged} == {carrier["id"]}
         assert (carrier["merged_into_id"], carrier["digest_count"]) == (None, len(merged) + 1)
     assert merged[0]["what_next"].startswith(f"Its item went into the digest of delay {carrier['id']}")
-    assert "Its digest has 2 items" in carrier["what_next"]
+    assert carrier["what_next"].endswith("Its digest has 2 of at most 4 items.")
+
+
+def test_a_digest_shows_its_caps(ledger):
+    terms = {"debounce": Debounce(collect=True, max_items=50, max_wait="1d")}
+    first, second = (wait(ledger, run(minute), minute, **terms) for minute in (0, 1))
+    (view,) = shown(ledger, second)
+    assert (view["digest_max_items"], view["digest_cap_at"]) == (50, first.created_at + DAY)
+    assert view["what_next"].endswith(f"More can put it off until {iso(first.created_at + DAY)}.")
+
+
+def test_a_stalled_delay_that_expires_keeps_the_cause_of_its_stall(ledger):
+    blocked = arm(ledger, seconds=0, expires_after=HOUR, target_dag_id="paused")
+    blocked_targets.note(ledger, "paused", blocked_targets.Cause.PAUSED, "Its DAG is paused.", utcnow())
+    fired = fire(ledger, arm(ledger, seconds=0, expires_after=HOUR))
+    following.go_on(ledger, {fired: following.Look(utcnow(), "Its pool is full. Give it more slots.")})
+    following.due(ledger, utcnow() + 2 * HOUR)
+    causes = [view["waiting_because"] for view in shown(ledger, blocked, fired)]
+    assert causes == ["Its DAG is paused.", "Its pool is full. Give it more slots."]
 
 
 def test_a_plain_debounce_and_a_cancelled_digest_have_merged_into_nothing(ledger):

@@ -162,7 +162,10 @@ def _grown(carriers: Sequence[Delay], new: DelayRequest, rule: Rule, began_at: d
     if not (bursts or _begins_a_burst(rule)):
         return None
     count = sum(burst.count for burst in bursts) + 1
-    grown = Burst(began_at=began_at, count=count, is_closed=bool(rule.max_items and count >= rule.max_items))
+    is_full = bool(rule.max_items and count >= rule.max_items)
+    grown = Burst(
+        began_at=began_at, count=count, is_closed=is_full, max_items=rule.max_items, max_wait=rule.max_wait
+    )
     digest = next((burst.digest for burst in bursts if burst.digest), None)
     if not (rule.collect or digest):
         return grown

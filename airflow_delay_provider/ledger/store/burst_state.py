@@ -1,6 +1,6 @@
 """What a row's options keep of its burst. Ledgers hold it for years: add fields, and never change one."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from airflow_delay_provider.ledger.store.stored import Stored
 
@@ -12,6 +12,7 @@ class Burst(Stored):
     :param size: The bytes of that list, as JSON.
     :param count: How many requests it has taken.
     :param is_closed: Whether it takes no more requests, although its deadline may be ahead.
+    :param max_items: With ``max_wait``, the caps of its latest request. They are kept only to be shown.
     """
 
     began_at: datetime
@@ -19,3 +20,5 @@ class Burst(Stored):
     size: int = 1
     count: int = 1
     is_closed: bool = False
+    max_items: int | None = None
+    max_wait: timedelta | None = None
