@@ -6,11 +6,16 @@ DAG files load this module, so it imports little.
 To add an argument:
 
 1. Declare it in ``Wait``. ``DelayedRun``, REST and the command line then take it.
-2. Add it to the constructor and the types in ``operators/base.py``, since Airflow goes by that signature.
-3. For a time rule, add a field of the same name to ``TimeRules``. For flow control, add one to ``Flow``, and
-   one to the ledger's ``Options``. It is then stored, and shown among the delay's ``options``.
+2. Add it to the constructor, the docstring and the types in ``operators/base.py``, since Airflow goes by that
+   signature.
+3. For a time rule, add a field of the same name to ``TimeRules``. For anything else, add one to ``Flow`` and
+   to the ledger's ``Options``, and its reader to ``flow._PLAIN``. It is then stored, and shown among the
+   delay's ``options`` over REST and on the command line. The page and the export do not show it by
+   themselves.
+4. Name it in ``service/run_records.py``, so that a list tells two runs apart by it.
+5. Give it two example values in ``PAIRS``, in ``tests/service/test_wait.py``, and a line in the reference.
 
-``tests/service/test_wait.py`` fails until the argument makes the same difference through every interface.
+That test fails until the argument makes the same difference through every interface.
 """
 
 from collections.abc import Callable, Mapping

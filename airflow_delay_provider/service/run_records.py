@@ -39,6 +39,11 @@ def record_of(request: DelayRequest, rule: Rule, given: DelayedRun) -> bytes:
     )
 
 
+def also_asking(record: bytes, more: str) -> bytes:
+    """Return a record with the same subject, whose digest of what was asked also covers ``more``."""
+    return record[:_SUBJECT_BYTES] + blake2b(record + more.encode(), digest_size=_ASKED_BYTES).digest()
+
+
 def _wait_text(given: DelayedRun, request: DelayRequest) -> str:
     """Return the rules that the stated time does not show. Without any it is empty, as in stored records."""
     values, window = _unstated_rules(given), request.options.time_window

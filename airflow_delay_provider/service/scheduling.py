@@ -24,7 +24,7 @@ from airflow_delay_provider.service import callers, previews, targets
 from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.service.list_retries import ListCall, ListedRun
 from airflow_delay_provider.service.run_arguments import DelayedRun, ListReader, read_single
-from airflow_delay_provider.service.run_records import Records, packed, record_of
+from airflow_delay_provider.service.run_records import Records, also_asking, packed, record_of
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +38,8 @@ def _is_named_first(run: ListedRun, named: Records) -> bool:
     request, rule, record = run
     if not rule.is_additive:
         problem = "twice, with different times or data. Name it once, or give each run its own key."
+        # A record is stored for retries, and so leaves out a time of day, and a lookback that comes alone.
+        record = also_asking(record, f"{request.stated_at} {request.options.lookback}")
     elif series.has_identity(rule):
         record = packed(f"{runs_by_key.series_of(request)} {request.stated_at}", request.continuation_data)
         problem = (

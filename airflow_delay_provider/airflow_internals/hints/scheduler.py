@@ -25,7 +25,8 @@ from airflow_delay_provider.airflow_internals.worker.supervisor import FINISHED
 from airflow_delay_provider.ledger.store.database import batched
 from airflow_delay_provider.ledger.store.model import Delay
 
-# How far back a run is stamped to bring it to the front.
+# The scheduler takes the runs with the oldest stamps first, and stamps each run that it looks at with the
+# present. So a stamp this old comes before that of every run which it has seen in the last 90 seconds.
 _BEHIND = timedelta(seconds=90)
 
 
