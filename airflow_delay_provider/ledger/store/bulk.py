@@ -20,7 +20,11 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 class _Among(sa.FunctionElement[bool]):
-    """A column, and its values in three forms. The dialect is known only when the statement is compiled."""
+    """The SQL of ``among``: a column, and its values as a list, as an array and as JSON.
+
+    It carries all three because the database, which decides the form, is known only when the statement is
+    compiled.
+    """
 
     inherit_cache = True
 
@@ -79,7 +83,7 @@ def _as_table(table: sa.Table, rows: Rows, names: Sequence[str]) -> Any:
 
 
 def _as_tuples(connection: sa.Connection, table: sa.Table, rows: Rows, names: Sequence[str]) -> list[Any]:
-    """Convert rows for the driver, and a value that all of them share only once."""
+    """Turn rows into tuples for the driver. A value that all rows share is converted only once."""
     differing, columns = _differing(rows), []
     for name in names:
         values = [row[name] for row in (rows if name in differing else rows[:1])]
@@ -98,6 +102,8 @@ def insert(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
     if not rows:
         return
     names = list(rows[0])
+    # MySQL and SQLite get the driver's own `executemany`. Postgres gets one INSERT ... SELECT, in which the
+    # columns that differ between rows come from a JSON text, and the others are parameters.
     if connection.dialect.name != "postgresql":
         columns = ", ".join(table.c[name].name for name in names)
         placeholders = ", ".join([_placeholder(connection)] * len(names))
@@ -113,7 +119,7 @@ def insert(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
 
 
 def update(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
-    """Set the same columns in each row, which its ``id`` names."""
+    """Update rows by their ``id``. Each has values of its own, for the same columns."""
     if not rows:
         return
     names = [name for name in rows[0] if name != "id"]

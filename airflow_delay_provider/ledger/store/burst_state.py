@@ -1,4 +1,7 @@
-"""What a row's options keep of its burst. Ledgers hold it for years: add fields, and never change one."""
+"""What a row's options keep of its burst, for ``keys.series`` and ``keys.bursts``.
+
+Ledgers hold this JSON for years: add fields, and never change one.
+"""
 
 from datetime import datetime, timedelta
 

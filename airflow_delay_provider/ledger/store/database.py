@@ -49,7 +49,7 @@ SILENCE_SECONDS = 30
 # A server ends a transaction that is silent for this long, so a client that freezes loses its locks.
 IDLE_SECONDS = 10
 
-# SET LOCAL, because PgBouncer keeps no setting of a session.
+# Postgres's timeouts are set in each transaction, because PgBouncer does not keep a session's settings.
 _BEGIN = {
     "sqlite": "BEGIN IMMEDIATE",
     "postgresql": f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = '{LOCK_SECONDS}s'; "
@@ -137,8 +137,8 @@ def atomic(connection: sa.Connection) -> Iterator[None]:
 def _prepare_mysql(connection: Any, _: object) -> None:
     # MySQL's default level locks the gaps between rows, and neighbours then deadlock.
     connection.query("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
-    # Only MariaDB reads what is inside /*M! */. Without the threshold, it stops using an index for an IN list
-    # of 1,000 values or more.
+    # Only MariaDB reads what is inside /*M! */. Unless `in_predicate_conversion_threshold` is 0, MariaDB
+    # stops using an index for an IN list of 1,000 values or more.
     connection.query(
         f"SET innodb_lock_wait_timeout = {LOCK_SECONDS} "
         f"/*M!100318 , in_predicate_conversion_threshold = 0, idle_transaction_timeout = {IDLE_SECONDS} */"
@@ -219,7 +219,11 @@ class Ledger:
 
     @contextmanager
     def connect(self, *, migrating: bool = False) -> Iterator[sa.Connection]:
-        """Lend a connection. One that is ``migrating`` has no time limit, and may find any tables."""
+        """Lend a connection, and turn the driver's errors into coded ones.
+
+        :param migrating: Lifts the time limit, and does not report missing or outdated tables as the cause of
+            an error.
+        """
         is_timed = self.kind != "sqlite" and not migrating
         try:
             with (
@@ -269,25 +273,30 @@ class Ledger:
 class Transaction:
     """The few reads and writes that every change is made of. ``transactional`` hands one to a change.
 
-    :param is_repeat: Whether the change has been tried before, and met a rival.
+    :param is_repeat: Whether the change is being run again, after it lost a race with another transaction.
     """
 
     def __init__(self, connection: sa.Connection, *, is_repeat: bool = False) -> None:
         self.connection = connection
         self.is_repeat = is_repeat
+        # What happened to which rows, such as ("cancelled", rows). The observer is told after the commit.
         self.outcomes: list[tuple[str, Sequence[Delay]]] = []
 
     def read(self, query: sa.Executable) -> Sequence[Any]:
         return self.connection.execute(query).all()
 
     def lock_found(self, query: sa.Select[Any], *, skip_locked: bool = False) -> list[Delay]:
+        """Lock and return the delays that a query on ``SELECT_DELAYS`` finds."""
         return [Delay._make(row) for row in self.read(query.with_for_update(skip_locked=skip_locked))]
 
     def lock(self, ids: Iterable[int], *, skip_locked: bool = False) -> list[Delay]:
+        """Lock and return these delays. With ``skip_locked``, leave out those that others have locked."""
         # In the order of their ids, so that two batches cannot deadlock.
         ordered = SELECT_DELAYS.order_by(delays.c.id)
-        queries = (ordered.where(among(delays.c.id, batch)) for batch in batched(sorted(ids), BULK_SIZE))
-        return [row for query in queries for row in self.lock_found(query, skip_locked=skip_locked)]
+        locked: list[Delay] = []
+        for batch in batched(sorted(ids), BULK_SIZE):
+            locked += self.lock_found(ordered.where(among(delays.c.id, batch)), skip_locked=skip_locked)
+        return locked
 
     def insert(self, table: sa.Table, values: Mapping[str, Any]) -> int:
         """Add one row, and return its id."""
@@ -295,7 +304,7 @@ class Transaction:
         return int(key[0])
 
     def update(self, rows: Sequence[Delay], **values: Any) -> list[Delay]:
-        """Change locked rows alike, and return them as changed."""
+        """Give all these locked rows the same values, and return them as changed."""
         for batch in batched(rows, BULK_SIZE):
             self.connection.execute(
                 delays.update().where(among(delays.c.id, [row.id for row in batch])).values(values)
@@ -312,7 +321,7 @@ class Transaction:
         return [_changed(row, values) for row, values in changes]
 
     def close(self, rows: Sequence[Delay], status: Status, now: datetime, **values: Any) -> list[Delay]:
-        """End locked rows."""
+        """End locked rows with a status, and return them as changed. ``values`` override the usual ones."""
         ended = {"status": status.value, "closed_at": now, "lease_until": None}
         if status != Status.EXECUTED:
             ended |= {"review_at": None}
@@ -348,7 +357,7 @@ Source = Ledger | Transaction
 
 
 def _changed(row: Delay, values: Mapping[str, Any]) -> Delay:
-    """Like ``row._replace(**values)``, but it passes over columns that are no fields, such as the data."""
+    """Like ``row._replace(**values)``, but it ignores columns that ``Delay`` lacks, such as the data."""
     return Delay._make(map(values.get, Delay._fields, row))
 
 
@@ -366,7 +375,11 @@ _UNTIL_WON = Retrying(
 
 
 def transactional(change: Callable[Concatenate[Transaction, P], T]) -> Callable[Concatenate[Source, P], T]:
-    """Run ``change`` as one transaction of a ledger, or as a part of the transaction that it is given."""
+    """Decorate a function that takes a ``Transaction``, so that it can also be called with a ``Ledger``.
+
+    With a ledger it runs as a transaction of its own. If that loses a race, the function is run again, so it
+    should change nothing outside the database. With a transaction it becomes a part of that one.
+    """
 
     @wraps(change)
     def run(ledger: Source, /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -14,7 +14,8 @@ from airflow_delay_provider.errors import DelayError, LedgerUnavailable, Stateme
 
 # Postgres's classes of SQLSTATE: not supported, cardinality, bad data, constraint, and syntax or naming.
 _POSTGRES_MISTAKES = ("0A", "21", "22", "23", "42")
-# Within those classes: a duplicate key, which a rival has written, and a right that the user lacks.
+# Two codes within those classes are not our mistakes: a duplicate key, which another transaction has written
+# first, and a right that the database user lacks.
 _POSTGRES_NO_MISTAKES = ("23505", "42501")
 _MYSQL_MISTAKES = {
     1048,  # NULL in a column that takes none
@@ -50,14 +51,14 @@ _SQLITE_MISTAKES = {
 
 
 def lost_a_race(error: BaseException) -> bool:
-    """Tell whether a transaction may have met a rival's insert or a deadlock, and so wrote nothing."""
+    """Tell whether a transaction may have lost to another one, through a duplicate key or a deadlock."""
     if not isinstance(error, sa.exc.DBAPIError):
         return False
     return isinstance(error, sa.exc.IntegrityError) or "deadlock" in str(error.orig).lower()
 
 
 def _is_our_mistake(kind: str, error: sa.exc.DBAPIError) -> bool:
-    """An error that is not known as a mistake counts as an outage, because to wait loses no delay."""
+    """Tell whether our SQL is at fault. An unknown error counts as an outage, since waiting is safe."""
     cause: Any = error.orig
     if error.statement is None or error.connection_invalidated:
         return False

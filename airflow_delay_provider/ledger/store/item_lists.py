@@ -1,4 +1,8 @@
-"""Lists of data that grow while a delay waits: its signals, and its digest. Adding an item reads none."""
+"""Lists of data that grow while a delay waits: its signals, and its digest.
+
+``conditions.signals`` and ``keys.bursts`` write them. Each item is a row, so adding one does not read or
+rewrite the others.
+"""
 
 from collections.abc import Collection, Iterable
 from datetime import datetime
@@ -22,6 +26,7 @@ class Item(NamedTuple):
 
 
 def signals_list(row: Delay) -> str:
+    """Name the list that holds a pause's signals."""
     return f"signals/{row.id}"
 
 
@@ -47,12 +52,14 @@ def signals_of(source: Source, row: Delay) -> list[Item]:
     if not row.signals_received:
         return []
     query = sa.select(items.c.id, items.c.sent_at, items.c.item_data, items.c.sender)
-    # Those before the newest belong to armings that a clear has replaced.
+    # The list can still hold signals from before the task was cleared. Only the newest `signals_received`
+    # items belong to the present wait.
     newest = query.where(items.c.list_name == signals_list(row)).order_by(items.c.id.desc())
     return [Item._make(each) for each in source.read(newest.limit(row.signals_received))][::-1]
 
 
 def join(tx: Transaction, names: Collection[str], into: str) -> None:
+    """Move all the items of these lists into the list ``into``."""
     if names:
         tx.execute(items.update().where(bulk.among(items.c.list_name, names)).values(list_name=into))
 

@@ -18,7 +18,7 @@ _LONGEST_CAUSE = 300
 
 @transactional
 def replace(tx: Transaction, causes: Mapping[str, str]) -> None:
-    """Record these causes, by the names of their jobs, and that no other job is failing."""
+    """Replace all recorded faults with these. ``causes`` maps the name of each failing job to its cause."""
     # By id, because a delete by name would wait for the rows that requests have locked.
     if old_ids := [row.id for row in tx.read(sa.select(locks.c.id).where(_IS_FAULT))]:
         tx.execute(locks.delete().where(locks.c.id.in_(old_ids)))

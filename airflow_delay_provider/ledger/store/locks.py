@@ -1,4 +1,8 @@
-"""Named rows: the keeper's lease, and what makes the requests for one key take turns."""
+"""Locks that are named rows of a table, and so work alike on all three databases.
+
+The keeper's loop holds a ``lease``, so that one API server at a time does the keeper's jobs. ``keys.rivals``
+locks rows for one transaction, so that two requests for the same key run one after the other.
+"""
 
 from collections.abc import Collection
 from datetime import datetime, timedelta
@@ -28,18 +32,21 @@ def look(ledger: Ledger, name: str) -> Lock | None:
 
 
 def take(tx: Transaction, name: str) -> None:
-    """Lock the row until the transaction ends. It is made if need be."""
+    """Lock the named row until the transaction ends. If it does not exist, it is inserted."""
     if not tx.read(_select(name).with_for_update()):
         tx.insert(locks, {"name": name})
 
 
 def take_from_family(tx: Transaction, family: str, numbers: Collection[int], size: int) -> None:
-    """Lock some of a family of ``size`` numbered rows until the transaction ends."""
+    """Lock the rows with these numbers until the transaction ends.
+
+    A family is ``size`` rows with names such as ``family#007``. Its first user inserts them.
+    """
     names = [f"{family}#{number:03}" for number in numbers]
     # In the order of their names, so that two transactions cannot deadlock.
     query = sa.select(locks.c.name).where(among(locks.c.name, names)).order_by(locks.c.name)
     if names and not tx.read(query.with_for_update()):
-        # All at once, so that a family is there whole or not at all.
+        # The whole family is inserted in one transaction, so to find one row is to know that all exist.
         bulk.insert(tx.connection, locks, [{"name": f"{family}#{number:03}"} for number in range(size)])
 
 
@@ -56,7 +63,7 @@ def lease(ledger: Ledger, name: str, holder: str, now: datetime, length: timedel
     elif found.holder != holder and found.ends_at and found.ends_at > now:
         return False
     is_free = (locks.c.holder == holder) | locks.c.ends_at.is_(None) | (locks.c.ends_at <= now)
-    # One statement and no transaction, so that a holder which freezes keeps no lock.
+    # This is one statement outside a transaction, so a holder that freezes cannot keep the row locked.
     with ledger.connect() as connection:
         statement = locks.update().where(locks.c.name == name, is_free)
         return bool(connection.execute(statement.values(holder=holder, ends_at=now + length)).rowcount)

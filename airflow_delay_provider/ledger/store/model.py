@@ -1,4 +1,7 @@
-"""The ledger's rows, as Python values."""
+"""The ledger's rows, as Python values. Every layer above the store passes these around.
+
+A task's try (``Attempt``) asks for a delay (``DelayRequest``), which is stored and read back as a ``Delay``.
+"""
 
 import json
 from collections.abc import Sequence
@@ -11,8 +14,8 @@ from typing import Any, NamedTuple
 from airflow_delay_provider.ledger.store.options import Options, Owner
 
 RUN_ID_PREFIX = "delay__"
-# Values of `set_aside_by`, where holds have positive ids: the row waits for its turn in a throttle, or it has
-# fired and its work waits for the window to open.
+# `set_aside_by` says what keeps a due row waiting: 0 for nothing, a hold's id, or one of these two. With
+# THROTTLE the row waits for its turn. With WINDOW it has fired, and its work waits for the window to open.
 THROTTLE = -1
 WINDOW = -2
 
@@ -39,7 +42,7 @@ class Kind(StrEnum):
 
 
 def node_id(text: str) -> str:
-    """Fit a ``delay_node_id`` into its column, and keep different ones different."""
+    """Fit a ``delay_node_id`` into its column. One that is too long ends in a hash, so it stays unique."""
     return text if len(text) <= 267 else f"{text[:200]}#{sha256(text.encode()).hexdigest()}"
 
 
@@ -87,7 +90,7 @@ class Attempt(NamedTuple):
 
 
 class DelayRequest(NamedTuple):
-    """What the ledger is asked to hold. Each field is a column."""
+    """A delay that is about to be written. Each field is a column of ``workflow_delays``."""
 
     created_at: datetime
     scheduled_at: datetime
@@ -102,6 +105,7 @@ class DelayRequest(NamedTuple):
     clock_since: datetime | None = None
 
     def columns(self) -> dict[str, Any]:
+        """Return the columns of a new, waiting row. Each call makes a new token for a delayed run."""
         expires_after = self.options.expires_after
         return self._asdict() | {
             "kind": "run" if self.target_dag_id else "pause",
@@ -160,7 +164,7 @@ class Delay(NamedTuple):
 
     @property
     def is_followed(self) -> bool:
-        """Whether it has fired, and the work after it is still to start."""
+        """Whether it has fired and the work after it is still to start. The keeper *follows* such rows."""
         return self.status == Status.EXECUTED and self.review_at is not None and self.started_at is None
 
     @property
@@ -170,7 +174,10 @@ class Delay(NamedTuple):
 
     @property
     def only_awaits_its_turn(self) -> bool:
-        """Whether its deadline has ended its wait, and nothing but its throttle has kept it from firing."""
+        """Whether its deadline has ended its wait, and nothing but its throttle has kept it from firing.
+
+        That is so while the throttle has it set aside, and after it was put back into its queue to fire.
+        """
         is_put_back = self.set_aside_by == 0 and self.expected_at is not None
         return (
             self.is_waiting and self.throttle is not None and (self.set_aside_by == THROTTLE or is_put_back)
@@ -187,6 +194,7 @@ class Delay(NamedTuple):
 
     @property
     def delay_amount(self) -> float:
+        """The amount that was asked for. For a stated time, the seconds from the arming to that time."""
         if self.options.delay_amount is not None:
             return self.options.delay_amount
         return max(0, round(((self.stated_at or self.scheduled_at) - self.created_at).total_seconds(), 3))
@@ -197,6 +205,7 @@ class Delay(NamedTuple):
 
     @property
     def digest(self) -> str | None:
+        """The name of the list in ``item_lists`` that holds the data of its burst, if it collects that."""
         return self.options.burst.digest if self.options.burst else None
 
     @property
@@ -206,6 +215,7 @@ class Delay(NamedTuple):
 
     @property
     def triggered_at(self) -> datetime:
+        """When its run was triggered, or it was asked for. Cancels and signals sent since then reach it."""
         return self.owner.triggered_at if self.owner else self.options.asked_at or self.created_at
 
     @property
@@ -230,17 +240,23 @@ class Delay(NamedTuple):
         """What can be done to it now."""
         if self.started_at:
             return ()
-        if self.is_followed and self.set_aside_by:
-            return ("resume", "cancel")
-        if self.lease_until or self.is_followed:
+        if self.is_followed:
+            # "Resume now" has a use only while a hold, a window or a throttle keeps the work from starting.
+            return ("resume", "cancel") if self.set_aside_by else ("cancel",)
+        if self.lease_until:
+            # The keeper is creating its run, which may exist already.
             return ("cancel",)
         if not self.is_waiting:
-            return ("resume", "cancel") if self.status == Status.ERROR and not self.is_pause else ()
-        # A signal or a "Resume now" has decided the branch, although a hold may still keep the row waiting.
+            # A delayed run that failed to start can be tried again. A failed pause has no task to go on with.
+            is_failed_run = self.status == Status.ERROR and not self.is_pause
+            return ("resume", "cancel") if is_failed_run else ()
         if self.signalled_at:
+            # Its signals have ended the wait, although a hold may still keep the row from firing.
             return ("resume", "cancel")
-        takes_signals = self.on_signal and not self.resumed_at and not self.only_awaits_its_turn
-        return ("resume", "reschedule", "cancel", *(["signal"] if takes_signals else []))
+        # After a "Resume now", or once only the throttle is left, the wait has ended without a signal.
+        if self.on_signal and not self.resumed_at and not self.only_awaits_its_turn:
+            return ("resume", "reschedule", "cancel", "signal")
+        return ("resume", "reschedule", "cancel")
 
     def _info(self) -> dict[str, Any]:
         amount = self.delay_amount
@@ -263,7 +279,7 @@ class Delay(NamedTuple):
         return output
 
     def waiting_output(self, data: str) -> dict[str, Any]:
-        """Return the XCom ``delay``."""
+        """Return the XCom ``delay``, which describes the delay while it waits."""
         meta = {
             "delayScheduled": True,
             "executeAt": iso(self.scheduled_at),
@@ -273,7 +289,11 @@ class Delay(NamedTuple):
         return {"nextModule": None, "_stopflowprocess": True, "_meta_": meta, "data": output}
 
     def firing(self) -> "Event | None":
-        """Return the line of history that says that this arming fired, if it did."""
+        """Return the line of history for this row's firing, if it has fired.
+
+        Firing stores no such line, since the row has all the facts. ``arming`` stores it before a clear
+        overwrites them.
+        """
         if self.executed_at is None:
             return None
         actor = "signal" if self.signalled_at else "deadline"

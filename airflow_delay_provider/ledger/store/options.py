@@ -1,4 +1,7 @@
-"""The typed JSON values of a row. Ledgers hold them for years: add fields, and never change one."""
+"""The values that rows keep as JSON, in the columns ``owner``, ``options`` and a throttle's ``rate``.
+
+Ledgers hold them for years: add fields, and never change one.
+"""
 
 from datetime import datetime, timedelta
 
@@ -27,10 +30,10 @@ class Rate(Stored):
 
 
 class Options(Stored):
-    """What no query needs.
+    """The settings of a delay that no query filters or sorts by, and that therefore need no column.
 
     :param delay_amount: Empty if the wait is the seconds from the arming to the stated time.
-    :param time_window: What ``timing.deadline.reopening`` reads.
+    :param time_window: Its window, as the text that ``timing.deadline.reopening`` reads.
     :param signals_passed_on: How many of its oldest signals a later wait of its run has taken over.
     :param asked_by: With ``asked_at``, who scheduled a delay that has no owner, and when by Airflow's clock.
     """

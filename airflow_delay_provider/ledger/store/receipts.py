@@ -3,6 +3,9 @@
 A receipt is written in the transaction that does the work. Its name and part are the table's primary key, so
 of two transactions that would do the same work, one fails, is tried again, and then finds the receipt.
 
+A name is a ``digest``, a part is a number, and the answer is any JSON. The services use ``once`` for requests
+that have an id. Notices, throttles and cancels keep their own receipts through ``read`` and ``write``.
+
 | The name stands for | Its parts are |
 |---|---|
 | A request, by its action and id | The steps that carried it out |
@@ -11,7 +14,8 @@ of two transactions that would do the same work, one fails, is tried again, and 
 | A signal | The runs that have used it |
 | A remembered cancel | The rows that met it as they were armed or came due |
 | ``lookback`` | Each length that was the longest so far, in microseconds |
-| A throttle | The moments at which its delays ended |
+| A throttle's firings, or its starts | The moments at which they happened, in microseconds |
+| A delayed run that was cancelled when its run may have existed | Only 0 |
 """
 
 import json
@@ -37,11 +41,12 @@ MICROSECOND = timedelta(microseconds=1)
 
 
 def digest(*parts: object) -> str:
-    """Ledgers keep these: never change how one is made."""
+    """Make a receipt's name. Existing ledgers hold such names, so the way they are made must never change."""
     return sha256("\0".join(map(str, parts)).encode()).hexdigest()[:32]
 
 
 def part_for(moment: datetime) -> int:
+    """Turn a moment into a part: the microseconds since 1970."""
     return (moment - EPOCH) // MICROSECOND
 
 
@@ -57,11 +62,13 @@ def read(source: Source, names: Collection[str]) -> dict[str, dict[int, Any]]:
 
 
 def parts_of(source: Source, name: str, first: int = 0) -> list[Any]:
+    """Return the answers of one name, in the order of their parts, from the part ``first`` on."""
     query = sa.select(receipts.c.answer).where(receipts.c.name == name, receipts.c.part >= first)
     return [json.loads(answer) for (answer,) in source.read(query.order_by(receipts.c.part))]
 
 
 def find(source: Source, name: str, part: int) -> Any:
+    """Return the answer of one receipt, or ``None`` if there is no such receipt."""
     query = sa.select(receipts.c.answer).where(receipts.c.name == name, receipts.c.part == part)
     return next((json.loads(answer) for (answer,) in source.read(query)), None)
 
@@ -73,14 +80,15 @@ def having(source: Source, names: Collection[str], part: int) -> set[str]:
 
 
 def parts_among(source: Source, name: str, parts: Collection[int]) -> set[int]:
+    """Return those of the parts for which the name has a receipt."""
     query = sa.select(receipts.c.part).where(receipts.c.name == name, among(receipts.c.part, parts))
     return {part for (part,) in source.read(query)}
 
 
 def next_part(source: Source, name: str) -> int:
-    last: int | None = source.read(sa.select(sa.func.max(receipts.c.part)).where(receipts.c.name == name))[0][
-        0
-    ]
+    """Return the number after the name's highest part, or 0 if the name has no receipt."""
+    query = sa.select(sa.func.max(receipts.c.part)).where(receipts.c.name == name)
+    last: int | None = source.read(query)[0][0]
     return 0 if last is None else last + 1
 
 
@@ -111,14 +119,17 @@ class Ticket(NamedTuple):
 def once(
     tx: Transaction, ticket: Ticket | None, part: int, work: Callable[[Transaction], dict[str, Any]]
 ) -> tuple[dict[str, Any], bool]:
-    """Take one step of a request, unless it has been taken. Return its answer, and whether it had been."""
+    """Do ``work`` as the step ``part`` of a request, unless that step has a receipt.
+
+    Return the step's answer, and whether it came from the receipt. Without a ticket the work is always done.
+    """
     if ticket is None:
         return work(tx), False
     if (answer := find(tx, ticket.name, part)) is None:
         answer = work(tx) | {"content": ticket.content}
         write(tx, [(ticket.name, part, answer)])
         return answer, False
-    # Receipts that were migrated from revision 0002 do not know their content.
+    # A receipt that was migrated from revision 0002 has no "content", and so matches any request.
     if answer.get("content", ticket.content) != ticket.content:
         raise DelayConflict(ticket.conflict)
     return answer, True
@@ -126,12 +137,19 @@ def once(
 
 @transactional
 def round_of(tx: Transaction, attempt: Attempt) -> str:
-    """Return a name that a task's try shares with its retries, and not with a try after a clear."""
+    """Return the name of the try's *round*: a first try and its retries. A clear begins a new round.
+
+    The name is the task instance id of the round's first try.
+    """
     name = digest("task", attempt.workflow_id, attempt.node_id)
     tries = read(tx, [name]).get(name, {})
-    last = tries[max(tries)] if tries else None
-    kind = classify(attempt, Owner.model_validate_json(last["owner"])) if last else Try.CLEAR
-    this_round: str = attempt.ti_id if last is None or kind is Try.CLEAR else last["round"]
+    this_round, kind = attempt.ti_id, Try.CLEAR
+    if tries:
+        last = tries[max(tries)]
+        kind = classify(attempt, Owner.model_validate_json(last["owner"]))
+        if kind is not Try.CLEAR:
+            this_round = last["round"]
+    # The last try itself, or an older one, has nothing to add to the record.
     if kind not in (Try.OWNER, Try.SUPERSEDED):
         write(tx, [(name, max(tries, default=-1) + 1, {"round": this_round, "owner": attempt.owner.dump()})])
     return this_round
@@ -139,7 +157,11 @@ def round_of(tx: Transaction, attempt: Attempt) -> str:
 
 @transactional
 def derive_id(tx: Transaction, attempt: Attempt, subject: str) -> str:
-    """Return the id of a task's request: in each try of a round, the n-th call on a subject has one id."""
+    """Make an id for a task's request that has no ``request_id``, so that a retry does not repeat it.
+
+    If a task extends one key twice and then fails, its retry's first two calls for that key get the same two
+    ids, and do nothing. A third call gets a new id. So does every call after a clear.
+    """
     # Counted in the ledger, because a try that defers goes on in another process.
     calls = digest("calls", attempt.ti_id, subject)
     number = next_part(tx, calls)

@@ -1,7 +1,8 @@
 """Is this try a retry, which goes on with what the last one did, or a clear, which starts again?
 
-Airflow does not say. A clear raises the run's ``clear_number`` and usually the task's ``max_tries``, but so
-much else moves these, and the run's start, that some tries could be either.
+``arming`` and ``receipts`` ask, because Airflow does not say. A clear raises the run's ``clear_number`` and
+usually the task's ``max_tries``. But ``clear_number`` and the run's start also change when another task of
+the run is cleared, so some tries could be either.
 """
 
 from enum import Enum, auto
@@ -11,17 +12,22 @@ from airflow_delay_provider.ledger.store.options import Owner
 
 
 class Try(Enum):
+    # The very try that is on record, as when it comes back from a deferral.
     OWNER = auto()
     RETRY = auto()
-    # Also the try of a run that was made again under the same id.
+    # The task was cleared, or its run was deleted and made again under the same id.
     CLEAR = auto()
+    # It looks like a retry, but something in the run was cleared since the try on record.
     UNSURE = auto()
     # A try that a later one has replaced, and that is still running somewhere.
     SUPERSEDED = auto()
 
 
 def classify(attempt: Attempt, owner: Owner, has_ended: bool = False) -> Try:
-    """Say how ``attempt`` relates to an earlier try, whose task may be known to have ended."""
+    """Say how ``attempt`` relates to ``owner``, the try on record.
+
+    :param has_ended: Whether the owner's task is known to have ended, after which no retry can come.
+    """
     if attempt.ti_id == owner.ti_id:
         return Try.OWNER
     if attempt.run_started_at and owner.run_started_at and attempt.run_started_at < owner.run_started_at:

@@ -1,4 +1,7 @@
-"""The tables. A new ledger is made from these, and a test holds the migrations to them."""
+"""The ledger's tables, from which every query is built.
+
+A new ledger is made from these definitions. A test checks that the migrations lead to the same tables.
+"""
 
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -33,13 +36,14 @@ class Instant(sa.TypeDecorator[datetime]):
         return datetime.combine(value.date(), value.time(), UTC if dialect.name == "postgresql" else None)
 
     def bind_processor(self, dialect: sa.Dialect) -> Callable[[Any], Any] | None:
-        # The same text as SQLAlchemy's own, several times as fast.
+        # SQLite stores times as text. This writes the same text as SQLAlchemy does, several times as fast.
         if dialect.name == "sqlite":
             return lambda value: value and datetime.isoformat(value.astimezone(UTC), " ", "microseconds")[:26]
         return super().bind_processor(dialect)
 
     def result_processor(self, dialect: sa.Dialect, coltype: object) -> Callable[[Any], datetime | None]:
-        # Not process_result_value, which takes several calls for each of a row's many times.
+        # The usual hook, process_result_value, costs several Python calls for each value, and a row has many
+        # times.
         if dialect.name == "sqlite":
             return lambda text: text and datetime.fromisoformat(f"{text}+00:00")
         if dialect.name == "mysql":
@@ -48,7 +52,7 @@ class Instant(sa.TypeDecorator[datetime]):
 
 
 class Json(sa.TypeDecorator[Stored]):
-    """A value of ``options``, as text."""
+    """A column that holds a ``Stored`` model, such as ``Options`` or ``Owner``, as JSON text."""
 
     impl = sa.Text
     cache_ok = True
@@ -61,23 +65,25 @@ class Json(sa.TypeDecorator[Stored]):
         return value.dump() if value else None
 
     def result_processor(self, dialect: sa.Dialect, coltype: object) -> Callable[[Any], Stored | None]:
-        # Rows that were written together share their values.
+        # A thousand runs from one list usually have the same JSON, so each text is parsed once. The models
+        # are frozen, which makes them safe to share between rows.
         return lru_cache(256)(lambda text: text and self.model.model_validate_json(text))
 
 
 _ID = sa.BigInteger().with_variant(sa.Integer(), "sqlite")
 _LONG_TEXT = sa.Text().with_variant(mysql.MEDIUMTEXT(), "mysql")
-# Postgres would sort keys by a language's rules, under which a prefix is no range of the index.
+# By default Postgres sorts text by a language's rules, and then cannot use an index to find a prefix.
 _KEY = sa.String(255).with_variant(sa.String(255, collation="C"), "postgresql")
 _BY_DEADLINE = ("status", "scheduled_at", "id")
-# Airflow's ids differ by letter case.
+# A binary collation, because the DAGs "Report" and "report" are two DAGs, and MySQL's default ignores case.
 _MYSQL: dict[str, Any] = {
     "mysql_engine": "InnoDB",
     "mysql_charset": "utf8mb4",
     "mysql_collate": "utf8mb4_bin",
 }
 
-# The run of this delayed run may exist in Airflow.
+# Matches the delayed runs whose DAG run may exist in Airflow: they have fired, or the keeper is starting
+# them.
 HAS_A_RUN = sa.text("(executed_at IS NOT NULL OR lease_until IS NOT NULL)")
 
 metadata = sa.MetaData()
@@ -90,6 +96,7 @@ def _table(name: str, *parts: sa.schema.SchemaItem) -> sa.Table:
 
 
 def _sparse_index(name: str, *columns: str) -> sa.Index:
+    """Index only the rows whose first column is set. MySQL has no partial indexes, and indexes all rows."""
     is_set = sa.text(f"{columns[0]} IS NOT NULL")
     return sa.Index(f"ix_workflow_delays_{name}", *columns, postgresql_where=is_set, sqlite_where=is_set)
 
@@ -101,7 +108,7 @@ def _check(name: str, rule: str) -> sa.CheckConstraint:
 delays = _table(
     "workflow_delays",
     sa.Column("kind", sa.String(5), nullable=False),
-    # These two fill the 768 characters that MySQL can index.
+    # Together these two have 768 characters, the most that MySQL allows in their unique index.
     sa.Column("workflow_id", sa.String(501), nullable=False),
     sa.Column("delay_node_id", sa.String(267), nullable=False),
     sa.Column("client_id", sa.BigInteger, nullable=False),
@@ -126,18 +133,21 @@ delays = _table(
     sa.Column("delay_key", _KEY, key="key"),
     sa.Column("options", Json(Options), nullable=False),
     sa.Column("task_ended_at", Instant),
-    # Set from a change until the owner's task has seen it. It is polled, so no change can slip by.
+    # Set when the row changes, and cleared once its task has seen the change. A row that has it is *marked*.
+    # The keeper and the trigger poll for marked rows, so they cannot miss a change.
     sa.Column("unseen_since", Instant),
-    # A hold that is older than a "Resume now" does not apply, and nor does a throttle.
+    # When a person chose "Resume now". The row then passes its throttle, and the holds that were placed
+    # before.
     sa.Column("resumed_at", Instant),
     # What keeps this due row, or its work, waiting: a hold's id, -1 for its throttle, or -2 for its window.
     sa.Column("set_aside_by", sa.BigInteger, nullable=False, server_default="0"),
     sa.Column("throttle", _KEY),
     # When the keeper next looks whether it has expired or, once it has fired, whether its work has started.
     sa.Column("review_at", Instant),
-    # When a row that was set aside should next ask: to fire, or through its next task to start.
+    # When a row that was set aside is expected to try again: to fire, or, once fired, to start its work.
     sa.Column("expected_at", Instant),
-    # Up to when its stopped clocks have been counted. Empty if it waits for a stated time, and has no clock.
+    # Holds with `stop_clock` have been counted into the deadline up to this moment. It is empty in a delay
+    # that waits for a stated time, such as 1 May at 9:00, which has no clock to stop.
     sa.Column("clock_since", Instant),
     # For pauses alone. `signalled_at` is set by the last signal that the pause needs.
     sa.Column("signals_received", sa.Integer, nullable=False, server_default="0"),
@@ -146,7 +156,8 @@ delays = _table(
     sa.Column("target_dag_id", sa.String(250)),
     sa.Column("token", sa.String(32)),
     sa.Column("lease_until", Instant),
-    # The time that it was scheduled for by key. Empty in an operator's rows, and in withdrawn ones.
+    # The time that was asked for when the run was scheduled by key. It is empty in an operator's rows, and in
+    # rows that `steering.supersede` has withdrawn.
     sa.Column("stated_at", Instant),
     sa.UniqueConstraint("workflow_id", "delay_node_id", name="unique_workflow_delay"),
     _check("status", "status IN ('waiting', 'executed', 'error', 'cancelled')"),
@@ -155,7 +166,8 @@ delays = _table(
     _check("kind", "kind = CASE WHEN target_dag_id IS NULL THEN 'pause' ELSE 'run' END"),
     _check("token", "(token IS NULL) = (target_dag_id IS NULL)"),
     _check("lease", "lease_until IS NULL OR (status = 'waiting' AND token IS NOT NULL)"),
-    # Up to the id, each of these four gives an order. The rest lets a filter pass over rows unread.
+    # Lists are read from the next indexes. The columns up to `id` give the order. Those after it let the
+    # database apply a filter without reading the row itself.
     sa.Index(
         "ix_workflow_delays_by_status", *_BY_DEADLINE, "client_id", "dag_id", "target_dag_id", "resumed_at"
     ),
@@ -166,7 +178,7 @@ delays = _table(
         # The other databases sort an empty key first.
         postgresql_ops={"key": "NULLS FIRST"},
     ),
-    # The waiting rows of a key, without its past.
+    # Finds the waiting rows of a key without reading the closed ones, of which there can be many.
     sa.Index(
         "ix_workflow_delays_waiting_key",
         *("key", "closed_at"),
@@ -174,7 +186,8 @@ delays = _table(
         sqlite_where=sa.text("closed_at IS NULL"),
     ),
     _sparse_index("by_throttle", "throttle", *_BY_DEADLINE, "set_aside_by", "target_dag_id"),
-    # A queue for each target and one for pauses, so that rows which cannot fire are in nobody's way.
+    # The *queues*: one for each target DAG, and one for pauses, each in the order of deadlines. Rows that are
+    # set aside sort apart. So a held row or a paused target never hides the rows that can fire.
     sa.Index(
         "ix_workflow_delays_queue",
         *("status", "set_aside_by", "target_dag_id", "scheduled_at", "id", "client_id", "dag_id"),
@@ -183,7 +196,8 @@ delays = _table(
     _sparse_index("marked", "unseen_since"),
     _sparse_index("lease", "lease_until"),
     _sparse_index("review", "review_at"),
-    # For the start check. It leaves out the rows that only wait, so scheduling a million does not pay for it.
+    # The start check finds a delayed run by its token. Rows that only wait are left out, so that scheduling a
+    # million runs does not write a million entries here.
     sa.Index("ix_workflow_delays_token", "token", postgresql_where=HAS_A_RUN, sqlite_where=HAS_A_RUN),
 )
 
@@ -217,7 +231,7 @@ receipts = sa.Table(
     sa.Column("name", sa.String(32), primary_key=True),
     sa.Column("part", sa.BigInteger, primary_key=True, autoincrement=False),
     sa.Column("answer", _LONG_TEXT, nullable=False),
-    # Empty: for good.
+    # When a purge may delete it. If this is empty, the receipt never expires.
     sa.Column("kept_until", Instant),
     sqlite_with_rowid=False,
     **_MYSQL,

@@ -12,4 +12,5 @@ class Stored(BaseModel):
         return self.model_dump_json(exclude_defaults=True)
 
     def but(self, **changes: object) -> Self:
+        """Return a copy with these fields changed."""
         return self.model_copy(update=changes)
