@@ -1,6 +1,11 @@
-"""The actions on locked rows. Each returns the delays that it changed, and leaves the others alone."""
+"""The actions on delays: move, resume, reschedule, cancel and fail.
 
-from collections.abc import Callable, Container, Iterable, Sequence
+The services call these for a person or a task, and the conditions call them when a signal, an expiry or a
+window acts on a delay. The caller has locked the rows. An action leaves alone the rows that do not allow it,
+and returns those that it changed.
+"""
+
+from collections.abc import Container, Iterable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from typing import Any
@@ -21,11 +26,15 @@ def _allowing(action: str, rows: Iterable[Delay]) -> list[Delay]:
     return [row for row in rows if action in row.actions]
 
 
-def _marking(rows: Sequence[Delay], now: datetime, write: Callable[..., list[Delay]]) -> list[Delay]:
-    """Write to rows. An operator's row is marked, for its task or for a try of it that is pending."""
+def _split_by_mark(rows: Sequence[Delay], now: datetime) -> list[tuple[list[Delay], dict[str, Any]]]:
+    """Split rows into two groups, each with the extra columns that a change to it must set.
+
+    An operator's row gets the mark ``unseen_since``, which tells its task, or a pending try of that task,
+    that it has changed. No task waits for the other rows, such as the runs that were scheduled by key.
+    """
     of_operators = [row for row in rows if row.owner and not row.stated_at]
     others = [row for row in rows if not row.owner or row.stated_at]
-    return write(of_operators, unseen_since=now) + write(others)
+    return [(of_operators, {"unseen_since": now}), (others, {})]
 
 
 def move(
@@ -34,21 +43,28 @@ def move(
     """Give rows new deadlines, which puts them back into their queues."""
     deadlines = {row.id: at for row, at in moves}
 
-    def own(row: Delay) -> dict[str, Any]:
-        at, options = deadlines[row.id], row.options
-        expiry = {"scheduled_at": at, "review_at": options.expires_after and at + options.expires_after}
-        return expiry | {
-            "options": options.but(time_window=None) if options.time_window and not keep_window else options
-        }
-
-    def write(rows: Sequence[Delay], **mark: Any) -> list[Delay]:
+    moved: list[Delay] = []
+    for rows, mark in _split_by_mark([row for row, _ in moves], now):
         shared = {**values, **mark, "set_aside_by": 0, "expected_at": None, "error_message": None}
-        is_alike = len({deadlines[row.id] for row in rows}) == 1
-        if is_alike and not any(row.options.time_window or row.options.expires_after for row in rows):
-            return tx.update(rows, scheduled_at=deadlines[rows[0].id], **shared)
-        return tx.update_each([(row, shared | own(row)) for row in rows])
+        have_one_deadline = len({deadlines[row.id] for row in rows}) == 1
+        if have_one_deadline and not any(
+            row.options.time_window or row.options.expires_after for row in rows
+        ):
+            # All the rows get the same values, which one plain UPDATE writes fastest.
+            moved += tx.update(rows, scheduled_at=deadlines[rows[0].id], **shared)
+        else:
+            changes = [(row, shared | _moved_columns(row, deadlines[row.id], keep_window)) for row in rows]
+            moved += tx.update_each(changes)
+    return moved
 
-    return _marking([row for row, _ in moves], now, write)
+
+def _moved_columns(row: Delay, deadline: datetime, keep_window: bool) -> dict[str, Any]:
+    """Return the columns that depend on the row. Its expiry counts from the deadline, and so moves too."""
+    options = row.options
+    if options.time_window and not keep_window:
+        options = options.but(time_window=None)
+    expires_at = options.expires_after and deadline + options.expires_after
+    return {"scheduled_at": deadline, "review_at": expires_at, "options": options}
 
 
 def make_due(tx: Transaction, rows: Sequence[Delay], now: datetime, **values: Any) -> list[Delay]:
@@ -79,7 +95,7 @@ def resume(
 def new_deadline(
     row: Delay, to: datetime | timedelta, now: datetime, is_stopped: bool = False
 ) -> datetime | None:
-    """Return where a reschedule takes the row, if that is within the next 100 years."""
+    """Return where a reschedule takes the row, or ``None`` if that is in the past or over 100 years ahead."""
     if isinstance(to, datetime):
         return to if now < to <= now + MAX_SPAN else None
     deadline = in_window(row, _extended(row, to))
@@ -88,6 +104,7 @@ def new_deadline(
 
 
 def _extended(row: Delay, by: timedelta) -> datetime:
+    """Add a span to the deadline, on the row's own clock. If its window is unusable, add plain time."""
     with suppress(InvalidWindow):
         return clock.after(row.options.time_window, row.scheduled_at, by)
     return row.scheduled_at + by
@@ -143,12 +160,14 @@ def cancel(
         tx, [(cancel_receipt(str(row.token)), 0, row.id) for row in with_a_run], _CANCEL_RECEIPT_LIFE
     )
     cancelled = close_cancelled(tx, unfired, now, actor, reason)
-    # The keeper follows these until their tasks have skipped, and no purge takes them before that.
+    # `review_at` has the keeper follow these rows until their next tasks have skipped themselves. It also
+    # keeps a purge from deleting them before that.
     cancelled += close_cancelled(
         tx, fired, now, actor, reason, set_aside_by=0, expected_at=now, review_at=now
     )
     for row in leased:
-        # The keeper may be creating its run at this moment, so it counts as fired.
+        # The keeper may be creating its run at this moment. With `executed_at` set, the row counts as
+        # cancelled after firing, so the tasks of that run skip themselves at the start check.
         cancelled += close_cancelled(
             tx, [row], now, actor, reason, executed_at=now, review_at=row.lease_until
         )
@@ -161,7 +180,11 @@ def cancel_receipt(token: str) -> str:
 
 
 def supersede(tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str) -> list[Delay]:
-    """Cancel waiting rows and take them out of their series, so that asking for their times arms again."""
+    """Cancel waiting rows that a newer request has made needless.
+
+    Unlike a person's cancel, this clears ``stated_at``. So if a list drops 1 May and later names it again, a
+    new run is armed.
+    """
     cancelled = cancel(tx, rows, now, actor, reason)
     tx.update([row for row in cancelled if row.stated_at], stated_at=None)
     return cancelled
@@ -170,11 +193,10 @@ def supersede(tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str,
 def close_cancelled(
     tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, reason: str | None, **values: Any
 ) -> list[Delay]:
-    cancelled = _marking(
-        rows,
-        now,
-        lambda group, **mark: tx.close(group, Status.CANCELLED, now, error_message=reason, **mark, **values),
-    )
+    """Close rows as cancelled, with their history. Unlike ``cancel``, it does not ask if they allow it."""
+    cancelled: list[Delay] = []
+    for group, mark in _split_by_mark(rows, now):
+        cancelled += tx.close(group, Status.CANCELLED, now, error_message=reason, **mark, **values)
     tx.record("cancelled", cancelled, actor, now, reason, before=rows)
     return cancelled
 
@@ -182,5 +204,6 @@ def close_cancelled(
 def fail(
     tx: Transaction, rows: Sequence[Delay], now: datetime, actor: str, message: str, **values: Any
 ) -> None:
+    """Close rows with the status ``error``, and write their history."""
     failed = tx.close(rows, Status.ERROR, now, error_message=message, **values)
     tx.record("failed", failed, actor, now, message, before=rows)

@@ -1,8 +1,8 @@
-"""Which delays a hold or a notice covers, in Python and in SQL.
+"""Which delays a hold or a notice covers: ``CoverageIndex`` answers in Python, and ``any_covers`` in SQL.
 
-There can be thousands of holds and a million delays. So neither form asks each hold about each delay. Both
-group the holds by their *shape*, which says what fields they name, and look a delay's values up in each
-group.
+``holds``, ``notices`` and ``stopped_clocks`` use these. There can be thousands of holds and a million delays,
+so neither form asks each hold about each delay. Both group the holds by their *shape*, which says what fields
+they name, and look a delay's values up in each group.
 """
 
 from collections import defaultdict
@@ -28,7 +28,10 @@ class _Shape(NamedTuple):
 
 
 class Coverage(NamedTuple):
-    """The fields of the filter that a hold or a notice can have. They say nothing of time or of a run."""
+    """What a hold or a notice applies to. It is a filter without the fields for times and runs.
+
+    :param scope: The rights of its sender, as JSON. It covers only the delays that the sender may steer.
+    """
 
     client_id: int | None = None
     dag_id: str | None = None
@@ -80,13 +83,19 @@ class CoverageIndex(Generic[HoldOrNotice]):
 
 
 def _values_of(row: Delay, shape: _Shape) -> list[tuple[Any, ...]]:
-    """Return what a coverage of this shape must name to cover the row. A delayed run has two DAGs."""
+    """Return the values that a coverage of this shape must have to cover the row.
+
+    A delayed run can give two answers, because a hold on either the DAG that armed it or its target covers
+    it.
+    """
     key = row.key or ""
     client = (row.client_id,) if shape.has_client else ()
-    keys = ((key[: shape.prefix_length],) if shape.prefix_length else ()) + ((key,) if shape.has_key else ())
+    prefix = (key[: shape.prefix_length],) if shape.prefix_length else ()
+    whole_key = (key,) if shape.has_key else ()
     if not shape.has_dag:
-        return [(*client, *keys)]
-    return [(*client, dag_id, *keys) for dag_id in {row.dag_id, row.target_dag_id or row.dag_id}]
+        return [(*client, *prefix, *whole_key)]
+    dag_ids = {row.dag_id, row.target_dag_id or row.dag_id}
+    return [(*client, dag_id, *prefix, *whole_key) for dag_id in dag_ids]
 
 
 def any_covers(
@@ -98,7 +107,7 @@ def any_covers(
     :param past_its_deadline: Whether a hold counts only for the rows that are due before it ends.
     """
     groups: dict[tuple[_Shape, str | None], dict[tuple[Any, ...], datetime]] = defaultdict(dict)
-    # Of two holds with the same values, the one that ends later comes last, and so stays.
+    # Sorted by their ends, so that of two holds with the same values, the later end overwrites the earlier.
     for coverage, end in sorted(coverages, key=lambda each: each[1]):
         groups[coverage.shape, coverage.scope][coverage.values] = end
     tests = []
@@ -111,8 +120,8 @@ def any_covers(
                 end_of = sa.case({each: sa.literal(end, Instant) for each, end in ends.items()}, value=value)
                 test &= delays.c.scheduled_at < end_of
             tests.append(test)
-    # Not OR: SQLite limits how deeply those nest, and a comparison with an empty key would give NULL, not
-    # false.
+    # CASE is used in place of OR. SQLite limits how deeply ORs nest, and for a delay without a key OR could
+    # give NULL, where callers that negate this condition need false.
     return sa.case(*((test, 1) for test in tests), else_=0) == 1 if tests else sa.false()
 
 

@@ -25,12 +25,17 @@ def passing(tx: Transaction, rows: Sequence[Delay], now: datetime, grace: timede
 
 
 def _is_on_time(row: Delay, now: datetime, grace: timedelta) -> bool:
-    """Tell whether the row comes within the grace of a moment at which its window was open."""
+    """Tell whether the row is at most ``grace`` late for its deadline, or for the opening that it waited for.
+
+    Such a row passes even if its window has just closed: one due at 16:59:59 is not put off for a night
+    because it fires at 17:00:01.
+    """
     aimed_at = row.expected_at if row.set_aside_by == WINDOW and row.expected_at else row.scheduled_at
     return now <= row.scheduled_at + grace or aimed_at <= now <= aimed_at + grace
 
 
 def _passes_its_window(tx: Transaction, row: Delay, now: datetime, grace: timedelta) -> bool:
+    """Tell whether the row's window lets it go now. If not, put the row off until the opening, or end it."""
     if not row.options.time_window or _is_on_time(row, now, grace):
         return True
     try:
@@ -41,6 +46,7 @@ def _passes_its_window(tx: Transaction, row: Delay, now: datetime, grace: timede
     if reopens is None:
         return True
     opening, notes = reopens
+    # A row that would expire before the opening is cancelled now. `expire` returns the row if it lives on.
     if expiry.expire(tx, [row], now, by=opening):
         _wait_for_opening(tx, row, now, opening, notes)
     return False

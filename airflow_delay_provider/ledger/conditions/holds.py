@@ -20,7 +20,8 @@ from airflow_delay_provider.ledger.store.database import BULK_SIZE, Ledger, Sour
 from airflow_delay_provider.ledger.store.model import Delay, Status
 from airflow_delay_provider.ledger.store.schema import delays, holds
 
-# A firing that read a hold before its end has committed, or has been cut off, this long after.
+# A transaction that read a hold just before its end can still set rows aside for it. This long after the end,
+# each such transaction has committed or been cut off, so a hold with no rows will get no more.
 _SETTLING = timedelta(seconds=45)
 
 
@@ -46,8 +47,9 @@ class Hold(NamedTuple):
 
 
 def _has_rows(status: Status) -> Condition:
-    # Not EXISTS: while no row is set aside, Postgres expects the first row to match, and reads the whole
-    # table.
+    """Match the holds that have set aside a row with this status."""
+    # A subquery with an order and a limit makes Postgres use the index. For EXISTS it expects an early match
+    # and scans the table, all of it if no row is set aside.
     first = from_queue(sa.select(delays.c.id), holds.c.id, status).order_by(delays.c.target_dag_id).limit(1)
     return first.scalar_subquery().is_not(None)
 
@@ -56,6 +58,7 @@ def _has_rows(status: Status) -> Condition:
 _HELD_STATUSES = (Status.WAITING, Status.EXECUTED)
 HAS_ROWS = sa.or_(*map(_has_rows, _HELD_STATUSES))
 _SELECT = sa.select(*(holds.c[name] for name in Hold._fields)).order_by(holds.c.id)
+# Matches the holds that stop clocks, and whose rows `stopped_clocks.restart` has not moved yet.
 OWES_A_RESTART = holds.c.stop_clock & ~holds.c.clocks_restarted
 
 
@@ -73,23 +76,30 @@ def active(source: Source, now: datetime, rows: Sequence[Delay] | None = None) -
 
 
 def every(source: Source, *, hold_id: int | None = None) -> list[Hold]:
+    """Return all holds, ended ones too, or only the one with ``hold_id``."""
     return read(source, sa.true() if hold_id is None else holds.c.id == hold_id)
 
 
 def holding(row: Delay, found: CoverageIndex[Hold]) -> Hold | None:
     """Return the hold that keeps a row longest. A "Resume now" overrides the holds before it."""
-    covering = (
+    if not row.is_to_come:
+        return None
+    covering = [
         hold for hold in found.covering(row) if not row.resumed_at or row.resumed_at < hold.created_at
-    )
-    return max(covering, key=lambda hold: (hold.ends_at, hold.id), default=None) if row.is_to_come else None
+    ]
+    return max(covering, key=lambda hold: (hold.ends_at, hold.id), default=None)
 
 
 def is_held(found: Collection[Hold], *, past_its_deadline: bool = False) -> Condition:
-    """Whether one of these holds covers a waiting row, and if asked, whether it also ends after it is due."""
+    """Match the waiting rows that one of these holds covers.
+
+    :param past_its_deadline: Whether a hold counts only for the rows that are due before it ends.
+    """
     if not found:
         return sa.false()
     is_reached = any_covers(((h.coverage, h.ends_at) for h in found), past_its_deadline=past_its_deadline)
-    # A resumed row is due, so a hold that came after the resume has set it aside.
+    # Only a hold that is newer than a "Resume now" applies to the resumed row. No times need comparing: such
+    # a row is due, so a newer hold has set it aside.
     return sa.case(
         (delays.c.resumed_at.is_(None), is_reached),
         else_=among(delays.c.set_aside_by, [hold.id for hold in found]),
@@ -98,7 +108,8 @@ def is_held(found: Collection[Hold], *, past_its_deadline: bool = False) -> Cond
 
 def set_aside(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
     """Set aside the locked rows that are held, and return the others."""
-    found, free, held = CoverageIndex(active(tx, now, rows) if rows else ()), [], defaultdict(list)
+    found = CoverageIndex(active(tx, now, rows) if rows else ())
+    free, held = [], defaultdict(list)
     for row in rows:
         if (hold := holding(row, found)) is None:
             free.append(row)
@@ -122,7 +133,11 @@ def insert(tx: Transaction, hold: Hold) -> Hold:
 
 
 def catch_due(ledger: Ledger, hold: Hold) -> None:
-    """Set aside the due rows of a new hold. Locking them waits for each firing that has not seen it."""
+    """Set aside the due rows that a new hold covers.
+
+    Locking them waits for any firing that began before the hold existed. So once this returns, none of them
+    fires.
+    """
     now, matching = ledger.now(), hold.coverage.filter().conditions()
     for ids in Selection.where(ledger, IS_WAITING, delays.c.scheduled_at <= now, *matching).id_batches():
         _catch(ledger, ids, now)
@@ -147,15 +162,17 @@ def put_back(ledger: Ledger, now: datetime) -> bool:
         holds.c.emptied_at.is_(None), holds.c.ends_at <= now, ~OWES_A_RESTART
     )
     found = ledger.read(ended)
-    for hold_id in (hold_id for hold_id, _, has_any in found if has_any):
+    with_rows = [hold_id for hold_id, _, has_rows in found if has_rows]
+    emptied = [hold_id for hold_id, end, has_rows in found if not has_rows and now - end > _SETTLING]
+    for hold_id in with_rows:
         for status in _HELD_STATUSES:
             oldest = from_queue(sa.select(delays.c.id), hold_id, status).order_by(delays.c.scheduled_at)
             if ids := [row.id for row in ledger.read(oldest.limit(BULK_SIZE))]:
                 _put_back(ledger, hold_id, ids, now)
-    if emptied := [hold_id for hold_id, end, has_any in found if not has_any and now - end > _SETTLING]:
+    if emptied:
         with ledger.connect() as connection:
             connection.execute(holds.update().where(among(holds.c.id, emptied)).values(emptied_at=now))
-    return any(has_any for *_, has_any in found)
+    return bool(with_rows)
 
 
 @transactional

@@ -1,7 +1,11 @@
-"""Cancels and signals, which also reach the delays that earlier runs arm later.
+"""Notices: remembered cancels and signals, which also reach delays that are armed after they were sent.
+
+A run is triggered at 9:00, its key is cancelled at 9:01, and the run arms its delay at 9:02. The notice
+cancels that delay. The actions call ``remember``, arming calls ``collect``, and ``gate`` calls
+``apply``.
 
 A notice is committed before its sender looks for rows, and a row before its task looks for notices, so at
-least one of the two finds the other. Firing looks once more, for a task that died in between.
+least one of the two finds the other. Firing looks once more, in case the task died between its two steps.
 """
 
 from collections import defaultdict
@@ -69,7 +73,10 @@ def uses_of(notice_id: int) -> str:
 
 
 def takers(source: Source, notice_id: int) -> set[int]:
-    """Return the ids of the rows that a notice has reached. One can, before its own sender finds it."""
+    """Return the ids of the rows that a notice has reached.
+
+    That includes a row whose task found the notice as it armed, before the notice's sender found the row.
+    """
     return set(receipts.parts_of(source, uses_of(notice_id)))
 
 
@@ -97,14 +104,17 @@ def pending(source: Source, rows: Sequence[Delay]) -> dict[Delay, list[Notice]]:
     if not (waiting := [row for row in rows if row.is_waiting]):
         return {}
     since = [row.triggered_at - row.options.lookback for row in waiting]
+    # A notice with the empty key names no single key. It may still cover a row by its prefix, DAG or client.
     query = _SELECT.where(
         among(notices.c.key, {"", *(row.key for row in waiting if row.key)}),
         notices.c.created_at >= min(since),
         notices.c.client_id.is_(None) | among(notices.c.client_id, {row.client_id for row in waiting}),
     )
-    stored, found = source.read(query), defaultdict(list)
-    sent = CoverageIndex(map(Notice._make, stored))
-    for row, earliest in zip(waiting, since, strict=True) if stored else ():
+    stored = source.read(query)
+    if not stored:
+        return {}
+    sent, found = CoverageIndex(map(Notice._make, stored)), defaultdict(list)
+    for row, earliest in zip(waiting, since, strict=True):
         for notice in sorted(sent.covering(row), key=lambda notice: notice.id):
             if notice.created_at >= earliest and _is_for(notice, row):
                 found[row].append(notice)
@@ -120,6 +130,7 @@ def signal(tx: Transaction, row: Delay, notice_ids: Collection[int], now: dateti
     """Give a locked row the signals that it needs and that its run has not used, oldest first."""
     if "signal" not in row.actions:
         return row
+    # A run uses each signal once. A receipt's part is a number, so the run is named by 60 bits of its digest.
     run = int(receipts.digest(row.workflow_id)[:15], 16)
     used = receipts.having(tx, [uses_of(each) for each in notice_ids], run)
     for notice_id in sorted(each for each in notice_ids if uses_of(each) not in used):
@@ -143,7 +154,7 @@ def apply(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
             changed.append(signal(tx, row, [notice.id for notice in found], now))
     for cancel, reached in cancels.items():
         changed += steering.cancel(tx, reached, now, cancel.actor, cancel.reason)
-        # A cleared task's row can meet the same cancel again.
+        # The row of a cleared task can meet the same cancel a second time, and then has its receipt already.
         known = receipts.parts_among(tx, uses_of(cancel.id), [row.id for row in reached])
         receipts.write(tx, [(uses_of(cancel.id), row.id, row.id) for row in reached if row.id not in known])
     current = {row.id: row for row in changed}
@@ -164,7 +175,10 @@ def signal_only(tx: Transaction, rows: Sequence[Delay], sent: SentSignal, now: d
 
 
 def deliver_signal(tx: Transaction, rows: Sequence[Delay], notice_id: int, now: datetime) -> list[Delay]:
-    """Give a new signal to locked rows, after any older ones. Return the rows that have it, by any way."""
+    """Give a new signal to locked rows, after any older ones.
+
+    Return the rows that now have it, including those that had already taken it as they were armed.
+    """
     current = [signal(tx, row, [notice_id], now) for row in apply(tx, rows, now)]
     have_it = takers(tx, notice_id)
     return [row for row in current if row.id in have_it]

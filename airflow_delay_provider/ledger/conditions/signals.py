@@ -66,7 +66,10 @@ def _unused(tx: Transaction, row: Delay) -> list[Item]:
 def _give_all(
     tx: Transaction, row: Delay, left: Sequence[Item], source: str, now: datetime
 ) -> tuple[Delay, int]:
-    """Give a pause the signals that another wait has left, as far as it needs them. Also count those."""
+    """Give a pause the signals that another wait has left, until it has enough.
+
+    Return the pause as it then is, and how many signals it took.
+    """
     taken = 0
     for item in left:
         if "signal" in row.actions:
@@ -122,5 +125,6 @@ def _lock_others_with_signals(tx: Transaction, armed: Delay) -> list[Delay]:
     return [row for row in found if row.owner and row.owner.run_after == run_after]
 
 
-# It may also have passed them on.
+# Matches the waits that got signals, but too few to end them. They may have passed those on since, which only
+# their `options` tell.
 HAS_UNUSED_SIGNALS = sa.and_(delays.c.signals_received > 0, delays.c.signalled_at.is_(None))

@@ -1,8 +1,8 @@
 """Keeping a throttle's promise: at most ``limit`` tasks start within any span of ``per``.
 
-Rows fire at the throttle's rate, but their tasks can bunch, as when a full pool opens. So the start check
-counts again. A task that finds the throttle full is given the time of its own turn, in ``expected_at``, so
-that a backlog of a thousand tasks does not come back together at each turn.
+Rows fire at the throttle's rate, but their tasks can bunch, as when a full pool opens. So the start check,
+in ``lifecycle.starts``, counts again. A task that finds the throttle full is given the time of its own turn,
+in ``expected_at``, so that a backlog of a thousand tasks does not come back together at each turn.
 """
 
 from collections.abc import Callable, Sequence
@@ -30,7 +30,7 @@ class _Slots:
         self._tx, self._now, self._limit = tx, now, throttle.rate.limit
         self._log = turns.starts(throttle.name)
         self._length = throttle.rate.per + min(throttle.rate.per / 20, _MOST_MARGIN)
-        # Below zero after a "Resume now", which starts in a full throttle.
+        # This can be negative, because a "Resume now" starts its task even in a full throttle.
         self.free = self._limit - self._log.count_since(tx, now - self._length)
 
     def time_for(self, tasks_ahead: int) -> datetime:
@@ -51,7 +51,10 @@ def _in_line(query: Any, name: str, now: datetime) -> sa.Select[Any]:
 
 
 def _count_ahead(tx: Transaction, name: str, now: datetime, row: Delay | None = None) -> tuple[int, int]:
-    """Count the tasks in line ahead of a row, or all: first every one, then those whose turn has come."""
+    """Return how many tasks are in line ahead of a row, and how many of those have their turn already.
+
+    Without a row, or for one that is not in line yet, the whole line is counted.
+    """
     counts = sa.select(sa.func.count(), sa.func.count(sa.case((delays.c.expected_at <= now, 1))))
     query = _in_line(counts.select_from(delays), name, now)
     if row and row.set_aside_by == THROTTLE:
@@ -62,7 +65,10 @@ def _count_ahead(tx: Transaction, name: str, now: datetime, row: Delay | None = 
 
 
 def let_through(tx: Transaction, rows: Sequence[Delay], clock: Callable[[], datetime]) -> list[Delay]:
-    """Of the delays that one task follows, set aside one for each full throttle. Return the others."""
+    """Decide whether the throttles let one task start. ``rows`` are the delays that the task follows.
+
+    For each throttle that is full, one of its rows is set aside until the task's turn. Return the other rows.
+    """
     set_aside = set()
     for name, group in turns.by_throttle(rows):
         throttle, now = turns.lock_for(tx, name, group), clock()
@@ -71,6 +77,7 @@ def let_through(tx: Transaction, rows: Sequence[Delay], clock: Callable[[], date
             continue
         slots = _Slots(tx, throttle, now)
         ahead, on_their_way = _count_ahead(tx, name, now, row)
+        # Free slots go first to the tasks whose turn has come, and which are on their way to a worker.
         if slots.free <= on_their_way:
             tx.update([row], set_aside_by=THROTTLE, expected_at=slots.time_for(ahead))
             turns.call_keeper(tx, throttle, slots.time_for(0))

@@ -32,7 +32,7 @@ class Stops(CoverageIndex[Hold]):
 
     @classmethod
     def read(cls, source: Source, rows: Sequence[Delay] | None = None) -> "Stops":
-        """Read those that can bear on ``rows``, or all."""
+        """Read the holds that can apply to ``rows``. Without rows, read all that may have to be counted."""
         if rows is not None and not any(map(has_a_clock, rows)):
             return cls(())
         is_uncounted = schema.holds.c.stop_clock & schema.holds.c.emptied_at.is_(None)
@@ -49,10 +49,9 @@ class Stops(CoverageIndex[Hold]):
         """Count the stops ``up_to`` a moment. Without one, each hold is taken to last until its end."""
         deadline, counted_to, last = row.scheduled_at, row.clock_since, None
         for hold in self._of(row):
-            start, end = (
-                max(hold.created_at, counted_to or hold.created_at),
-                min(hold.ends_at, up_to or hold.ends_at),
-            )
+            # Take the part of the hold that is not counted yet, and that lies before `up_to`.
+            start = max(hold.created_at, counted_to or hold.created_at)
+            end = min(hold.ends_at, up_to or hold.ends_at)
             # A delay that was already due when the hold began has no time left to keep.
             if start < deadline and start <= end:
                 deadline, counted_to, last = _later_by_a_stop(row, deadline, start, end), end, hold
@@ -92,6 +91,7 @@ def has_a_clock(row: Delay) -> bool:
 
 
 def _later_by_a_stop(row: Delay, deadline: datetime, start: datetime, end: datetime) -> datetime:
+    """Return the deadline after a stop: the time that was left at its ``start`` runs from its ``end``."""
     window = row.options.time_window
     try:
         return clock.after(window, end, clock.between(window, start, deadline))
@@ -101,26 +101,31 @@ def _later_by_a_stop(row: Delay, deadline: datetime, start: datetime, end: datet
 
 
 def catch_up(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[Delay]:
-    """Count the stops of locked rows. Return the rows that no stop has touched.
+    """Count stopped time into the deadlines of locked rows. Return the rows that no stop has touched.
 
-    A row whose clock still stands is set aside until its hold ends. Its deadline moves then.
+    A row whose clock is running again gets its new deadline. A row whose clock is still stopped is set aside
+    until its hold ends, and its deadline moves then.
     """
     stops, stopped, restarted = Stops.read(tx, rows), defaultdict(list), []
     for row in rows:
-        if (hold := stops.count(row, now).hold) and (lasting := _lasting(stops.covering(row), now)):
+        if stops.count(row, now).hold is None:
+            continue
+        if lasting := _lasting(stops.covering(row), now):
             stopped[lasting].append(row)
-        elif hold:
+        else:
             restarted.append(row)
     _move(tx, stops, restarted, now)
     for hold, caught in stopped.items():
         holds.catch(tx, hold, caught, now)
-        # An expiry counts from the deadline, which is still to move.
+        # An expiry counts from the deadline, which has yet to move. So it is not looked at before the hold
+        # ends.
         tx.update([row for row in caught if row.review_at], review_at=hold.ends_at)
     touched = {row.id for group in (restarted, *stopped.values()) for row in group}
     return [row for row in rows if row.id not in touched]
 
 
 def _lasting(found: Iterable[Hold], now: datetime) -> Hold | None:
+    """Return the hold that ends last, unless all have ended."""
     return max((hold for hold in found if hold.ends_at > now), key=lambda hold: hold.ends_at, default=None)
 
 
@@ -130,7 +135,8 @@ def _move(tx: Transaction, stops: Stops, rows: Sequence[Delay], now: datetime) -
     for row in rows:
         deadline, hold = stops.count(row, now)
         if hold:
-            # While another hold still stops the clock, to move on to an opening would add to the time left.
+            # A deadline outside the window moves on to the next opening, but only once the clock runs. While
+            # another hold still stops it, that move would be taken for time that the delay has left.
             is_running = _lasting(stops.covering(row), now) is None
             moves[hold].append((row, steering.in_window(row, deadline) if is_running else deadline))
     for hold, own in moves.items():
@@ -160,7 +166,7 @@ def _note_restarted(tx: Transaction, hold: Hold) -> None:
 
 
 def restart_ended(ledger: Ledger, now: datetime) -> None:
-    """Do that for each hold that has run out, or whose release was cut short. The keeper calls this."""
+    """Restart the clocks of each hold that ran out, or whose release was cut short. For the keeper."""
     columns = schema.holds.c
     is_owed = columns.emptied_at.is_(None) & (columns.ends_at <= now) & holds.OWES_A_RESTART
     for hold in holds.read(ledger, is_owed):

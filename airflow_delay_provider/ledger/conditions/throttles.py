@@ -1,8 +1,8 @@
 """Firing at a throttle's rate, so that workers are not flooded with tasks that may not start yet.
 
 A due row may fire if it is among the oldest rows in line for which the throttle has room. Otherwise it is set
-aside, as a held row is, and the keeper puts it back when its turn comes. ``start_turns`` then counts the
-starts.
+aside, as a held row is, and the keeper puts it back when its turn comes. ``firing`` calls ``let_through``,
+and the keeper calls ``put_back``. ``start_turns`` applies the limit again when the tasks start.
 """
 
 from collections.abc import Sequence
@@ -22,13 +22,14 @@ from airflow_delay_provider.ledger.store.schema import delays, throttles
 
 # How many throttles the keeper serves before it looks at other work.
 _ROUND = 10
-# With "+ 0", no planner prefers the index of the queues to that of the throttles.
+# The "+ 0" hides the column from the planner, which might prefer the queues' index to the throttles' index.
 _IS_SET_ASIDE = delays.c.set_aside_by + 0 == THROTTLE
 
 
 def _room(tx: Transaction, throttle: ThrottleRow, now: datetime) -> tuple[int, datetime]:
     """Return how many more delays may fire now, and when the keeper is to look for room again."""
-    # Leases are read first: a run that is completed between the two reads then counts twice, and not never.
+    # A delayed run that is being started takes room, as a fired one does. Leases are read before firings, so
+    # a run that fires between the two reads is counted twice. In the other order it would be missed.
     is_being_started = is_set(delays.c.lease_until) & (unindexed(delays.c.throttle) == throttle.name)
     leased: int = tx.read(sa.select(sa.func.count()).where(is_being_started))[0][0]
     log, since = turns.firings(throttle.name), now - throttle.rate.per
@@ -36,6 +37,7 @@ def _room(tx: Transaction, throttle: ThrottleRow, now: datetime) -> tuple[int, d
     room = max(0, throttle.rate.limit - leased - fired)
     if room or not fired:
         return room, now + turns.SOON
+    # The throttle is full, and has room again when its oldest firing is one period old.
     return 0, log.nth_since(tx, since, 0) + throttle.rate.per
 
 
@@ -50,10 +52,13 @@ def _due_rows(name: str, now: datetime) -> sa.Select[Any]:
 
 
 def _line(tx: Transaction, name: str, now: datetime, asking: Sequence[Delay] = ()) -> sa.Select[Any]:
-    """Select the due rows that keep a turn, oldest first.
+    """Select the throttle's *line*: the due rows that keep their places in it, oldest first.
 
-    A row keeps one while it is set aside, and for a few seconds after it came due or was put back. A row that
-    nobody fires in that time, such as that of a cleared task in a paused DAG, is passed until it asks again.
+    A row keeps its place while it is set aside, and for a few seconds after it came due or was put back. If
+    nobody fires it in that time, as with a cleared task in a paused DAG, the others pass it until it asks
+    again. The delayed runs of a blocked target have no place.
+
+    :param asking: The rows that are trying to fire now. They have their places however late they are.
     """
     lately = now - turns.PATIENCE
     is_expected = (delays.c.scheduled_at > lately) | delays.c.expected_at.between(lately, now)
@@ -65,7 +70,7 @@ def _line(tx: Transaction, name: str, now: datetime, asking: Sequence[Delay] = (
 
 
 def _with_a_turn(tx: Transaction, name: str, now: datetime, asking: Sequence[Delay], room: int) -> set[int]:
-    """Return the ids of the first rows in line. Those behind the last that is asking are not read."""
+    """Return the ids of the first ``room`` rows in line. The query stops at the last row that is asking."""
     if room <= 0 or not asking:
         return set()
     deadline, last_id = max((row.scheduled_at, row.id) for row in asking)
@@ -92,23 +97,27 @@ def let_through(tx: Transaction, rows: Sequence[Delay], now: datetime) -> list[D
 
 
 def count_firings(tx: Transaction, rows: Sequence[Delay], now: datetime) -> None:
+    """Record a turn for each fired row that has a throttle."""
     for name, group in turns.by_throttle(rows):
         turns.firings(name).add(tx, group, now)
 
 
 def put_back(ledger: Ledger, now: datetime) -> datetime | None:
-    """Serve the throttles whose next turn has come. Return when the next turn of any comes."""
+    """Put the rows whose turn has come back into their queues. Return when the next turn comes."""
     soonest = turns.SELECT_THROTTLES.where(is_set(throttles.c.next_turn_at)).order_by(
         throttles.c.next_turn_at
     )
     found = ledger.read(soonest.limit(_ROUND))
-    next_turns = [_serve(ledger, name, now) if at <= now else at for name, _, at in found]
+    next_turns = []
+    for name, _, turn_at in found:
+        next_turns.append(_serve(ledger, name, now) if turn_at <= now else turn_at)
     has_more = len(found) == _ROUND and found[-1].next_turn_at <= now
     return now if has_more else min(filter(None, next_turns), default=None)
 
 
 @transactional
 def _serve(tx: Transaction, name: str, now: datetime) -> datetime | None:
+    """Hand out a throttle's free turns, for firing and for starting. Return when its next turn comes."""
     throttle = turns.lock(tx, name)
     if throttle is None or throttle.next_turn_at is None or throttle.next_turn_at > now:
         return throttle and throttle.next_turn_at
@@ -128,8 +137,9 @@ def _put_back(tx: Transaction, throttle: ThrottleRow, now: datetime) -> datetime
 
     if room:
         rows = lock(_line(tx, throttle.name, now), room)
-        # With nobody in line, the rows that are set aside have blocked targets. With a closed window at its
-        # head, the line is likely full of such rows. Neither kind takes a turn, so they leave in bulk.
+        # In two cases a whole batch is put back, because its rows will take no turn. If the line is empty,
+        # the rows that are still set aside have blocked targets. If a row at its head has a closed window,
+        # those behind it probably have too, and firing will only move them to their openings.
         if not rows or any(steering.in_window(row, now) > now for row in rows):
             rows = lock(set_aside, BATCH_SIZE)
         rows = [row for row in rows if row.is_waiting and row.set_aside_by == THROTTLE]

@@ -18,8 +18,8 @@ from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.ledger.store.options import Rate
 from airflow_delay_provider.ledger.store.schema import throttles
 
-# A delay keeps its turn this long after it was expected to take it. One that cannot go then holds up no
-# other.
+# A delay keeps its place in line for this long after it was expected to take its turn. After that the others
+# pass it, so a delay that cannot go does not block the throttle.
 PATIENCE = timedelta(seconds=5)
 # How soon the keeper looks again when the delays whose turn it is have yet to take it.
 SOON = timedelta(seconds=0.25)
@@ -49,7 +49,7 @@ def named(source: Source, names: set[str]) -> dict[str, ThrottleRow]:
 
 
 def declare(tx: Transaction, rows: Sequence[Delay]) -> None:
-    """Give each throttle the rate of the row that was armed last."""
+    """Create the throttles of rows that were just armed. A throttle takes the rate of its newest row."""
     rates = {name: group[-1].options.rate for name, group in by_throttle(rows)}
     known = named(tx, set(rates))
     for name, rate in rates.items():
@@ -82,7 +82,7 @@ def call_keeper(tx: Transaction, throttle: ThrottleRow, at: datetime) -> None:
 
 
 class Log(NamedTuple):
-    """The moments at which turns were taken. Each is the part of a receipt with the log's ``name``."""
+    """The moments at which turns were taken. Each is a receipt of ``name``, with the moment as its part."""
 
     name: str
 
@@ -100,7 +100,7 @@ class Log(NamedTuple):
         return receipts.EPOCH + microseconds * receipts.MICROSECOND
 
     def add(self, tx: Transaction, rows: Sequence[Delay], now: datetime) -> None:
-        """Record a turn for each row. Turns of one moment are set a microsecond apart."""
+        """Record a turn for each row. Parts must differ, so turns of one moment are a microsecond apart."""
         first = max(receipts.part_for(now), receipts.next_part(tx, self.name))
         life = max(row.options.rate.per for row in rows if row.options.rate) + receipts.LIFE
         receipts.write(tx, [(self.name, first + n, row.id) for n, row in enumerate(rows)], life)

@@ -1,4 +1,8 @@
-"""Writing the delay of an operator's task instance, which has one row through all its tries."""
+"""Writing the delay of an operator's task instance, which has one row through all its tries.
+
+``service.operator_arming`` calls this. A first try inserts the row, a retry takes it over as it is, and a try
+after a clear overwrites it with a new wait. ``retry_or_clear`` tells which of these a try is.
+"""
 
 from collections.abc import Collection
 from datetime import datetime
@@ -38,21 +42,27 @@ def lock_own(tx: Transaction, attempt: Attempt) -> tuple[Delay, Try] | None:
 
 
 def _is_kept(row: Delay, kind: Try) -> bool:
-    """Tell whether the try keeps the row as it is."""
+    """Tell whether the try goes on with the row as it is. If not, it arms the delay again."""
     is_cancelled = row.status == Status.CANCELLED
     if kind is Try.UNSURE:
-        # Only a certain clear undoes a cancel, or starts a second run.
+        # The try may be a retry, so it must not undo a cancel, or start a delayed run a second time.
         return is_cancelled or bool(not row.is_pause and (row.executed_at or row.lease_until))
-    # A clear does not undo a cancel that came after it.
-    return kind is not Try.CLEAR or (is_cancelled and bool(row.unseen_since))
+    if kind is Try.CLEAR:
+        # A cancel that no try has seen counts as coming after the clear, and so stands.
+        return is_cancelled and bool(row.unseen_since)
+    return True
 
 
 def _take_over(tx: Transaction, attempt: Attempt, row: Delay, kind: Try) -> Delay:
+    """Make this try the owner of an earlier try's row, and leave the wait as it is."""
     if kind is Try.OWNER:
         return row
-    owner = (attempt if kind is Try.CLEAR else attempt._replace(triggered_at=row.triggered_at)).owner
+    if kind is not Try.CLEAR:
+        # A retry keeps the first try's `triggered_at`, so that the cancels sent since then still reach it.
+        attempt = attempt._replace(triggered_at=row.triggered_at)
+    # This try sees the row as it now is. Only a fired row keeps its mark, until its task has ended.
     unseen_since = row.unseen_since if row.status == Status.EXECUTED else None
-    return tx.update([row], owner=owner, task_ended_at=None, unseen_since=unseen_since)[0]
+    return tx.update([row], owner=attempt.owner, task_ended_at=None, unseen_since=unseen_since)[0]
 
 
 @transactional
@@ -60,7 +70,10 @@ def adopt(tx: Transaction, attempt: Attempt) -> tuple[Delay | None, Try | None]:
     """Return the delay that an earlier try armed, if this try goes on with it, and what this try is."""
     if (own := lock_own(tx, attempt)) is None:
         return None, None
-    return _take_over(tx, attempt, *own) if _is_kept(*own) else None, own[1]
+    row, kind = own
+    if not _is_kept(row, kind):
+        return None, kind
+    return _take_over(tx, attempt, row, kind), kind
 
 
 def armed_first(source: Source, attempt: Attempt, request: DelayRequest) -> list[KeyClaim]:
@@ -72,15 +85,16 @@ def _first_run(
     tx: Transaction, attempt: Attempt, request: DelayRequest, ended_runs: Collection[str]
 ) -> str | None:
     """Return the id of the run of which this one is a duplicate under ``if_waiting="keep"``, if any."""
-    claims = armed_first(tx, attempt, request)
-    return next(
-        (each.run_id for each in claims if each.run_id not in ended_runs or each.has_waiting_run), None
-    )
+    for claim in armed_first(tx, attempt, request):
+        if claim.run_id not in ended_runs or claim.has_waiting_run:
+            return claim.run_id
+    return None
 
 
 def _debounce(tx: Transaction, attempt: Attempt, request: DelayRequest, rule: Rule) -> Admission:
+    """Lock the waiting delays of the same task, client and key, and say what the new one does to them."""
     draft = Delay(id=0, **without_data(attempt.columns() | request.columns()))
-    # A delay that a remembered cancel is about to end takes nothing from the others.
+    # If a remembered cancel is about to end the new delay, it must not replace the waiting ones first.
     if notices.cancelled(tx, [draft]):
         return ALONE
     is_same_client = delays.c.client_id == request.client_id
@@ -109,13 +123,15 @@ def arm(
         # Under "keep" the key belongs to a run, in whichever of the DAG's tasks it was armed.
         task_id = "" if rule.if_waiting == "keep" else attempt.task_id
         rivals.take_turn(tx, attempt.dag_id, task_id, [request.key])
-    # A first try seldom finds a row, so it saves the round trip. The unique key tells it when there is one.
+    # A first try seldom has a row, so it skips this query. If it does have one, its insert fails on the
+    # unique key, and the transaction is run again with `is_repeat` set.
     own = lock_own(tx, attempt) if attempt.try_number > 1 or tx.is_repeat else None
     if own and _is_kept(*own):
         return _take_over(tx, attempt, *own)
     now, admission, first_run = request.created_at, ALONE, None
     if own and own[0].digest and (burst := own[0].options.burst):
-        # A cleared task waits again with its digest. If that had ended, later delays have begun another.
+        # A cleared task waits again with the items that it had collected. If its burst had ended, later
+        # delays may have begun a new one, so this one is closed to further items.
         burst = burst if own[0].is_waiting else burst.but(is_closed=True, began_at=now)
         deadline = series.capped(request, burst, rule)
         request = request._replace(scheduled_at=deadline, options=request.options.but(burst=burst))
@@ -141,7 +157,11 @@ def arm(
 
 
 def _give_way(tx: Transaction, armed: Delay, admission: Admission, now: datetime) -> Delay:
-    """Cancel the new delay or its rivals. An operator's row is its task's, so none takes another's place."""
+    """Carry out a debounce: cancel the new delay, or those that it replaces. Return the new delay.
+
+    An operator's row belongs to its task. So the loser is cancelled, and its row is never reused for the
+    winner.
+    """
     rival, has_digest = admission.row, bool(admission.burst and admission.burst.digest)
     if rival and admission.outcome is Outcome.KEPT:
         reason = bursts.reason_to_give_way(rival, took_its_item=has_digest)
@@ -152,7 +172,7 @@ def _give_way(tx: Transaction, armed: Delay, admission: Admission, now: datetime
         steering.supersede(tx, surplus, now, "debounce", reason)
     if rival:
         reason = bursts.reason_to_give_way(armed, took_its_item=bool(rival.digest))
-        # Its burst has gone to the new delay.
+        # The rival's burst, with its digest, now belongs to the new delay.
         steering.close_cancelled(tx, [rival], now, "debounce", reason, options=rival.options.but(burst=None))
     return armed
 
@@ -160,22 +180,24 @@ def _give_way(tx: Transaction, armed: Delay, admission: Admission, now: datetime
 def _replace(
     tx: Transaction, row: Delay, kind: Try, attempt: Attempt, request: DelayRequest, reason: str | None
 ) -> Delay:
+    """Arm the delay again in the task's existing row, after a clear or a try that may be one."""
     kept: dict[str, Any] = {}
     if kind is Try.UNSURE:
         # It may be a retry, which must neither cut the wait short, lose a signal nor escape a cancel.
         later = row.scheduled_at if row.signalled_at else max(request.scheduled_at, row.scheduled_at)
-        request, attempt = (
-            request._replace(scheduled_at=later),
-            attempt._replace(triggered_at=row.triggered_at),
-        )
-        # Signals that were too few come back through `signals.carry_over`.
+        request = request._replace(scheduled_at=later)
+        attempt = attempt._replace(triggered_at=row.triggered_at)
+        # Signals that ended the wait are kept here. If they were too few, `signals.carry_over` gives them
+        # back.
         kept = {name: getattr(row, name) for name in (*_SIGNALS, "clock_since")} if row.signalled_at else {}
         reason = "Airflow does not tell whether this try is a retry or a clear, so it waits again."
     if row.is_waiting and row.unseen_since:
+        # The delay was moved or resumed while no try was there to see it, as between a clear and this try.
         options = request.options.but(time_window=row.options.time_window)
         request = request._replace(scheduled_at=row.scheduled_at, options=options)
         kept = {name: getattr(row, name) for name in (*_SIGNALS, "resumed_at", "clock_since")}
         reason = "It keeps the deadline that it was given while no try was there to follow."
+    # Only the row records that it fired, and it is about to be overwritten.
     if firing := row.firing():
         tx.insert(history, {"delay_id": row.id, **firing._asdict()})
     (replaced,) = tx.update([row], **Delay._field_defaults | attempt.columns() | request.columns() | kept)

@@ -1,7 +1,8 @@
-"""The life cycle of a delayed run: a row that starts a run of its target DAG.
+"""The life cycle of a delayed run: a row that starts a run of its target DAG. For ``keeper.start_runs``.
 
-The keeper leases a row before it creates the run. Even once the lease has expired the run may exist, so a
-leased row can be cancelled, which its tasks obey at the start check, but not moved.
+The keeper takes a ``lease`` on a row, creates the run in Airflow, and then calls ``complete``, or ``release``
+if it made no run. Even once the lease has expired the run may exist. So a leased row cannot be moved. It can
+be cancelled, because the run's tasks obey that at the start check.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -25,9 +26,11 @@ from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.ledger.store.schema import delays
 
 LEASE = timedelta(seconds=9)
+# How long a due run waits for a broken target before it fails.
 PATIENCE = timedelta(days=1)
 
-# Asked for as a range, with both columns in the order, so that every planner reads the queue's index.
+# The queries below ask for `target_dag_id >= x` and sort by both columns, also where one target is wanted. In
+# that form all three databases read the queues' index.
 _QUEUE_ORDER = (delays.c.target_dag_id, delays.c.scheduled_at)
 
 
@@ -40,7 +43,10 @@ def deadlines_around(ledger: Ledger, now: datetime) -> tuple[bool, datetime | No
 
 
 def due_targets(ledger: Ledger, now: datetime) -> Iterator[tuple[datetime, str]]:
-    """Yield each target that has a row due, after that row's deadline. It reads one entry for each target."""
+    """Yield the oldest deadline and the id of each target that has a row due.
+
+    It jumps from target to target in the index, so it reads one entry for each, however long the queues are.
+    """
     heads, target = from_queue(sa.select(*_QUEUE_ORDER)).order_by(*_QUEUE_ORDER).limit(1), ""
     while found := ledger.read(heads.where(delays.c.target_dag_id > target)):
         target, deadline = found[0]
@@ -59,7 +65,10 @@ def due(ledger: Ledger, target: str, now: datetime, limit: int) -> list[Delay]:
 def lease(
     tx: Transaction, rows: Sequence[Delay], now: datetime, grace: timedelta, most: int
 ) -> tuple[list[Delay], int]:
-    """Take the oldest delayed runs in order to start them. Also return how many have left their queue."""
+    """Lease at most ``most`` of these due rows, oldest first, so that the keeper can start their runs.
+
+    Also return how many rows were dealt with: leased, or else set aside, moved or cancelled by a condition.
+    """
     locked = firing.lock_due(tx, [firing.Claim.of(row) for row in rows], now)
     ready = sorted(firing.ready(tx, locked, now, grace), key=lambda row: row.scheduled_at)
     leased = tx.update(ready[:most], lease_until=now + LEASE)
@@ -69,14 +78,14 @@ def lease(
 @transactional
 def renew(tx: Transaction, row: Delay, now: datetime) -> Delay | None:
     """Extend a lease, even one that has run out, unless the row has been settled or cancelled."""
-    own = [
-        each for each in tx.lock([row.id]) if (each.token, each.lease_until) == (row.token, row.lease_until)
-    ]
-    return tx.update(own, lease_until=now + LEASE)[0] if own else None
+    for current in tx.lock([row.id]):
+        if (current.token, current.lease_until) == (row.token, row.lease_until):
+            return tx.update([current], lease_until=now + LEASE)[0]
+    return None
 
 
 def abandoned(ledger: Ledger, now: datetime) -> list[Delay]:
-    """Return rows whose lease ran out before its holder said what came of it."""
+    """Return rows whose lease has run out, as after a keeper's crash. Their runs may or may not exist."""
     return ledger.read_delays(SELECT_DELAYS.where(delays.c.lease_until <= now).limit(BATCH_SIZE))
 
 
@@ -94,7 +103,8 @@ def release(tx: Transaction, rows: Sequence[Delay], now: datetime, refusal: str 
     """Give back the leases of rows whose runs are known not to exist. With a ``refusal`` they fail."""
     leases = {row.id: (row.token, row.lease_until) for row in rows}
     leased = [r for r in tx.lock(leases, skip_locked=True) if (r.token, r.lease_until) == leases[r.id]]
-    # The work of a target that cannot ask was counted as started, just before its run was to be made.
+    # If the target's first tasks cannot ask the start check, `started_at` was set just before the run was to
+    # be created. No run was created, so that is undone too.
     released = tx.update(leased, lease_until=None, started_at=None)
     if refusal:
         steering.fail(tx, released, now, "keeper", refusal)
@@ -118,6 +128,6 @@ def give_up(ledger: Ledger, target: str, obstacle: Obstacle, now: datetime) -> b
 def _give_up(tx: Transaction, ids: Collection[int], reason: str, now: datetime) -> bool:
     locked = [row for row in tx.lock(ids, skip_locked=True) if row.is_waiting and not row.lease_until]
     old = [row for row in locked if max(row.scheduled_at, row.resumed_at or row.created_at) <= now - PATIENCE]
-    # A held row has no reason to fail yet.
+    # A held row would not start now even with a sound target, so it is set aside and does not fail.
     steering.fail(tx, holds.set_aside(tx, old, now), now, "keeper", reason)
     return bool(old)

@@ -15,7 +15,7 @@ from airflow_delay_provider.ledger.store.model import Delay, Status
 
 
 class Claim(NamedTuple):
-    """A row as its task last saw it."""
+    """A row as the caller last saw it. If it has been moved or has a new owner since, it does not fire."""
 
     id: int
     ti_id: str
@@ -27,6 +27,7 @@ class Claim(NamedTuple):
 
 
 def lock_due(tx: Transaction, claims: Collection[Claim], now: datetime) -> list[Delay]:
+    """Lock the claimed rows. Return those that still wait, are due, are not leased and are as claimed."""
     claimed, locked = set(claims), tx.lock({claim.id for claim in claims}, skip_locked=True)
     free = [row for row in locked if row.is_waiting and not row.lease_until]
     return [row for row in free if row.scheduled_at <= now and Claim.of(row) in claimed]
@@ -43,16 +44,21 @@ def execute(tx: Transaction, rows: Sequence[Delay], now: datetime, **values: Any
     first_look = now + following.FIRST_LOOK
     values |= {"executed_at": now, "set_aside_by": 0, "expected_at": None, "review_at": first_look}
     fired = {row.id: row for row in tx.close(rows, Status.EXECUTED, now, **values)}
-    looks = {
-        row: None if row.started_at else following.before_expiry(row, first_look) for row in fired.values()
-    }
-    exceptions = tx.update_each([(row, {"review_at": at}) for row, at in looks.items() if at != first_look])
-    return list((fired | {row.id: row for row in exceptions}).values())
+    # Most rows keep that first look. One whose work has started needs none, and one may expire before it.
+    other_looks = []
+    for row in fired.values():
+        look = None if row.started_at else following.before_expiry(row, first_look)
+        if look != first_look:
+            other_looks.append((row, {"review_at": look}))
+    for row in tx.update_each(other_looks):
+        fired[row.id] = row
+    return list(fired.values())
 
 
 @transactional
 def fire(tx: Transaction, claims: Collection[Claim], now: datetime, grace: timedelta) -> dict[int, Delay]:
     """Execute a batch of pauses. Return every claimed row as it then is."""
-    fired = execute(tx, ready(tx, lock_due(tx, claims, now), now, grace), now, unseen_since=now)
+    due = lock_due(tx, claims, now)
+    fired = execute(tx, ready(tx, due, now, grace), now, unseen_since=now)
     others = {claim.id for claim in claims} - {row.id for row in fired}
     return {row.id: row for row in [*fired, *queries.get_many(tx, list(others))]}

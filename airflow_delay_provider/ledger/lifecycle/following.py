@@ -3,6 +3,7 @@
 A delay is not over until its work has started. Until then ``review_at`` says when the keeper's follower next
 looks at the row: to let it expire, to say why its work is stalled, or to wake a task that the start check has
 put off. The start check clears ``review_at``, so most rows never get a look.
+``keeper.follow_fired_delays`` is the follower.
 """
 
 from collections.abc import Collection, Mapping
@@ -24,7 +25,7 @@ from airflow_delay_provider.ledger.store.database import (
 from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.ledger.store.schema import delays
 
-# Most work has started by then.
+# How long after its firing a row gets its first look. Most work has started by then, and needs none.
 FIRST_LOOK = timedelta(seconds=4)
 _USUAL_GAP = timedelta(seconds=5)
 _LOOKS_A_SECOND = 50
@@ -44,10 +45,14 @@ def before_expiry(row: Delay, at: datetime) -> datetime:
 
 
 def after_backoff(since: datetime, now: datetime, crowd: int) -> datetime:
-    """Double a row's gap between looks, up to one at which a ``crowd`` of followed rows costs little."""
+    """Return the time of a row's next look. The gap equals the time ``since``, so it doubles each time.
+
+    The gap is at most 5 seconds, or more if many rows are followed. With a ``crowd`` of 1,000 it is at most
+    20 seconds, which makes 50 looks a second.
+    """
     longest_gap = max(_USUAL_GAP, timedelta(seconds=crowd / _LOOKS_A_SECOND))
     at = now + min(abs(now - since), longest_gap)
-    # Up to the whole second, so that rows come in batches.
+    # Rounded up to a whole second, so that many rows come due together and are read in one batch.
     return at.replace(microsecond=0) + timedelta(seconds=1)
 
 
@@ -61,7 +66,7 @@ def count(ledger: Ledger) -> int:
 
 
 def due(ledger: Ledger, now: datetime) -> tuple[list[Delay], bool]:
-    """Let rows expire. Return a batch of fired rows to look at, and whether there are more."""
+    """Cancel the rows that have expired. Return a batch of fired rows to look at, and if there are more."""
     query = SELECT_DELAYS.where(delays.c.review_at.between(LONG_AGO, now)).order_by(delays.c.review_at)
     rows = ledger.read_delays(query.limit(BATCH_SIZE))
     has_more = len(rows) == BATCH_SIZE
@@ -78,7 +83,10 @@ def _expire(tx: Transaction, ids: Collection[int], now: datetime) -> None:
 
 
 def _lock_unchanged(tx: Transaction, rows: Collection[Delay]) -> list[Delay]:
-    """Lock the rows as the keeper read them. A start, an action or a clear since then makes its look void."""
+    """Lock the rows that are still as the keeper read them.
+
+    After a start, an action or a clear, what the keeper found out about a row no longer applies.
+    """
 
     def state(row: Delay) -> tuple[Any, ...]:
         return row.status, row.executed_at, row.review_at, row.expected_at
@@ -92,7 +100,8 @@ def finish(tx: Transaction, rows: Collection[Delay]) -> None:
     """Record that no task is left that could start for these rows."""
     unchanged = _lock_unchanged(tx, rows)
     over: dict[str, Any] = {"review_at": None, "expected_at": None, "set_aside_by": 0}
-    # The message of a followed row is the cause of its stall. That of a cancelled row is the reason.
+    # In a followed row `error_message` says why its work is stalled, which is now over. In a cancelled row it
+    # is the reason for the cancel, which stays.
     tx.update([row for row in unchanged if row.is_followed], **over, error_message=None)
     tx.update([row for row in unchanged if not row.is_followed], **over)
 

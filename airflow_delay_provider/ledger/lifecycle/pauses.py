@@ -1,7 +1,11 @@
 """The life cycle of a pause: a delay that holds a deferred task.
 
-``unseen_since`` marks a row whose task has something to follow. A worker clears it when it has seen a move
-or a cancel. An executed row keeps it until its task has ended, so that a task which fails is noticed.
+The keeper and the trigger find here the pauses that are due or have changed. The worker calls ``catch_up``,
+and whoever sees that a task has ended calls ``settle``.
+
+A row with ``unseen_since`` is *marked*: it has changed, and its task has yet to react. A worker clears the
+mark when it has seen a move or a cancel. An executed row keeps it until its task has ended, so that a task
+which fails after the firing is noticed.
 """
 
 from collections.abc import Collection, Mapping
@@ -33,13 +37,15 @@ from airflow_delay_provider.ledger.store.schema import delays
 
 
 def _oldest_first(ledger: Ledger, query: sa.Select[Any]) -> sa.Select[Any]:
-    # Postgres reads an index in order only if the order names its empty column too.
+    # A pause's `target_dag_id` is NULL. Postgres uses the index's order only if ORDER BY names that column
+    # too.
     order = [delays.c.target_dag_id] if ledger.kind == "postgresql" else []
     return from_queue(query).where(IS_PAUSE).order_by(*order, delays.c.scheduled_at)
 
 
 def due(ledger: Ledger, by: datetime) -> list[Delay]:
     """Return the oldest pauses that are due ``by`` then, and are neither marked nor set aside."""
+    # Inside a CASE, the test cannot use an index, so the planner keeps to that of the queues.
     is_unmarked = sa.case((delays.c.unseen_since.is_(None), 1)) == 1
     query = _oldest_first(ledger, SELECT_DELAYS.where(delays.c.scheduled_at <= by, is_unmarked))
     return ledger.read_delays(query.limit(BATCH_SIZE))
@@ -62,13 +68,11 @@ def changed(ledger: Ledger, since: datetime | None = None) -> list[int]:
 
 
 def steered(ledger: Ledger, also: Collection[int] = ()) -> dict[int, Delay]:
-    """Return, in one query, the pauses with a move or cancel that is unseen, and those in ``also``."""
+    """Return the pauses whose tasks have yet to see a move or a cancel, and the delays in ``also``."""
     is_pause = unindexed(delays.c.target_dag_id).is_(None)
     query = SELECT_DELAYS.where(IS_UNSEEN, is_pause, unindexed(delays.c.status) != Status.EXECUTED.value)
-    rows = ledger.read_delays(
-        query.union_all(SELECT_DELAYS.where(among(delays.c.id, also))) if also else query
-    )
-    return {row.id: row for row in rows}
+    with_others = query.union_all(SELECT_DELAYS.where(among(delays.c.id, also))) if also else query
+    return {row.id: row for row in ledger.read_delays(with_others)}
 
 
 @transactional
@@ -95,9 +99,10 @@ def settle(
 
     :param owners: Maps row ids to the ids of the task instances that ended.
     :param ending: The status and the reason for a row that still waits.
-    :param has_failed: Whether nothing follows the tasks, not even those whose rows were executed.
+    :param has_failed: Whether the tasks are known to have ended without success. Then no work follows a row
+        that has fired, and it becomes an error.
     """
-    # A locked row holds up no other. It keeps its mark or its wait, so it is met again.
+    # A row that somebody else has locked is skipped. It stays marked or waiting, so a later call settles it.
     rows = [row for row in tx.lock(owners, skip_locked=True) if row.ti_id == owners[row.id]]
     rows = tx.update(rows, unseen_since=None, task_ended_at=now)
     # A delayed run outlives its task.

@@ -1,7 +1,8 @@
 """Deleting closed delays with their history, and the notices, holds and receipts that are as old.
 
 ``airflow delays purge`` calls this. A purge changes nothing that happens later: no time fires again, no
-cancel is undone and no duplicate gets past ``if_waiting="keep"``. What that takes stays, without key or data.
+cancel is undone and no duplicate gets past ``if_waiting="keep"``. For that it leaves digests behind, in
+``identities`` and ``key_claims``, which hold neither a key nor data.
 """
 
 from collections.abc import Callable, Collection
@@ -82,24 +83,27 @@ def purge(
     cutoff = before or now
     closed = sa.and_(*where.conditions(), _is_over(cutoff), ~_numbers_other_items(ledger))
     if before and oldest_live_run:
-        # Its run may still come to a wait that takes these signals over.
+        # A wait that ended with too few signals stays while its run may be live, because a later wait of that
+        # run takes the signals over.
         closed &= ~(HAS_UNUSED_SIGNALS & (delays.c.created_at >= oldest_live_run))
+    # `tenant` is set only if this purge is the erasure of one.
     tenant = where.client_id if where.named == {"client_id"} and before is None else None
     tenant_cancel = None if tenant is None else _last_cancel_of_tenant(ledger, tenant)
 
-    implied = sa.false() if tenant is None else _bears_only_their_keys(closed)
-    matching = (_addressed_to(notices, where) | implied) & (notices.c.created_at < cutoff)
-    # A run that is live, or one still to come that looks back, could meet a notice from this moment on.
+    is_tenants_by_key = sa.false() if tenant is None else _has_key_of_erased_delays(closed)
+    matching = (_addressed_to(notices, where) | is_tenants_by_key) & (notices.c.created_at < cutoff)
+    # A delay meets the notices that were sent since its run was triggered, less its `lookback`. So a notice
+    # is needed while a live run, or a future one, could still reach back to it.
     lookback, live_since = longest_lookback(ledger), min(oldest_live_run or now, now)
     is_needed = notices.c.created_at >= live_since - lookback
     if tenant_cancel:
-        # Each delay of the tenant that could meet an older notice meets this cancel too, and it wins.
+        # A cancel of the whole tenant makes the older notices needless. Any delay that could meet one of them
+        # also meets that cancel, which wins.
         is_needed &= notices.c.created_at >= tenant_cancel
 
     old_notices = _ids(ledger, notices, matching & ~is_needed)
-    old_holds = _ids(
-        ledger, holds, _addressed_to(holds, where) & (holds.c.ends_at <= cutoff) & ~HAS_ROWS & ~OWES_A_RESTART
-    )
+    is_spent_hold = (holds.c.ends_at <= cutoff) & ~HAS_ROWS & ~OWES_A_RESTART
+    old_holds = _ids(ledger, holds, _addressed_to(holds, where) & is_spent_hold)
     ((spared, last_spared),) = ledger.read(
         sa.select(sa.func.count(), sa.func.max(notices.c.created_at)).where(matching, is_needed)
     )
@@ -108,7 +112,7 @@ def purge(
         return planned._replace(delays=queries.count(ledger, Filter(), closed))
 
     if tenant is not None:
-        _strip_what_stays(ledger, tenant, _ids(ledger, notices, implied))
+        _strip_what_stays(ledger, tenant, _ids(ledger, notices, is_tenants_by_key))
     _delete(ledger, links, _ids(ledger, links, _is_dead_link(closed, now, is_by_age=bool(before))))
     chosen, deleted = queries.Selection.where(ledger, closed), 0
     for ids in chosen.id_batches():
@@ -133,7 +137,8 @@ def _is_over(cutoff: datetime) -> Condition:
 def _numbers_other_items(ledger: Ledger) -> Condition:
     """Match the fired items of mapped delays in runs where the work of another item has yet to start.
 
-    The start check of ``send[2]`` finds its delay as the third of the items that have fired.
+    These must stay. The start check of ``send[2]`` finds its delay as the third of the items that have fired,
+    and would find the wrong one if the first were deleted.
     """
     is_fired_item = IS_PAUSE & (delays.c.map_index >= 0) & delays.c.executed_at.is_not(None)
     query = sa.select(delays.c.workflow_id).distinct().where(is_set(delays.c.review_at), is_fired_item)
@@ -141,13 +146,18 @@ def _numbers_other_items(ledger: Ledger) -> Condition:
 
 
 def _addressed_to(table: sa.Table, where: Filter) -> Condition:
-    """Match the notices or holds that name all that the filter names."""
+    """Match the notices or holds that themselves name the filter's DAG, client and key.
+
+    A filter on any other field, such as a status, is about delays alone, and matches none of them.
+    """
     if where.named - {"dag_id", "client_id", "key", "key_prefix"}:
         return sa.false()
     key = sa.func.coalesce(table.c.key_prefix, table.c.key)
     named = [(table.c.dag_id, where.dag_id), (table.c.client_id, where.client_id), (key, where.key)]
-    found = [column == value for column, value in named if value is not None]
-    return sa.and_(sa.true(), *found, *([starts_with(key, where.key_prefix)] if where.key_prefix else []))
+    tests: list[Condition] = [column == value for column, value in named if value is not None]
+    if where.key_prefix:
+        tests.append(starts_with(key, where.key_prefix))
+    return sa.and_(sa.true(), *tests)
 
 
 def _is_dead_link(closed: Condition, now: datetime, is_by_age: bool) -> Condition:
@@ -158,8 +168,12 @@ def _is_dead_link(closed: Condition, now: datetime, is_by_age: bool) -> Conditio
     return (links.c.ends_at <= now) | sa.exists().where(*same_wait, closed)
 
 
-def _bears_only_their_keys(closed: Condition) -> Condition:
-    """A notice need not name the tenant whose key it bears. It is the tenant's if all delays with it are."""
+def _has_key_of_erased_delays(closed: Condition) -> Condition:
+    """Match the notices that name no client, but whose key only the ``closed`` delays have.
+
+    A cancel of the key ``cart/ana`` need not name client 7. It still belongs to that tenant if every delay
+    with this key is one that the erasure deletes.
+    """
     with_key = sa.exists().where(delays.c.key == notices.c.key)
     is_theirs = with_key.where(closed) & ~with_key.where(sa.case((closed, 0), else_=1) == 1)
     return notices.c.client_id.is_(None) & is_theirs
@@ -179,8 +193,11 @@ def _last_cancel_of_tenant(ledger: Ledger, tenant: int) -> datetime | None:
 
 
 def _strip_what_stays(ledger: Ledger, tenant: int, implied_ids: Collection[int]) -> None:
-    """Take the reasons from a tenant's notices and holds, which work as well without them."""
-    # With the delays gone, the next purge could not tell whose these are.
+    """Erase the reasons, which are free text, from a tenant's notices and holds. Some of those must stay.
+
+    :param implied_ids: The notices that belong to the tenant by their keys alone.
+    """
+    # These get the tenant's id, because with its delays gone the next purge could not tell whose they are.
     for ids in batched(implied_ids, BULK_SIZE):
         _execute(ledger, notices.update().where(among(notices.c.id, ids)).values(client_id=tenant))
     for table in (notices, holds):
@@ -205,7 +222,7 @@ def _delete_delays(
     rows = [row for row in closed if not (row.unseen_since or row.review_at)]
     identities.detach(tx, rows)
     key_claims.keep(tx, rows, oldest_live_run)
-    # Of every pause, since one that was armed again without `on_signal` still has its earlier signals.
+    # Every pause's list of signals goes. A pause that was armed again without `on_signal` may still have one.
     lists = [signals_list(row) for row in rows if row.is_pause] + [row.digest for row in rows if row.digest]
     ids = [row.id for row in rows]
     tx.execute(items.delete().where(among(items.c.list_name, lists)))
@@ -238,9 +255,14 @@ def _delete_ended_claims(
 
 
 def _delete_old_receipts(ledger: Ledger, now: datetime) -> None:
-    """The steps of a request go together, once the last has expired. A throttle's turns go one by one."""
+    """Delete the receipts that have expired.
+
+    Those of one name go together, once the last has expired, so that no request is left half remembered. A
+    busy throttle's log always has a fresh turn, so its turns go one by one.
+    """
     name, kept_until = receipts.c.name, receipts.c.kept_until
     has_expired_whole = sa.func.max(kept_until) < now
+    # The parts of a throttle's log are moments in microseconds, far above the number of any step.
     is_of_a_throttle = sa.func.min(receipts.c.part) > part_for(LONG_AGO)
     query = sa.select(name).where(kept_until.is_not(None)).group_by(name).order_by(name).limit(BULK_SIZE)
     query = query.having(has_expired_whole | is_of_a_throttle, sa.func.min(kept_until) < now)

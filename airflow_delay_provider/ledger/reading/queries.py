@@ -38,8 +38,11 @@ _ORDERS = {
     "status": ("status", "scheduled_at", "id"),
 }
 SORT_COLUMNS = tuple(_ORDERS)
+# The fields of a filter for which another index serves better than the index of keys.
 _RANGES = {"dag_id", "target_dag_id", "due_from", "due_before", "fires_from", "fires_before", "state"}
+# A prefix that matches more rows than this is "wide".
 _MANY_KEYS = 100_000
+# What the column can hold. A driver would raise on a larger number, which is simply no delay's id.
 _IDS = range(1, 2**63)
 
 
@@ -86,7 +89,7 @@ def output_of(ledger: Ledger, delay: Delay, data: str | None = None) -> dict[str
 
 
 def history_of(ledger: Ledger, delay_id: int) -> list[Event]:
-    """Return the stored lines. The row itself tells of its present arming's firing."""
+    """Return the stored lines. The latest firing is not among them: ``Delay.firing`` gives that line."""
     return histories_of(ledger, [delay_id])[delay_id]
 
 
@@ -101,7 +104,7 @@ def histories_of(ledger: Ledger, ids: Collection[int]) -> dict[int, list[Event]]
 
 
 def widened(ledger: Ledger, where: Filter) -> Filter:
-    """Note if the filter's prefix has so many keys that the index of deadlines serves it better."""
+    """Return the filter with ``prefix_is_wide`` set, if so many keys match that their index is no help."""
     if where.key_prefix is None:
         return where
     keys = sa.select(delays.c.key).where(*Filter(key_prefix=where.key_prefix).conditions())
@@ -131,23 +134,26 @@ def search(
         return ledger.read_delays(
             ordered(SELECT_DELAYS.where(*where.conditions(), *conditions)).offset(offset)
         )
-    # The page is picked from indexes alone, by merging the heads of sorted lists. Only its rows are read.
+    # The page's ids are found in indexes alone, and only then are its rows read. No one index has all the
+    # matches in order, so the filter is split into parts that each have one. The first `offset + limit`
+    # entries of each part are merged, and the page is cut from those.
     where = widened(ledger, where)
     filters = where.by_status() if names[0] == "scheduled_at" else [where]
     entries = ordered(sa.select(*(delays.c[name] for name in names)).where(*conditions))
     if names[0] == "key" and where.status and not where.named & _RANGES:
-        # Planners would read every row of the status for its key, where the keys' index has the status too.
+        # Given a plain test of the status, planners choose the index of statuses, and then read each row to
+        # get its key. The index of keys has both, so the status is hidden from them.
         entries = entries.where(unindexed(delays.c.status) == where.status)
         filters = [replace(where, status=None)]
-    heads = (part.subquery().select() for each in filters for part in each.parts(entries, offset + limit))
-    merged = sa.union_all(*heads).subquery()
+    parts = [part for each in filters for part in each.parts(entries, offset + limit)]
+    merged = sa.union_all(*(part.subquery().select() for part in parts)).subquery()
     page = ordered(merged.select(), merged).limit(limit).offset(offset).subquery()
     query = SELECT_DELAYS.join_from(delays, page, page.c.id == delays.c.id)
     return ledger.read_delays(ordered(query, page))
 
 
 class Selection(Sequence[Delay]):
-    """Any number of delays, at eight bytes each. Their rows are read on use."""
+    """The delays that matched a query, however many. It keeps only their ids, and reads rows on use."""
 
     def __init__(self, ledger: Ledger, ids: Iterable[int] = ()) -> None:
         self._ledger, self.ids = ledger, array("q", ids)
@@ -161,14 +167,15 @@ class Selection(Sequence[Delay]):
 
     @classmethod
     def matching(cls, ledger: Ledger, where: Filter) -> "Selection":
-        """The same for a filter, whose parts each read an index."""
+        """Select what a filter matches at this moment, earliest deadline first."""
         found = sa.union_all(*where.parts(sa.select(delays.c.id, delays.c.scheduled_at))).subquery()
         return cls._of(ledger, sa.select(found.c.id).order_by(found.c.scheduled_at, found.c.id))
 
     @classmethod
     def in_order_of_ids(cls, ledger: Ledger, *queries: sa.Select[Any]) -> "Selection":
+        """Select the delays whose ids these queries return."""
         ids = sa.union_all(*queries).subquery().c.id
-        # With "+ 0", no planner reads the whole table for its order.
+        # Without "+ 0", a planner may read the whole table by its primary key, to save the sorting.
         return cls._of(ledger, sa.select(ids).order_by(ids + 0))
 
     @classmethod
@@ -206,7 +213,11 @@ class Selection(Sequence[Delay]):
 def _tallies(
     where: Filter, group: str | sa.ColumnElement[Any], *conditions: Condition
 ) -> list[sa.Select[Any]]:
-    """Count under one name, or by the values of an expression, which takes twice as long."""
+    """Return queries whose rows are a group and its count, for ``_add_up``.
+
+    :param group: A text, to count all matches under that name. Or an expression to group by, which takes
+        twice as long.
+    """
     if isinstance(group, str):
         query = sa.select(sa.literal(str(group)), sa.func.count())
     else:
@@ -219,7 +230,8 @@ def _read_counts(ledger: Ledger, queries: Sequence[sa.Select[Any]]) -> Sequence[
     if ledger.kind != "postgresql":
         return ledger.read(sa.union_all(*queries))
     with ledger.connect() as live, atomic(live):
-        # Most deadlines have passed, so Postgres takes many waiting rows to be due, and reads every row.
+        # Postgres estimates status and deadline apart. Most deadlines in the table have passed, so it expects
+        # most waiting rows to be due, and would scan the table where an index finds the few that are.
         live.exec_driver_sql("SET LOCAL enable_seqscan = off; SET LOCAL jit = off")
         return live.execute(sa.union_all(*queries)).all()
 
@@ -242,15 +254,21 @@ def counts(ledger: Ledger, where: Filter, states: Mapping[str, Sequence[Filter]]
     names = [*statuses, *states]
 
     def tallies(part: Filter, numbers: Mapping[str, Any]) -> list[sa.Select[Any]]:
+        """Return queries that have one column for each name: its count in ``numbers``, or else 0."""
         columns = (numbers.get(name, sa.literal_column("0")).label(name) for name in names)
         return part.parts(sa.select(*columns).select_from(delays))
 
-    # A narrow filter is read once for all statuses. GROUP BY would take twice as long.
-    of_each = {each: sa.func.count(sa.case((delays.c.status == each, 1))) for each in statuses}
-    parts = [(each, {each.status: sa.func.count()} if each.status else of_each) for each in where.by_status()]
-    parts += [(part, {name: sa.func.count()}) for name, filters in states.items() for part in filters]
-    found = _read_counts(ledger, [tally for part in parts for tally in tallies(*part)])
-    return dict(zip(names, map(sum, zip(*found, strict=True)), strict=True))
+    count_per_status = {each: sa.func.count(sa.case((delays.c.status == each, 1))) for each in statuses}
+    queries: list[sa.Select[Any]] = []
+    for part in where.by_status():
+        # A narrow filter is not split by status, and is read once for all. GROUP BY would take twice as long.
+        queries += tallies(part, {part.status: sa.func.count()} if part.status else count_per_status)
+    for name, filters in states.items():
+        for part in filters:
+            queries += tallies(part, {name: sa.func.count()})
+    rows = _read_counts(ledger, queries)
+    totals = [sum(column) for column in zip(*rows, strict=True)]
+    return dict(zip(names, totals, strict=True))
 
 
 def count_by_throttle(ledger: Ledger, where: Filter) -> Counter[str]:
@@ -262,7 +280,8 @@ def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> lis
     due = delays.c.scheduled_at
 
     def bucket(first: int, end: int) -> sa.ColumnElement[int]:
-        # A binary search, which needs no date arithmetic of any one database.
+        # Nested CASEs find a deadline's bucket by binary search. Date arithmetic would differ in each
+        # database.
         if (middle := (first + end) // 2) == first:
             return sa.literal_column(str(first))
         return sa.case((due < edges[middle], bucket(first, middle)), else_=bucket(middle, end))
