@@ -55,7 +55,7 @@ def read_id(value: object, of: str = "delay") -> int:
     text = printed(value)
     if not text.isdecimal() or len(text) > 100:
         raise InvalidArgument(f"{quote(value)} is no {of} id. Pass a number, or a key as key=.")
-    # A larger number would make the database fail. This one is simply not found.
+    # A number beyond 64 bits would make the database fail. Capped, it is an id that is simply not found.
     return min(int(text), 2**63 - 1)
 
 
@@ -108,7 +108,7 @@ def _zone(name: str, value: object) -> tzinfo:
 
 
 def _by(parse: Callable[[Any], Any]) -> Callable[[str, Any], Any]:
-    """Make a reader of a function that needs no name of the field."""
+    """Adapt a parser that takes only a value to ``Takes.read``, which also passes the field's name."""
     return lambda _, value: parse(value)
 
 
@@ -261,11 +261,16 @@ def fields_of(command: Any) -> dict[str, Field]:
         is_required = get_origin(hint) is Required
         annotation, takes = get_args(get_args(hint)[0] if is_required else hint)
         found[name] = Field(annotation, takes, is_required)
-    return found | _fields_of_a_wait() if command is ScheduleRun else found
+    if command is ScheduleRun:
+        found |= _fields_of_a_wait()
+    return found
 
 
 def _fields_of_a_wait() -> dict[str, Field]:
-    """These stay as they were given, because each one's meaning depends on the others. See ``wait.read``."""
+    """Return the arguments of ``Wait`` as fields that are passed on unread.
+
+    Each one's meaning depends on the others, so ``wait.read`` reads them together.
+    """
     found = {}
     for name, hint in get_type_hints(Wait, include_extras=True).items():
         annotation, help_text = get_args(hint)

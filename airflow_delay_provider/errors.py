@@ -75,7 +75,10 @@ class LedgerNotShared(LedgerError):
 
 
 class StatementRefused(DelayError):
-    """The ledger is up, and our SQL is wrong. It is no ``LedgerError``, because tasks wait those out."""
+    """The ledger is up, and our SQL is wrong.
+
+    It is not a ``LedgerError``, because a task waits until those have passed, and this one never would.
+    """
 
     code = "STATEMENT_REFUSED"
 

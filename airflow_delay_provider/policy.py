@@ -11,7 +11,8 @@ from typing import Any
 
 from airflow.policies import hookimpl
 
-# What `get_parsing_context().task_id` returns. To ask that for each task would slow down every parse.
+# Airflow sets this to the id of the task that a worker is about to run. `get_parsing_context().task_id`
+# returns the same, but to call that for every task would slow down every parse.
 RUNNING_TASK_VARIABLE = "_AIRFLOW_PARSING_CONTEXT_TASK_ID"
 
 

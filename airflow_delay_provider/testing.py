@@ -1,4 +1,7 @@
-"""For the tests of your own DAGs."""
+"""``skip_delays``, with which the tests of your own DAGs pass through delays without waiting.
+
+The provider itself never imports this module.
+"""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -78,46 +81,57 @@ def skip_delays(
     positions: dict[int, int] = {}
     tester = Caller("skip_delays")
 
+    def record_armed(delay: Delay) -> None:
+        position = positions.get(delay.id)
+        if position is not None and records[position].status == "waiting":
+            # A request that replaces a waiting one keeps its row, and so its place in the list.
+            records[position] = _record(ledger, delay)
+        else:
+            positions[delay.id] = len(records)
+            records.append(_record(ledger, delay))
+        if delay.task_id in cancels:
+            actions.steer(ledger, "cancel", {"ids": (delay.id,)}, tester)
+
+    def record_ended(delay: Delay, status: str) -> None:
+        # `dag.test()` runs its tasks without the start check, so nothing else would record the start.
+        starts.count_as_started(ledger, [delay], ledger.now())
+        position = positions[delay.id]
+        records[position] = replace(records[position], status=status, output=queries.output_of(ledger, delay))
+
     def observe(outcome: str, delays: Sequence[Delay]) -> None:
+        """The ledger calls this after each commit that has armed, ended or started delays."""
         for delay in delays:
             if outcome == "armed":
-                # A request that replaces a waiting one keeps its row, and so its place.
-                position = positions.get(delay.id)
-                if position is None or records[position].status != "waiting":
-                    position = positions[delay.id] = len(records)
-                records[position : position + 1] = [_record(ledger, delay)]
-                if delay.task_id in cancels:
-                    actions.steer(ledger, "cancel", {"ids": (delay.id,)}, tester)
+                record_armed(delay)
             elif outcome != "started":
-                # `dag.test()` runs its tasks without the start check.
-                starts.count_as_started(ledger, [delay], ledger.now())
-                output = queries.output_of(ledger, delay)
-                records[positions[delay.id]] = replace(
-                    records[positions[delay.id]], status=outcome, output=output
-                )
+                record_ended(delay, outcome)
+
+    def send_signals(delay: Delay) -> None:
+        if not delay.on_signal:
+            raise InvalidArgument(f"{delay.task_id!r} has no on_signal, so it takes no signal. Give it one.")
+        given = signals[delay.task_id]
+        is_one_per_signal = delay.options.signals > 1 and isinstance(given, list)
+        for data in given if is_one_per_signal else [given]:
+            request = {"key": delay.key, "client_id": delay.client_id, "data": encode_data(data)}
+            actions.steer(ledger, "signal", request, tester)
 
     def end_now(
         pause: Pause, delay: Delay, data: str, now: datetime, until: datetime, trigger_failed: bool
     ) -> Result:
+        """Stand in for ``Pause._wait``: fire the row as if its time had come, and go on without deferring."""
         if delay.task_id in signals and delay.id not in signalled:
             signalled.add(delay.id)
-            if not delay.on_signal:
-                raise InvalidArgument(
-                    f"{delay.task_id!r} has no on_signal, so it takes no signal. Give it one."
-                )
-            sent = signals[delay.task_id]
-            for each in sent if delay.options.signals > 1 and isinstance(sent, list) else [sent]:
-                signal = {"key": delay.key, "client_id": delay.client_id, "data": encode_data(each)}
-                actions.steer(ledger, "signal", signal, tester)
+            send_signals(delay)
         delay = queries.get(ledger, delay.id)
-        # If it is held, the worker comes back here with the hold's end.
-        reconciling.fire(
-            ledger, [Claim.of(delay)], max(ledger.now(), until if delay.set_aside_by else delay.scheduled_at)
-        )
+        # Firing sets a held row aside. The pause then calls this again, with the hold's end as `until`.
+        due_at = until if delay.set_aside_by else delay.scheduled_at
+        reconciling.fire(ledger, [Claim.of(delay)], max(ledger.now(), due_at))
         return pause.resume({})
 
     with TemporaryDirectory() as folder:
         ledger = ledger_connection.own_sqlite_ledger(Path(folder, "delays.db"), observe)
+        # Every caller gets the throwaway ledger. A delayed run needs no target DAG and no keeper, no throttle
+        # keeps a row back, and no task defers.
         with (
             patch.object(ledger_connection, "_open", lambda *_: ledger),
             patch.object(targets, "require_startable", lambda *_: None),

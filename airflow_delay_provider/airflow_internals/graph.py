@@ -52,7 +52,10 @@ def has_an_instance_per_output(task: Any, pause: Any) -> bool:
 
 
 def is_empty(task: Any) -> bool:
-    """Tell whether a task does no work, so that it passes the start check on. To update an asset is work."""
+    """Tell whether a task does no work, so that the tasks after it take the start check in its place.
+
+    An ``EmptyOperator`` with outlets is not empty, because it updates an asset.
+    """
     return bool(task.inherits_from_empty_operator and not task.outlets)
 
 
@@ -81,18 +84,25 @@ def pauses_before(task: Any) -> list[Any]:
 
 
 def may_begin_a_run(task: Any) -> bool:
-    """Tell whether a task can be the first of its run to work, as a root can, or a task with ``all_done``."""
+    """Tell whether a task can be the first of its run to do work.
+
+    A root can. So can a task with a rule such as ``all_done``, which runs even if those before it skipped.
+    """
     return not is_empty(task) and not _follows_work(task, {})
 
 
 def _follows_work(task: Any, known: dict[str, bool]) -> bool:
-    """Tell whether a task can only run after another task, and no empty one, has succeeded."""
+    """Tell whether a task can run only after some task that is not empty has succeeded.
+
+    :param known: The answers so far, by task id, so that no task is visited twice.
+    """
     if task.task_id not in known:
         upstream = task.upstream_list
         proves_work = (not is_empty(each) or _follows_work(each, known) for each in upstream)
         if task.trigger_rule == "all_success":
             known[task.task_id] = any(proves_work)
         else:
+            # Any one upstream task may be the one that succeeded, so each of them must prove work.
             needs_a_success = bool(upstream) and task.trigger_rule in _RULES_THAT_NEED_ONE_SUCCESS
             known[task.task_id] = needs_a_success and all(proves_work)
     return known[task.task_id]

@@ -1,4 +1,8 @@
-"""Who asks for a change, and the ticket by which the ledger knows a repeat of the request."""
+"""Who asks for a change, and the ticket by which the ledger knows a repeat of the request.
+
+The hook, the REST API and the command line each make a ``Caller``. The services that change delays call
+``ticket``, and pass the result to ``receipts.once``.
+"""
 
 import json
 from dataclasses import asdict, dataclass, is_dataclass
@@ -33,6 +37,7 @@ class Caller:
 
 
 def known_id(action: str) -> str:
+    """Return the message for a ``request_id`` that comes again with other content."""
     return (
         f"this request_id was used for another {action}, so nothing was done. Give each request its own id."
     )
@@ -42,7 +47,7 @@ def _digest(given: Given) -> str:
     def plain(value: Any) -> Any:
         return asdict(value) if is_dataclass(type(value)) else str(value)
 
-    # The order of ids, or of the data's fields, is no content.
+    # Two requests that differ only in the order of their ids, or of their data's fields, get one digest.
     same = {"ids": sorted(given.get("ids", ())), "data": json.loads(given.get("data", "{}"))}
     return receipts.digest(json.dumps(given | same, sort_keys=True, default=plain))
 
@@ -54,8 +59,10 @@ def ticket(ledger: Ledger, action: str, given: Given, caller: Caller) -> Ticket 
         return Ticket(caller.name_of(action, given["request_id"]), _digest(content), known_id(action))
     if caller.attempt is None:
         return None
-    # A retry may name fewer keys, or name them in another order, so calls are counted for each subject.
-    # A stated deadline is part of the subject, because setting one again does no harm.
+    # A task's calls are numbered, so that a retry's calls can be matched with them. A retry may name fewer
+    # keys, or name them in another order, so each *subject* has its own numbers: the action and what it
+    # names. A stated deadline is part of the subject. A retry that states another one makes a new request,
+    # which is safe, because setting a deadline again does no harm.
     naming = {*fields_of(Where), "hold_id", "until", "by"}
     subject = _digest({name: value for name, value in content.items() if name in naming} | {"action": action})
     conflict = (

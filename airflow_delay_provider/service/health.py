@@ -28,7 +28,7 @@ from airflow_delay_provider.service import filtering, views
 
 
 class Finding(NamedTuple):
-    """Unless all is well, ``detail`` ends with the fix."""
+    """The result of one check. Unless all is well, ``detail`` ends with the fix."""
 
     status: Literal["ok", "warning", "fault"]
     detail: str

@@ -1,4 +1,7 @@
-"""Placing, listing and releasing holds."""
+"""Placing, listing and releasing holds, for the hook, the REST API and the command line.
+
+This checks the caller's rights and recognises repeats. ``ledger.conditions.holds`` makes the holds work.
+"""
 
 from dataclasses import replace
 from datetime import datetime
@@ -37,10 +40,21 @@ def _receipt(hold: Hold) -> dict[str, Any]:
 
 
 def _answer(ledger: Ledger, receipt: dict[str, Any], repeat: bool) -> HoldOutcome:
-    """Of a hold that has been purged, the receipt still knows the id and the times."""
-    times = (datetime.fromisoformat(receipt[name]) for name in ("created_at", "ends_at"))
-    purged = Hold(receipt["id"], None, None, None, None, "", None, next(times), next(times))
-    return HoldOutcome(next(iter(holds.every(ledger, hold_id=receipt["id"])), purged), repeat)
+    """Return the hold that a receipt names. If it has been purged, the receipt gives its id and times."""
+    if found := holds.every(ledger, hold_id=receipt["id"]):
+        return HoldOutcome(found[0], repeat)
+    purged = Hold(
+        id=receipt["id"],
+        client_id=None,
+        dag_id=None,
+        key_prefix=None,
+        scope=None,
+        actor="",
+        reason=None,
+        created_at=datetime.fromisoformat(receipt["created_at"]),
+        ends_at=datetime.fromisoformat(receipt["ends_at"]),
+    )
+    return HoldOutcome(purged, repeat)
 
 
 def hold(ledger: Ledger, given: Given, caller: Caller) -> HoldOutcome:
@@ -66,7 +80,9 @@ def hold(ledger: Ledger, given: Given, caller: Caller) -> HoldOutcome:
     ticket = callers.ticket(ledger, "hold", given, caller)
     for part in count():
         answer = _answer(ledger, *receipts.once(ledger, ticket, part, place))
-        # A retry needs its hold anew if that has run out, or if the try before released it as it failed.
+        # A task's retry is answered with the hold of its earlier try. If that has run out, or the earlier try
+        # released it as it failed, the retry needs a new hold, which it places as the request's next part. A
+        # hold that somebody else has released stays released.
         has_lapsed = answer.hold.ends_at <= now and answer.hold.released_by in (None, caller.actor)
         if "request_id" in given or not has_lapsed or cast(datetime, commands.deadline(given, now)) <= now:
             break
@@ -76,11 +92,14 @@ def hold(ledger: Ledger, given: Given, caller: Caller) -> HoldOutcome:
 
 
 def _may_apply(hold: Hold, scope: Scope) -> bool:
+    """Tell whether the hold can cover any delay in ``scope``. For teams and DAGs, ``None`` means all."""
     theirs = Scope.load(hold.scope)
     if None not in (scope.team, theirs.team) and scope.team != theirs.team:
         return False
     dags = {hold.dag_id} if hold.dag_id else theirs.dags
-    return scope.dags is None or bool(scope.dags if dags is None else scope.dags & dags)
+    if scope.dags is None:
+        return True
+    return bool(scope.dags if dags is None else scope.dags & dags)
 
 
 def visible(ledger: Ledger, scope: Scope, *, ended: bool = False) -> list[Hold]:
@@ -91,7 +110,7 @@ def visible(ledger: Ledger, scope: Scope, *, ended: bool = False) -> list[Hold]:
 
 def covered(ledger: Ledger, coverage: Coverage, within: Filter, *conditions: Condition) -> int:
     """Count the waiting delays that a hold matches, among those of a filter."""
-    # The first filter chooses the index.
+    # Only the first filter can choose an index, so `within` comes first if it names any field.
     first, second = (within, coverage.filter()) if within.named else (coverage.filter(), within)
     return queries.count(
         ledger, replace(first, status=Status.WAITING.value), *second.conditions(), *conditions

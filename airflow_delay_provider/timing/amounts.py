@@ -78,7 +78,8 @@ def span(amount: object, unit: object, *, now: datetime | None = None) -> timede
     number, name = parse_amount(amount), parse_unit(unit)
     if now and abs(number - now.timestamp()) <= MAX_SPAN.total_seconds() / 10:
         raise InvalidDelayAmount(f"delay_amount is {number}, which looks like a Unix time. Give it as until.")
-    # Through its text, 0.1 is a tenth, and not the slightly larger float.
+    # The fraction is made from the number's text, so that 0.1 is exactly a tenth. The float is slightly
+    # larger.
     microseconds = Fraction(str(number)) * (_LENGTHS[name] // MICROSECOND)
     if microseconds > MAX_SPAN // MICROSECOND:
         raise InvalidDelayAmount(f"A delay of {number} {name} is over 100 years. {_LESS}")

@@ -18,7 +18,7 @@ from airflow_delay_provider.timing.text import printed, quote, split_list, sugge
 if TYPE_CHECKING:
     from holidays import HolidayBase
 
-# With these, a stored window fits a TEXT column.
+# These limits keep a stored window small enough for a TEXT column.
 MAX_DATES = 3000
 MAX_REGIONS = 20
 
@@ -101,7 +101,7 @@ def _split(text: str) -> list[str]:
         raise InvalidWindow(_TOO_MANY)
     text = tidy(text.replace("\n", ","), _LONGEST_TEXT)
     text = _PRINTED_DATE.sub(r"\1-\2-\3", text)
-    # A space alone parts two dates, but not the words of "united states".
+    # A space separates two dates, as in "2031-12-24 2031-12-31", but not the words of "united states".
     return split_list(re.sub(r"(?<=\d) (?=\d{4})", ",", text))
 
 
@@ -132,7 +132,10 @@ def _unpack(calendar: Any) -> list[object]:
 
 
 def _stock_name(calendar: Any) -> list[str]:
-    """The region that ``calendar`` is. A bare ``HolidayBase`` is none: it only holds dates."""
+    """Return the code of the calendar's region in a list, which is empty for a bare ``HolidayBase``.
+
+    Raise if the calendar differs from the package's own for that region, since only the code is stored.
+    """
     kind = type(calendar)
     if not kind.__module__.startswith("holidays."):
         raise InvalidWindow(_OWN_RULES)

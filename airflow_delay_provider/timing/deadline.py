@@ -108,7 +108,8 @@ def check(rules: TimeRules, is_known: Callable[[object], bool]) -> None:
     def known(value: object, levels: int = 3) -> bool:
         if isinstance(value, Mapping | list | tuple | set | frozenset):
             items = value.values() if isinstance(value, Mapping) else value
-            # No argument is nested deeper, so its parser refuses it whatever it holds.
+            # No valid argument is nested over three levels deep. A deeper one counts as known, so that its
+            # parser refuses it.
             return not levels or all(known(item, levels - 1) for item in items)
         return is_known(value)
 
@@ -160,7 +161,8 @@ def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadlin
     continues, jitter = _continues_if_past(rules.if_past), read_jitter(rules.jitter)
     schedule, daily = _read_calendar(rules.window, rules.time_of_day, zone)
 
-    if is_a_length := rules.duration is not None or rules.delay_amount is not None:
+    is_a_length = rules.duration is not None or rules.delay_amount is not None
+    if is_a_length:
         end = _after_length(rules, now, schedule, daily)
     elif rules.until is not None:
         # A date without a zone is the date where the time of day is kept, or else where the window is.
@@ -170,15 +172,19 @@ def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadlin
     elif daily:
         end = _at_moment(daily.first_from(now + MICROSECOND), now, continues)
     else:
-        # A window or a throttle stands alone.
+        # There is only a window or a throttle, so the wait itself has no length.
         end = _End(now, 0, "seconds", [])
 
-    # A time that has passed is due now. With an expiry it stays, since the expiry counts from the deadline.
+    # A time that has passed makes the delay due now. With `expires_after` the passed time stays the deadline,
+    # because the expiry counts from it: an `until` of last week must not get a fresh hour to start in.
     due = end.asked if rules.expires_after is not None else max(end.asked, now)
     opening = _first_open(due, schedule, daily) if schedule else due
     closures = schedule.reasons(due, opening) if schedule and not rules.business_time else []
     draw = _draw(seed) if jitter else 0
     at, jitter_notes = _spread(opening, schedule, jitter, draw)
+    stored_window = None
+    if schedule:
+        stored_window = _store(StoredWindow(schedule, daily, jitter, draw, bool(rules.business_time)))
     return Deadline(
         at=at,
         asked=end.asked,
@@ -186,9 +192,7 @@ def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadlin
         amount=end.amount,
         unit=end.unit,
         notes=(*end.notes, *closures, *jitter_notes),
-        window=_store(StoredWindow(schedule, daily, jitter, draw, bool(rules.business_time)))
-        if schedule
-        else None,
+        window=stored_window,
         has_a_clock=is_a_length and daily is None,
     )
 

@@ -16,8 +16,8 @@ from airflow_delay_provider.timing.amounts import MAX_SPAN, MICROSECOND, check_c
 from airflow_delay_provider.timing.moments import parse_moment
 from airflow_delay_provider.timing.text import printed, quote
 
-# Library parsers turn 48 hours into two days, which business time has to tell apart, and a month into 30.
-# The groups of each form below are its numbers in the order of these units.
+# No library parser is used. They turn 48 hours into two days, which differ in business time, and a month into
+# 30 days. Each pattern below has one group for each number, in the order of these units.
 _UNITS = (
     *("y|yrs?|years?", "mos?|mons?|months?", "w|wks?|weeks?", "d|days?", "h|hrs?|hours?"),
     *("m|mins?|minutes?", "s|secs?|seconds?", "ms|milliseconds?", "[u\u00b5\u03bc]s|microseconds?"),
@@ -55,7 +55,8 @@ class Duration:
 
 def parse_duration(value: object, name: str, error: type[InvalidInput]) -> Duration:
     """From zero to 100 years. ``name`` is the argument, and ``error`` what a mistake in it raises."""
-    # Every run of a long list has the same lengths. Of subclasses, equal values can differ in meaning.
+    # A long list of runs repeats the same lengths, so they are cached. Subclasses are not: pendulum's "1
+    # month" equals 30 days, and must still be refused.
     is_plain = type(value) is str or type(value) is timedelta
     return _parse_cached(value, name, error) if is_plain else _parse(value, name, error)
 

@@ -76,7 +76,7 @@ def parse_moment(value: object, zone: tzinfo) -> datetime:
 
 
 def from_wall_clock(wall: datetime, zone: tzinfo) -> datetime:
-    """The instant of a naive time. Of the two readings at a clock change it is the later: never early."""
+    """Return the instant of a naive time. If a clock change gives it two, the later one is never early."""
     first, second = (wall.replace(tzinfo=zone, fold=fold).astimezone(UTC) for fold in (0, 1))
     return max(first, second)
 
@@ -150,7 +150,7 @@ def _check_offset_and_weekday(moment: datetime, day: date, value: object) -> Non
 
 
 def _as_date_and_hour(digits: str) -> datetime | None:
-    """What ten digits say as 2031030409 or as 3103040900, if that is a coming time."""
+    """Read ten digits as YYYYMMDDHH or as YYMMDDHHMM, if that gives a time in ``_COMING_YEARS``."""
     for text in (f"{digits}00", f"20{digits}"):
         with suppress(ValueError):
             wall = datetime.fromisoformat(f"{text[:8]}T{text[8:]}")

@@ -49,7 +49,8 @@ class Schedule:
     @classmethod
     def parse(cls, window: Window, default_zone: tzinfo) -> "Schedule":
         """Read a window as its user wrote it."""
-        # Every run of a long list has the same window. Texts are safe to cache, as lists and dicts are not.
+        # A long list of runs repeats one window, so it is parsed once. Only a window whose fields are all
+        # text is cached, because a list or a dict can change and cannot be hashed.
         is_all_text = all(value is None or type(value) is str for value in vars(window).values())
         zone = find_zone(default_zone) if window.timezone is None else None
         return _parse_cached(window, zone) if is_all_text else _parse(window, zone)
@@ -72,7 +73,10 @@ class Schedule:
 
     @property
     def longest_closure(self) -> timedelta:
-        """A listed date closes the window for a week at most; other holidays come round in a year."""
+        """How far to search for an opening before concluding that the window never opens.
+
+        A listed date closes the window for a week at most, and other holidays come round within a year.
+        """
         return DAY * (400 + 7 * len(self.days_off.dates))
 
     def next_open(self, moment: datetime) -> datetime:

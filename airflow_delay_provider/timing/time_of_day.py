@@ -39,15 +39,17 @@ class TimeOfDay:
 
     def first_from(self, moment: datetime) -> datetime:
         """Its first instant at or after ``moment``."""
-        # Yesterday's can fall on today: 24:00 does, and so does a 23:30 that the clocks skip.
+        # The search starts yesterday, whose instant can fall on today's date. That is so for 24:00, and for a
+        # 23:30 that the clocks skip.
         return next(at for days in count(-1) if (at := self.days_after(moment, days)) >= moment)
 
     def first_from_date(self, moment: datetime) -> datetime:
-        """As ``first_from``, for a moment that may stand for a date by being its beginning."""
+        """As ``first_from``, but a midnight stands for its date, and gets that date's own instant."""
         # The first days of the calendar have no day before them, and have passed in any case.
         if moment.year == 1:
             return moment
-        # A date means its own 23:30, and not that of the evening before, which the clocks have skipped.
+        # If the clocks skipped Saturday's 23:30, it comes on Sunday at 00:30. But "Sunday at 23:30" still
+        # means Sunday's own 23:30.
         begins_a_date = self._date_of(moment - MICROSECOND) != self._date_of(moment)
         if begins_a_date and self.within_its_day(moment) != moment:
             return self.days_after(moment, 0)
@@ -62,9 +64,8 @@ class TimeOfDay:
         yesterdays = self.days_after(moment, -1)
         # Where a whole day was skipped, as in Samoa in 2011, yesterday's time is today's, and nothing ran
         # over.
-        has_run_over = self._date_of(yesterdays) == self._date_of(moment) and yesterdays < self.days_after(
-            moment, 0
-        )
+        falls_on_today = self._date_of(yesterdays) == self._date_of(moment)
+        has_run_over = falls_on_today and yesterdays < self.days_after(moment, 0)
         if has_run_over and moment < yesterdays + (DAY - self.since_midnight):
             return from_wall_clock(datetime.combine(self._date_of(moment), time()), self.zone) - MICROSECOND
         return moment
@@ -112,5 +113,6 @@ def _parse(value: object) -> tuple[timedelta, tzinfo | None]:
         raise InvalidExecutionTime(f"{problem}: {error.detail}") from None
 
 
-# Every run of a long list has the same text. Objects are not cached: 09:00 in any two named zones is equal.
+# A long list of runs repeats the same text, so it is cached. `time` objects are not, because Python takes
+# 09:00 in Madrid and 09:00 in Tokyo to be equal.
 _parse_text = lru_cache(maxsize=256)(_parse)

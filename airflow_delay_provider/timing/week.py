@@ -13,7 +13,7 @@ from airflow_delay_provider.timing.moments import DAY_NAMES, HALF, SHORT_NAMES, 
 from airflow_delay_provider.timing.text import quote, split_list, suggest, tidy
 
 DAY = timedelta(days=1)
-# With this, a stored window fits a TEXT column.
+# This limit keeps a stored window small enough for a TEXT column.
 MAX_RANGES = 24
 
 # Every beginning of two letters or more, from "mo" to "mondays", and the single letters that are clear.
@@ -79,7 +79,7 @@ def _parse_hours_by_day(hours: Mapping[object, object]) -> dict[int, Hours]:
 def _check_overlaps(week: tuple[Hours, ...]) -> None:
     """A range can cross midnight, so each day is checked with the next, and Sunday with Monday."""
     for today, tomorrow in pairwise((*week, week[0])):
-        # Each range goes with the time from today's midnight to that of its own day.
+        # Each range is paired with the offset of its day from today's midnight, so that all can be compared.
         ranges = [*((each, timedelta()) for each in today), *((each, DAY) for each in tomorrow)]
         for (first, first_midnight), (second, second_midnight) in pairwise(ranges):
             if first_midnight + first.end > second_midnight + second.start:
@@ -142,7 +142,8 @@ def _parse_range(text: str, previous: timedelta, problem: str) -> Range:
         start, end = (since_midnight(int(edge[1]), int(edge[2] or 0), edge[3]) for edge in (first, last))
     except ValueError as error:
         raise InvalidWindow(f"{problem}: {error}. {_FIX}") from None
-    # "9-5" hardly means twenty hours, and neither "1-5pm" nor the end of "9-12, 1-5" starts at night.
+    # Read on the 24-hour clock, "9-5" would last twenty hours, and "1-5pm" or the second range of "9-12, 1-5"
+    # would start at night. Nobody means that, so these are refused.
     has_one_half = bool(first[3]) != bool(last[3])
     if has_one_half or _may_be_afternoon(first, start, previous) or _may_be_afternoon(last, end, start):
         raise InvalidWindow(f"{problem}, which is ambiguous: a time may be am or pm. {_FIX}")
@@ -153,5 +154,9 @@ def _parse_range(text: str, previous: timedelta, problem: str) -> Range:
 
 
 def _may_be_afternoon(edge: re.Match[str], time: timedelta, time_before: timedelta) -> bool:
-    """Tell whether an hour of one digit, without am or pm, goes back from a time of the morning or noon."""
+    """Tell whether a bare hour, such as the 5 of "9-5", is probably meant as pm.
+
+    That is so if it has one digit and no am or pm, and is earlier than the time written before it, which is
+    itself before 13:00.
+    """
     return not edge[3] and len(edge[1]) == 1 and time < time_before < timedelta(hours=13)

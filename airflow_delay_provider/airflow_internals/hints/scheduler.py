@@ -2,7 +2,8 @@
 
 In each loop the scheduler looks at a few running runs, those with the oldest ``last_scheduling_decision``.
 That column is called the run's *stamp* here. A stamp in the future sends a run *to the back* of the line, and
-one in the past brings it *to the front*.
+one in the past brings it *to the front*. A run that stays at the back for now is *asleep*, and any other is
+*awake*.
 """
 
 from collections import Counter, defaultdict
@@ -68,7 +69,7 @@ class RunTaskIds(NamedTuple):
 
 
 class Census(NamedTuple):
-    """The running runs: by DAG, how many can be left at the back, and the ids of all others."""
+    """The running runs: how many of each DAG are asleep, and the ids of those that are awake."""
 
     asleep: Counter[str]
     awake: set[int]
@@ -88,7 +89,8 @@ def _is_task_of_the_run() -> Any:
 
 
 def _is_at_the_back(until: Any) -> Any:
-    # A stamp from a scheduler whose clock is fast is in the future too, but never later than updated_at.
+    # A scheduler whose clock is fast also writes stamps in the future. But it sets `updated_at` at the same
+    # time, so only the keeper's stamps are later than that.
     stamp = DagRun.last_scheduling_decision
     return (stamp > until) & (stamp > DagRun.updated_at)
 
@@ -101,10 +103,12 @@ def is_any_delay_deferred() -> bool:
     return bool(airflow_db.read(sa.select(TaskInstance.id).where(_is_deferred_delay()).limit(1)))
 
 
-# The queries of every round are built once, which costs more than to run them on a quiet installation.
+# The queries that run in every round are cached. On a quiet installation, building one costs more than
+# running it.
 @cache
 def _census_query() -> sa.Select[Any]:
-    # A backfill's runs always count as awake. It has few running, and they are not in line with the others.
+    # A backfill's runs always count as awake. Few of them run at once, and the scheduler orders them apart
+    # from the other runs.
     is_asleep = _is_at_the_back(sa.bindparam("until")) & DagRun.backfill_id.is_(None)
     awake_id = sa.case((is_asleep, None), else_=DagRun.id).label("awake_id")
     runs = sa.select(DagRun.dag_id, awake_id).where(DagRun.state == "running").subquery()
@@ -240,7 +244,7 @@ def wake(delays: Collection[Delay], now: datetime) -> None:
 
 
 def ids_of_running(names: Collection[tuple[str, str]]) -> set[int]:
-    """Return the ids of those runs that are running, of which each is named by its DAG id and its run id."""
+    """Return the database ids of those runs that are running. ``names`` are pairs of DAG id and run id."""
     found = set[int]()
     for batch in batched(names):
         query = sa.select(DagRun.id, DagRun.dag_id, DagRun.run_id).where(

@@ -2,6 +2,9 @@
 
 The keeper uses this to do in bulk what the triggerer and a worker would do for one task at a time. The page
 and the command line only ask for states.
+
+A task is *prepared* if it wrote its output and its skips before it deferred. The keeper can then end it
+without a worker, provided that its DAG has not changed and its XComs are still there.
 """
 
 from collections import defaultdict
@@ -67,7 +70,10 @@ def _owner_ids(delays: Collection[Delay]) -> list[UUID]:
 
 
 def states(delays: Collection[Delay]) -> dict[int, str | None]:
-    """Return the state of each delay's task instance, or ``GONE``. A newer try that lives is ``None``."""
+    """Return the state of each delay's task instance, by the delay's id.
+
+    It is ``GONE`` if the task instance no longer exists, and ``None`` if a newer try has yet to finish.
+    """
     query = sa.select(TaskInstance.id, TaskInstance.state).where(TaskInstance.id.in_(_owner_ids(delays)))
     by_ti_id = {str(ti_id): state for ti_id, state in airflow_db.read(query)}
     found = {delay.id: by_ti_id[delay.ti_id] for delay in delays if delay.ti_id in by_ti_id}
@@ -169,6 +175,7 @@ def _version_facts(version_ids: Collection[UUID]) -> dict[UUID, _VersionFacts]:
 
 
 def _is_as_launched(deferral: Deferral, version: _VersionFacts | None) -> bool:
+    """Tell whether the run still uses the task's version of the DAG, unchanged since the task's launch."""
     if version is None or deferral.queued_at is None:
         return False
     pinned = deferral.pinned_version_id
