@@ -33,13 +33,14 @@ _BATCH_CHARACTERS = 1_000_000
 _LOG_EVERY = 5 * BULK_SIZE
 
 
-def _is_named_first(run: ListedRun, named: Records) -> bool:
+def _is_named_first(run: ListedRun, given: DelayedRun, named: Records) -> bool:
     """Note a run among those of its list. Tell if it is new there, and refuse it if it contradicts one."""
     request, rule, record = run
     if not rule.is_additive:
         problem = "twice, with different times or data. Name it once, or give each run its own key."
-        # A record is stored for retries, and so leaves out a time of day, and a lookback that comes alone.
-        record = also_asking(record, f"{request.stated_at} {request.options.lookback}")
+        if given.time_of_day is not None or given.lookback is not None:
+            # Released records leave these two out, and how a record is made must never change.
+            record = also_asking(record, f"{given.time_of_day} {request.options.lookback}")
     elif series.has_identity(rule):
         record = packed(f"{runs_by_key.series_of(request)} {request.stated_at}", request.continuation_data)
         problem = (
@@ -78,7 +79,7 @@ def _read_in_rounds(
         try:
             request, rule = reader.read(given, now)
             run = ListedRun(request, rule, record_of(request, rule, given))
-            if not _is_named_first(run, named):
+            if not _is_named_first(run, given, named):
                 continue
         except InvalidInput as error:
             where = f"run number {number:,}: {error.detail} The first {done:,} are scheduled."

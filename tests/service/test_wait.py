@@ -199,6 +199,13 @@ def test_a_list_that_names_one_key_with_two_waits_is_refused(schedule, name):
 
 
 @on_sqlite
+def test_the_same_run_may_be_named_again_in_a_later_batch_of_its_list(ledger, schedule, monkeypatch):
+    monkeypatch.setattr("airflow_delay_provider.service.scheduling.BULK_SIZE", 1)
+    schedule([DelayedRun(dag_id="target", key="k", duration="1h", lookback="1d")] * 2)
+    assert len(queries.search(ledger, Filter(key="k"))) == 1
+
+
+@on_sqlite
 def test_a_repeat_gets_its_answer_after_its_until_has_passed(ledger, rest, monkeypatch):
     body = {"target_dag_id": "target", "key": "k", "until": "2031-03-01", "request_id": "r"}
     first = rest.post("/delays", **body).json()
