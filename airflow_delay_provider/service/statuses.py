@@ -50,11 +50,6 @@ class Situation:
             return is_kept | (delays.c.clock_since.is_not(None) & holds.is_held(stops))
         return is_kept
 
-    @property
-    def put_off(self) -> State:
-        """The delays that a hold keeps, and the fired ones whose task the start check has sent back."""
-        return {"waiting": self.is_held, "executed": IS_FOLLOWED & (delays.c.set_aside_by != 0)}
-
     @cached_property
     def states(self) -> dict[str, State]:
         """What each derived status asks of a row."""

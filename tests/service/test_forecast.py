@@ -88,12 +88,13 @@ def mixed_queue(ledger, seed):
         arm(
             ledger,
             scheduled_at=NINE + dice.choice([0, 0, dice.uniform(0, 350)]) * SECOND,
-            client_id=dice.choice([0, 0, 0, 1, 2]),
+            client_id=(client_id := dice.choice([0, 0, 0, 1, 2])),
+            key=f"client/{client_id}",
             time_window=dice.choice([None, short, short, spread]),
             expires_after=dice.choice([None, None, 500 * SECOND, 1000 * SECOND]),
             **(MAIL if dice.random() < 0.8 else {}),
         )
-    hook.hold(client_id=1, until=NINE + 200 * SECOND)
+    hook.hold(key="client/1", until=NINE + 200 * SECOND)
     hook.hold(client_id=2, until=NINE + 620 * SECOND)
 
 

@@ -1,52 +1,74 @@
-"""Reads the waiting delays of throttles, and the turns that they have lately given, for ``reading``.
+"""Reads throttled and held delays, and the turns that throttles have lately given, for ``reading``.
 
-A throttle can have tens of thousands of delays, so only what decides a delay's turn is read of its row.
+A throttle or a hold can have tens of thousands of delays, so only what decides when each goes is read.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from datetime import datetime, timedelta
+from typing import Any
 
 import sqlalchemy as sa
 
-from airflow_delay_provider.ledger.conditions import turns
+from airflow_delay_provider.ledger.conditions import holds, turns
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import IS_PAUSE, IS_WAITING, Condition, Filter
 from airflow_delay_provider.ledger.store import receipts, schema
 from airflow_delay_provider.ledger.store.bulk import among
-from airflow_delay_provider.ledger.store.schema import delays
+from airflow_delay_provider.ledger.store.schema import Instant, delays
 from airflow_delay_provider.service.statuses import Situation
 
-# The throttle, the id, the deadline, the expiry, the options as JSON if they have a window, whether the row
-# is unusual (held, resumed or being started, so that it has to be read whole), and whether the filter matches
-# it.
-QueueRow = tuple[str, int, datetime, datetime | None, str | None, int | None, int | None]
+# The throttle, the id, the deadline, the expiry, the options as JSON if they have a window, the end of its
+# hold, whether the row is unusual, so that it has to be read whole, and whether the filter matches it.
+QueueRow = tuple[str, int, datetime, datetime | None, str | None, datetime | None, int | None, int | None]
+# The database tells the ends of this many holds, with a test for each. The rows of other holds are unusual.
+_MOST_PLAIN_HOLDS = 8
 
 
-def waiting(
+def throttled(
     situation: Situation, names: Collection[str], where: Filter, before: datetime | None, most: int | None
-) -> Sequence[QueueRow]:
+) -> list[QueueRow]:
     """Return the first ``most`` rows that keep a turn and are due ``before``, by throttle and deadline."""
+    query = _select(situation, sa.and_(sa.true(), *where.conditions()), before)
+    query = query.where(among(delays.c.throttle, names), IS_WAITING, ~_is_passed(situation))
+    query = query.with_hint(delays, "FORCE INDEX (ix_workflow_delays_by_throttle)", "mysql")
+    in_order = query.order_by(delays.c.throttle, delays.c.status, delays.c.scheduled_at, delays.c.id)
+    return _read(situation, in_order.limit(most))
+
+
+def only_held(situation: Situation, where: Filter, before: datetime | None) -> list[QueueRow]:
+    """Return the matches that are due ``before``, are held, and keep no turn in a throttle."""
+    query = _select(situation, sa.true(), before).where(delays.c.throttle.is_(None) | _is_passed(situation))
+    held = where.narrowed({"waiting": situation.is_held}) if situation.holds else []
+    return [row for each in held for part in each.parts(query) for row in _read(situation, part)]
+
+
+def _select(situation: Situation, is_match: Condition, before: datetime | None) -> sa.Select[Any]:
     ledger, options = situation.ledger, sa.type_coerce(delays.c.options, sa.Text)
-    is_unusual = delays.c.resumed_at.is_not(None) | delays.c.lease_until.is_not(None) | situation.is_held
-    query = sa.select(
+    plain = [hold for hold in situation.holds if not (hold.key or hold.stop_clock)][:_MOST_PLAIN_HOLDS]
+    others = [hold for hold in situation.holds if hold not in plain]
+    last_first = sorted(plain, key=lambda hold: hold.ends_at, reverse=True)
+    ends = [(holds.is_held([hold]), sa.literal(hold.ends_at, Instant)) for hold in last_first]
+    is_unusual = delays.c.resumed_at.is_not(None) | delays.c.lease_until.is_not(None) | holds.is_held(others)
+    columns: list[Any] = [
         delays.c.throttle,
         delays.c.id,
         queries.quick_to_read(ledger, delays.c.scheduled_at),
         # While a row waits, this is its expiry.
         queries.quick_to_read(ledger, delays.c.review_at),
         sa.case((options.contains('"time_window"'), options)),
+        queries.quick_to_read(ledger, sa.case(*ends)) if ends else sa.null(),
         sa.case((is_unusual, 1)),
-        sa.case((sa.and_(sa.true(), *where.conditions()), 1)),
-    )
-    query = query.where(among(delays.c.throttle, names), IS_WAITING, ~_is_passed(situation))
-    if before is not None:
-        query = query.where(delays.c.scheduled_at < before)
-    query = query.with_hint(delays, "FORCE INDEX (ix_workflow_delays_by_throttle)", "mysql")
-    in_order = query.order_by(delays.c.throttle, delays.c.status, delays.c.scheduled_at, delays.c.id)
-    with ledger.connect() as connection:
+        sa.case((is_match, 1)),
+    ]
+    due = [] if before is None else [delays.c.scheduled_at < before]
+    return sa.select(*columns).where(*due)
+
+
+def _read(situation: Situation, query: sa.Select[Any]) -> list[QueueRow]:
+    with situation.ledger.connect() as connection:
         # Plain tuples, which the garbage collector stops tracking. Kept as `Row`s, they set off full sweeps.
-        return list(map(tuple, connection.execute(in_order.limit(most))))
+        return list(map(tuple, connection.execute(query)))
 
 
 def _is_passed(situation: Situation) -> Condition:

@@ -19,7 +19,7 @@ from airflow_delay_provider import settings
 from airflow_delay_provider.ledger.conditions import holds, turns
 from airflow_delay_provider.ledger.conditions.coverage import CoverageIndex
 from airflow_delay_provider.ledger.reading import queries
-from airflow_delay_provider.ledger.reading.filters import Filter, unindexed
+from airflow_delay_provider.ledger.reading.filters import IS_FOLLOWED, Filter
 from airflow_delay_provider.ledger.reading.queries import Selection
 from airflow_delay_provider.ledger.store import schema
 from airflow_delay_provider.ledger.store.model import Delay, Status
@@ -31,6 +31,8 @@ from airflow_delay_provider.service.statuses import Situation
 
 # How many rows of throttles are read at the first try.
 _HEAD = 5_000
+# How many matches of a filter are looked through for the names of their throttles.
+_SAMPLE = 2_000
 _ANY_DELAY = Filter()
 
 
@@ -128,14 +130,23 @@ class Forecast:
     def displacements(self, where: Filter, before: datetime | None = None) -> Displacements:
         """Forecast the matches that may not go at their deadlines, of those that are due ``before`` then."""
         found = Displacements({}, {}, {})
-        for queue in self.throttles(self._throttles_matching(where), where, before).values():
+        in_throttles = self.throttles(self._throttles_matching(where), where, before)
+        for queue in (*in_throttles.values(), self._only_held(where, before)):
             found.fires_at.update(queue.outcome.fires_at)
             found.waiting.update(queue.matches)
-        for rows in self._put_off(where, before, found.waiting).batches():
+        for part in where.narrowed({"executed": IS_FOLLOWED & (delays.c.set_aside_by != 0)}):
+            rows = queries.search(self._ledger, part)
             found.fires_at.update(self._without_turns(rows).fires_at)
-            for row in rows:
-                (found.waiting if row.is_waiting else found.at_the_start_check)[row.id] = row.scheduled_at
+            found.at_the_start_check.update((row.id, row.scheduled_at) for row in rows)
         return found
+
+    def _only_held(self, where: Filter, before: datetime | None) -> ThrottleForecast:
+        """Play out the held matches that need no turn, as if they were in a throttle without a limit."""
+        rows = queue_rows.only_held(self._situation, where, before)
+        forecast = ThrottleForecast(self._now, is_whole=True)
+        entrants = self._line_up(rows, self._unusual_among(rows), forecast)
+        forecast.outcome = Simulation(self._now, settings.grace()).run(entrants)
+        return forecast
 
     def throttles(
         self,
@@ -154,9 +165,9 @@ class Forecast:
             return {}
         throttles = turns.named(self._ledger, set(names))
         turns_taken = queue_rows.turns_taken(self._situation, throttles.values())
-        found = queue_rows.waiting(self._situation, throttles, where, before, most)
+        found = queue_rows.throttled(self._situation, throttles, where, before, most)
         cut_short = found[-1][0] if len(found) == most else None
-        unusual = {row.id: row for row in Selection(self._ledger, (row[1] for row in found if row[5]))}
+        unusual = self._unusual_among(found)
         jumpers = Counter(row.throttle for row in unusual.values() if self._jumps_the_queue(row))
         forecasts = {}
         for name, rows in groupby(found, itemgetter(0)):
@@ -167,6 +178,10 @@ class Forecast:
             forecast.outcome = simulation.run(entrants, has_more=not forecast.is_whole)
         return forecasts
 
+    def _unusual_among(self, rows: Iterable[queue_rows.QueueRow]) -> dict[int, Delay]:
+        """Read the whole rows of those that are resumed, being started, or held in a rarer way."""
+        return {row.id: row for row in Selection(self._ledger, (row[1] for row in rows if row[6]))}
+
     def _jumps_the_queue(self, row: Delay) -> bool:
         """Tell whether the row takes a turn this moment: its run is being started, or it was resumed."""
         return bool(row.lease_until or (row.resumed_at and not holds.holding(row, self._holds)))
@@ -174,11 +189,14 @@ class Forecast:
     def _line_up(
         self, rows: Iterable[queue_rows.QueueRow], unusual: Mapping[int, Delay], forecast: ThrottleForecast
     ) -> Iterator[Entrant]:
-        """Turn a throttle's rows into entrants, and note each in its forecast."""
-        for _, delay_id, deadline, expires_at, options, is_unusual, is_match in rows:
+        """Turn rows into entrants, and note each in the forecast."""
+        for _, delay_id, deadline, expires_at, options, held_until, is_unusual, is_match in rows:
             if not is_unusual:
                 window, draw = self._windows.in_options(options) if options else (None, 0)
-                entrant = Entrant(deadline, delay_id, deadline, expires_at, window, draw)
+                ready_at = max(deadline, held_until) if held_until else deadline
+                entrant = Entrant(
+                    deadline, delay_id, ready_at, expires_at, window, draw, ready_at == deadline
+                )
             elif (row := unusual.get(delay_id)) and not self._jumps_the_queue(row):
                 entrant = self._entrant(row)
             else:
@@ -218,26 +236,21 @@ class Forecast:
     def _is_put_off(row: Delay) -> bool:
         return row.is_followed and row.set_aside_by != 0
 
-    def _put_off(self, where: Filter, before: datetime | None, known: Collection[int]) -> Selection:
-        """Select the matches that a hold keeps, or that wait at the start check, apart from the ``known``."""
-        parts = where.narrowed(self._situation.put_off)
-        if not self._situation.holds:
-            parts = [part for part in parts if part.status != Status.WAITING]
-        due = [] if before is None else [delays.c.scheduled_at < before]
-        selects = [each for part in parts for each in part.parts(sa.select(delays.c.id).where(*due))]
-        ids = [row.id for row in self._ledger.read(sa.union_all(*selects))] if selects else []
-        return Selection(self._ledger, (each for each in ids if each not in known))
-
-    def _throttles_matching(self, where: Filter) -> list[str]:
-        """Return the throttles that can have waiting matches. A wide filter gets all, which is quicker."""
-        if not where.narrowed({Status.WAITING.value: sa.true()}):
+    def _throttles_matching(self, where: Filter) -> Collection[str]:
+        """Return the throttles that can have waiting matches."""
+        parts = where.narrowed({Status.WAITING.value: sa.true()})
+        if not parts:
             return []
         if where.throttle is not None:
             return [where.throttle]
-        if not queries.widened(self._ledger, where).is_narrow:
-            return [name for (name,) in self._ledger.read(sa.select(schema.throttles.c.name))]
-        query = sa.select(unindexed(delays.c.throttle)).where(*replace(where, status="waiting").conditions())
-        return [name for (name,) in self._ledger.read(query.distinct()) if name is not None]
+        waiting = queries.widened(self._ledger, replace(parts[0], state=where.state))
+        sample = waiting.parts(sa.select(delays.c.throttle), _SAMPLE)
+        heads = (part.limit(_SAMPLE).subquery().select() for part in sample)
+        found = self._ledger.read(sa.union_all(*heads))
+        if len(found) >= _SAMPLE:
+            # To look through all the matches would take as long as to play every throttle out.
+            found = self._ledger.read(sa.select(schema.throttles.c.name))
+        return {name for (name,) in found if name is not None}
 
 
 def _prospect(delay_id: int, outcome: Outcome, place: int | None = None) -> Prospect:
