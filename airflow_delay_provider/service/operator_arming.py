@@ -1,4 +1,4 @@
-"""Arms an operator's delay: from its rendered arguments to its row. ``operators.launch`` calls ``arm``.
+"""Arms an operator's delay: from its rendered arguments to its row. ``on_worker.launch`` calls ``arm``.
 
 ``options_of`` and ``rule_of`` hand flow control to the ledger, for ``run_arguments`` too.
 """
@@ -6,7 +6,7 @@
 import logging
 from collections.abc import Callable, Container
 from dataclasses import replace
-from datetime import datetime, tzinfo
+from datetime import datetime, timedelta, tzinfo
 from typing import Any, NamedTuple
 
 from airflow_delay_provider import settings
@@ -17,7 +17,7 @@ from airflow_delay_provider.ledger.keys.series import Rule
 from airflow_delay_provider.ledger.lifecycle import arming
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.store.database import Ledger
-from airflow_delay_provider.ledger.store.model import Attempt, Delay, DelayRequest
+from airflow_delay_provider.ledger.store.model import Attempt, Delay, DelayRequest, iso
 from airflow_delay_provider.ledger.store.options import Options, Rate
 from airflow_delay_provider.ledger.store.retry_or_clear import Try
 from airflow_delay_provider.service import targets
@@ -28,7 +28,10 @@ log = logging.getLogger("airflow.task")
 
 
 class Terms(NamedTuple):
-    """What an operator asks for."""
+    """What an operator asks for.
+
+    :param waited: How long its task has already waited as a stock sensor, if it has.
+    """
 
     rules: TimeRules
     zone: tzinfo
@@ -39,6 +42,7 @@ class Terms(NamedTuple):
     next_module: str = ""
     on_signal: str | None = None
     target_dag_id: str | None = None
+    waited: timedelta | None = None
 
 
 class Armed(NamedTuple):
@@ -64,6 +68,12 @@ def rule_of(flow: Flow, syncs: bool = False, is_stated: bool = False) -> Rule:
 
 def _plan(terms: Terms, attempt: Attempt, now: datetime, follows_a_try: bool) -> Deadline:
     rules, seed = terms.rules, f"{attempt.workflow_id}/{attempt.node_id}"
+    if terms.waited is not None:
+        # A stock sensor goes on when its time has passed, so the delay that replaces it must not fail then.
+        first_start = now - terms.waited
+        deadline = plan(replace(rules, if_past="continue"), now=first_start, zone=terms.zone, seed=seed)
+        note = f"The wait counts from the task's first start, {iso(first_start)}"
+        return replace(deadline, notes=(note, *deadline.notes))
     if follows_a_try and rules.until is not None:
         # An outage may have kept the first try from a deadline that was ahead then. One that had passed
         # before the run began was a mistake for every try.

@@ -37,7 +37,7 @@ from airflow_delay_provider.ledger.lifecycle.firing import Claim
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.store.model import THROTTLE, Delay, Status, iso, utcnow
 from airflow_delay_provider.operators.branches import BranchingDelay, is_made_late
-from airflow_delay_provider.operators.on_worker import branch_choice, launch, shared_branches
+from airflow_delay_provider.operators.on_worker import branch_choice, launch, moving_in, shared_branches
 from airflow_delay_provider.service import reconciling
 from airflow_delay_provider.service.operator_arming import stored_data
 from airflow_delay_provider.triggers.delay import DelayTrigger, LedgerTrigger
@@ -49,7 +49,10 @@ LONGEST_TIMEOUT = timedelta(days=365)
 _LONGEST_PATIENCE = timedelta(minutes=10)
 # A worker reads an edit at once, and the scheduler when it is parsed, by default within a minute.
 _LONGEST_PARSE = timedelta(minutes=5)
+# The method that a task names as it defers. `resume_execution` is called whatever the name, so the name only
+# records how far the task had come: it has a row, or it has waited as a stock sensor and has none yet.
 _RESUME = "resume_execution"
+_MOVE_IN = "move_in"
 
 Result = dict[str, Any] | None
 
@@ -69,14 +72,24 @@ class Pause:
         self.attempt = attempt_of(context)
         self.log = operator.log
         self.delay: Delay | None = None
+        self.next_method: str | None = None
 
     def start(self) -> Result:
+        """Arm the task's delay, or take over the one that an earlier try has armed."""
         with self._closing_on_failure():
-            return self._arm()
+            return self._move_in() if self.context.get("task_reschedule_count") else self._arm()
 
-    def resume(self, wake: dict[str, Any]) -> Result:
+    def resume(self, wake: dict[str, Any], next_method: str = _RESUME) -> Result:
+        """Go on after a deferral.
+
+        :param wake: Airflow's ``next_kwargs``: the trigger's ``event``, or the ``traceback`` of its failure.
+        :param next_method: The name that the task gave as it deferred, or ``__fail__`` after a timeout.
+        """
+        self.next_method = next_method
         with self._closing_on_failure():
             with self._waiting_out_outages():
+                if self._may_be_moving_in() and pauses.catch_up(open_ledger(), self.attempt) is None:
+                    return self._move_in()
                 self.delay = delay = self._read()
                 is_own = delay.ti_id == self.attempt.ti_id
                 data, now = stored_data(open_ledger(), delay) if is_own else "", open_ledger().now()
@@ -96,14 +109,34 @@ class Pause:
                 )
             return self._follow(delay, data, now, trigger_failed)
 
-    def _arm(self) -> Result:
-        operator = self.operator
-        self.delay, data, now = launch.arm(
-            operator,
-            self.context,
-            lambda: {"next_module": operator.next_task_id(), "on_signal": operator.signal_task_id()},
-        )
+    def _arm(self, waited: timedelta | None = None) -> Result:
+        def own_terms() -> dict[str, Any]:
+            next_module, on_signal = self.operator.next_task_id(), self.operator.signal_task_id()
+            return {"next_module": next_module, "on_signal": on_signal, "waited": waited}
+
+        self.delay, data, now = launch.arm(self.operator, self.context, own_terms)
         return self._follow(self.delay, data, now)
+
+    def _may_be_moving_in(self) -> bool:
+        """Tell whether nothing shows that the task has waited as a delay. If it has, it must have a row.
+
+        A timeout replaces the method's name with ``__fail__``, for our watchdog and for a sensor alike. The
+        XCom tells those two apart.
+        """
+        return self.next_method != _RESUME and self._announced_deadline() is None
+
+    def _move_in(self) -> Result:
+        """Arm the delay of a task that has been launched before, and may have waited as a stock sensor."""
+        # A retry would forget the first start, and a task that began as a sensor may have no retries.
+        with self._waiting_out_outages():
+            return self._arm(moving_in.time_waited(open_ledger(), self._definition, self.context))
+
+    def _announced_deadline(self) -> datetime | None:
+        """Return the deadline in the XCom ``delay``, which the task writes before it waits for its row."""
+        waiting = self.ti.xcom_pull(
+            task_ids=self.attempt.task_id, key="delay", map_indexes=self.attempt.map_index
+        )
+        return datetime.fromisoformat(waiting["_meta_"]["executeAt"]) if waiting else None
 
     def _read(self) -> Delay:
         delay = pauses.catch_up(open_ledger(), self.attempt)
@@ -188,11 +221,9 @@ class Pause:
 
     def _wait_for_ledger(self, error: LedgerError) -> NoReturn:
         self.log.warning("%s The delay waits until the ledger is back.", error)
-        waiting = self.ti.xcom_pull(
-            task_ids=self.attempt.task_id, key="delay", map_indexes=self.attempt.map_index
-        )
-        deadline = datetime.fromisoformat(waiting["_meta_"]["executeAt"]) if waiting else utcnow()
-        self.operator.defer(trigger=LedgerTrigger(), method_name=_RESUME, timeout=_timeout(deadline))  # type: ignore[no-untyped-call]
+        method = _MOVE_IN if self.delay is None and self._may_be_moving_in() else _RESUME
+        timeout = _timeout(self._announced_deadline() or utcnow())
+        self.operator.defer(trigger=LedgerTrigger(), method_name=method, timeout=timeout)  # type: ignore[no-untyped-call]
 
     def _wait_for_tasks(self, delay: Delay, why: str, states: Mapping[str, Mapping[int, str | None]]) -> None:
         if states and not supervisor.is_inline():
