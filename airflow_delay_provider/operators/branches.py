@@ -1,4 +1,8 @@
-"""The arguments of a delay that name its branches. DAG files load this, so it imports little."""
+"""``BranchingDelay``: reading and checking ``next_module`` and ``on_signal``, for ``DelayOperator``.
+
+Each names a *branch*, which is a direct downstream task. ``on_worker.branch_choice`` takes the branch when
+the delay ends. DAG files load this module, so it imports little.
+"""
 
 from typing import Any
 
@@ -8,14 +12,17 @@ from airflow_delay_provider.errors import MissingNextModule
 from airflow_delay_provider.operators.base import BaseDelayOperator, is_literal
 
 BRANCHES = ("next_module", "on_signal")
-# In a mapped group, Airflow makes the instances of a task with one of these too late for a delay to skip one.
 _LATE_RULES = ("one_success", "one_failed", "one_done", "none_failed_min_one_success")
 
 
 def child_id(task: Any, argument: str, value: object) -> str:
-    """Return the full id of the direct downstream task that an argument names."""
+    """Return the full id of the direct downstream task that an argument names.
+
+    In the task group ``billing``, the name ``refund`` also finds the task ``billing.refund``.
+    """
     name, children = str(value).strip(), task.downstream_task_ids
-    for task_id in (name, task.task_group.child_id(name) if task.task_group else name):
+    name_in_group = task.task_group.child_id(name) if task.task_group else name
+    for task_id in (name, name_in_group):
         if task_id in children:
             return task_id
     raise MissingNextModule(
@@ -25,6 +32,11 @@ def child_id(task: Any, argument: str, value: object) -> str:
 
 
 def is_made_late(task: Any, child: Any) -> bool:
+    """Tell whether the child's instance may not exist yet when the delay ends, and so cannot be skipped then.
+
+    In a mapped group, Airflow expands a task with one of these trigger rules only after its upstream task has
+    ended. Such a task looks up the delay's choice as it starts, and skips itself.
+    """
     return child.trigger_rule in _LATE_RULES and graph.share_a_mapped_group(task, child)
 
 
@@ -33,12 +45,18 @@ class BranchingDelay(BaseDelayOperator, SkipMixin):
 
     next_module: Any
     on_signal: Any
+    # Without this, the scheduler would not read which tasks the delay has chosen.
     _can_skip_downstream = True
     # How the start check knows a pause, without importing this class.
     pauses_its_run = True
 
+    @property
+    def definition(self) -> Any:
+        """The task as its DAG defines it. What runs is a rendered copy, or one item of a mapped task."""
+        return self.dag.get_task(self.task_id)
+
     def prepare_template(self) -> None:
-        # Airflow calls this on the finished graph, so a mistake in it is an import error.
+        # Airflow calls this once the DAG's graph is complete, so a wrong branch becomes an import error.
         if is_literal(self.next_module):
             self.next_task_id()
         if is_literal(self.on_signal):
@@ -58,19 +76,30 @@ class BranchingDelay(BaseDelayOperator, SkipMixin):
         return ""
 
     def signal_task_id(self) -> str | None:
+        """Return the id of the task that continues after a signal, if the delay takes signals."""
         if self.on_signal is None:
             return None
-        answer = self.dag.get_task(child_id(self, "on_signal", self.on_signal))
-        # A signal skips what it waits for, and the deadline skips it before a later wait can choose it.
-        between = graph.child_ids(self) & answer.get_flat_relative_ids(upstream=True)
-        later = self.get_flat_relative_ids(upstream=False) & answer.upstream_task_ids
-        has_later_wait = any(
-            issubclass(self.dag.get_task(each).operator_class, BranchingDelay) for each in later
+        signal_task = self.dag.get_task(child_id(self, "on_signal", self.on_signal))
+        self._check_that_it_can_run(signal_task)
+        return str(signal_task.task_id)
+
+    def _check_that_it_can_run(self, signal_task: Any) -> None:
+        """Refuse an ``on_signal`` task that also lies behind the other branch, where it would be skipped.
+
+        Take ``wait >> [remind, approve]`` with ``remind >> wait_again >> approve``. A signal to ``wait``
+        skips ``remind``, and under "all_success" Airflow then skips ``approve`` too. Under any trigger rule,
+        the deadline of ``wait`` skips ``approve`` before ``wait_again`` can choose it.
+        """
+        branches_before_it = graph.child_ids(self) & signal_task.get_flat_relative_ids(upstream=True)
+        if not branches_before_it:
+            return
+        later_parents = self.get_flat_relative_ids(upstream=False) & signal_task.upstream_task_ids
+        follows_a_later_wait = any(
+            issubclass(self.dag.get_task(task_id).operator_class, BranchingDelay) for task_id in later_parents
         )
-        if between and (answer.trigger_rule == "all_success" or has_later_wait):
+        if signal_task.trigger_rule == "all_success" or follows_a_later_wait:
             raise MissingNextModule(
-                f"on_signal {answer.task_id!r} also comes after {min(between)!r}, which a signal to "
-                f"{self.task_id!r} skips. Give {self.task_id!r} an on_signal task of its own. Work that both "
-                'branches lead to goes after that, with trigger_rule="none_failed_min_one_success".'
+                f"on_signal {signal_task.task_id!r} also comes after {min(branches_before_it)!r}, which a "
+                f"signal to {self.task_id!r} skips. Give {self.task_id!r} an on_signal task of its own. Work "
+                'that both branches lead to goes after that, with trigger_rule="none_failed_min_one_success".'
             )
-        return str(answer.task_id)

@@ -64,4 +64,4 @@ class DelayOperator(BranchingDelay):
         """Follow the row, whatever woke the task: its trigger, the keeper, the watchdog or a failure."""
         from airflow_delay_provider.operators.on_worker.pause import Pause
 
-        return Pause(self, context).resume(next_kwargs or {}, next_method)
+        return Pause(self, context, next_method).resume(next_kwargs or {})

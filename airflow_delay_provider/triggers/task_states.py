@@ -18,7 +18,7 @@ from airflow_delay_provider.triggers.watcher import WaitVerdict
 _LONGEST_PAUSE_SECONDS = 30.0
 
 
-def fingerprint(states: Mapping[str, Mapping[int, str | None]]) -> str:
+def fingerprint(states: Mapping[str, supervisor.States]) -> str:
     """Sum up which instances exist, and which of them have finished."""
     finished = {
         task_id: {index: state in supervisor.FINISHED for index, state in instances.items()}

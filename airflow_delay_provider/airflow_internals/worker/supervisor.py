@@ -6,7 +6,7 @@ A DAG file that uses ``DelayHook`` loads this, so each function imports the mess
 
 import sys
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from airflow.sdk.exceptions import AirflowRuntimeError
@@ -17,6 +17,8 @@ from airflow_delay_provider.ledger.store.model import Attempt, Delay
 # Stands for the state of a task instance that no longer exists.
 GONE = "gone"
 FINISHED = ("success", "failed", "skipped", "upstream_failed", "removed")
+# The states of a task's instances, by map index.
+States = Mapping[int, str | None]
 # Run ids travel in a URL, and can have 250 characters each.
 _RUNS_PER_REQUEST = 40
 
