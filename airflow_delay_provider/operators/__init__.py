@@ -1,1 +1,4 @@
-"""The operators. Modules that a DAG file loads import the ledger only once a task runs."""
+"""The operators, as a DAG file sees them. What they do when their task runs is in ``on_worker``.
+
+Only that package imports the ledger, so a DAG file does not load it.
+"""

@@ -47,6 +47,7 @@ def is_literal(value: object) -> bool:
 def read_wait(
     arguments: Mapping[str, Any], is_known: Callable[[object], bool] = lambda _: True
 ) -> tuple[TimeRules, flow.Flow]:
+    """Read an operator's time rules and flow control, as ``wait.read`` does for every interface."""
     rules, wanted = wait.read(arguments, "add", is_known)
     if wanted.signals > 1 and arguments.get("on_signal") is None:
         raise InvalidArgument("signals needs on_signal. Name the task that runs once they have come.")
@@ -60,7 +61,11 @@ def read_key(arguments: Mapping[str, Any], wanted: flow.Flow) -> str | None:
 
 
 def _with_own_limits(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Add a delay's own defaults, since ``default_args`` that are meant for work could lose or stall it."""
+    """Add a delay's own defaults, which override the DAG's ``default_args``.
+
+    Those are meant for work. With ``retries=0`` a short outage would lose the delay, and with
+    ``max_active_tis_per_dag=1`` one waiting run would keep all the others from arming.
+    """
     # Twenty tries, up to five minutes apart, outlast an hour's outage of the API server or the ledger.
     backoff = {"retry_exponential_backoff": 2.0, "max_retry_delay": timedelta(minutes=5)}
     steady = {"retry_exponential_backoff": 0, "max_retry_delay": None}
@@ -83,7 +88,10 @@ def check_literals(arguments: Mapping[str, Any]) -> None:
 
 
 def _with_stand_ins(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """Stand a template in for each argument that ``partial()`` lacks, since ``expand()`` may bring it."""
+    """Let the checks pass over what ``partial()`` lacks, by giving each such argument a template.
+
+    In ``partial(task_id="wait").expand(duration=...)``, the time is not missing: ``expand()`` brings it.
+    """
     needed = ["key"]
     if all(arguments.get(name) is None for name in ("duration", "until")):
         needed += ["delay_amount", "delay_unit"]
@@ -204,6 +212,7 @@ class BaseDelayOperator(LenientRendering):
         if not self.is_mapped_instance:
             check_literals(vars(self))
             for value in (window, debounce, throttle):
+                # Airflow would not see that `Window(hours=task.output)` makes that task an upstream one.
                 if isinstance(value, _COMPOUNDS):
                     XComArg.apply_upstream_relationship(self, vars(value))
 
@@ -223,6 +232,7 @@ class BaseDelayOperator(LenientRendering):
         return Output(self)
 
     def check_rendered(self) -> None:
+        """Data that is no JSON must fail with our message, before Airflow tries to store it as rendered."""
         encode_data(self.data)
 
     def _is_native_template(self, value: object) -> bool:
@@ -254,7 +264,7 @@ class BaseDelayOperator(LenientRendering):
             and not content.endswith(tuple(self.template_ext))
         ):
             return content
-        # Airflow would render a nested object in place, and tasks can share one.
+        # Airflow would render a `Window` in place, and several tasks can share one. So a copy is rendered.
         if isinstance(content, _COMPOUNDS):
             return type(content)(**super().render_template(dict(vars(content)), context, *args, **kwargs))
         return super().render_template(content, context, *args, **kwargs)

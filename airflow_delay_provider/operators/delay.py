@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 def _as_id(task: Any) -> Any:
+    """A branch can be given as a task, or as its id, which may be a template."""
     return task.task_id if isinstance(task, AbstractOperator) else task
 
 
@@ -43,6 +44,7 @@ class DelayOperator(BranchingDelay):
         self.next_module = _as_id(next_module)
         self.on_signal = _as_id(on_signal)
         self.signals = signals
+        # The base class has checked the other arguments, but not, say, that `on_signal` has a key.
         if (on_signal is not None or signals is not None) and not self.is_mapped_instance:
             check_literals(vars(self))
 

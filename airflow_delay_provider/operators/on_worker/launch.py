@@ -49,6 +49,7 @@ def retrying_only_outages() -> Iterator[None]:
 
 
 def describe_deadline(delay: Delay, now: datetime) -> str:
+    """Return words for the task's log, such as "at 2031-03-04T09:00:00.000Z, in 2 days"."""
     left = (delay.scheduled_at - now).total_seconds()
     span = f"in {describe(timedelta(seconds=round(left)))}" if left >= 1 else "right away"
     return f"at {iso(delay.scheduled_at)}, {span}"
@@ -63,6 +64,7 @@ def arm(
     """
 
     def terms() -> operator_arming.Terms:
+        # `LenientRendering` has kept this error back, because only a task that arms needs its arguments.
         if isinstance(error := operator.rendering_error, TemplateError):
             raise InvalidArgument(f"a template cannot be rendered: {error}. Mend it.")
         if error:
@@ -77,7 +79,11 @@ def arm(
 
 
 def pushed_fields(operator: BaseDelayOperator) -> set[str]:
-    """A mapped task's ``output["email"]`` is Airflow's own object, which reads an XCom of that name."""
+    """Return the fields of the output that have to be XComs of their own.
+
+    Our ``wait.output["email"]`` reads the field out of the whole output. But the ``output`` of a mapped task
+    is Airflow's own object, which looks for an XCom named ``email``.
+    """
     return keys_read_downstream(operator) - {"delay"} if operator.is_mapped_instance else set()
 
 
