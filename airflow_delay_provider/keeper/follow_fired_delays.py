@@ -7,14 +7,13 @@ check has put off once they may go on. It stops nothing: the start check does th
 import time
 from collections.abc import Sequence
 from datetime import datetime, timedelta
-from functools import cache
 from uuid import UUID
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.airflow_internals import graph
 from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
 from airflow_delay_provider.airflow_internals.metadata import airflow_db, next_tasks, reschedules, stalls
-from airflow_delay_provider.airflow_internals.metadata.next_tasks import PlaceOfOutput, RunOfWork, Work
+from airflow_delay_provider.airflow_internals.metadata.next_tasks import RunOfWork, Work
 from airflow_delay_provider.airflow_internals.stats import delay_metrics
 from airflow_delay_provider.ledger.lifecycle import following, starts
 from airflow_delay_provider.ledger.lifecycle.following import Look
@@ -27,17 +26,6 @@ from airflow_delay_provider.service import filtering
 _POLL_SECONDS = 0.25
 # The gap between looks at work that has failed, which only a person's clear brings back.
 _GAP_AFTER_A_FAILURE = timedelta(minutes=10)
-
-
-def _places_of_outputs(ledger: Ledger) -> PlaceOfOutput:
-    """Return a function that finds an item's output, and reads the items of each mapped delay only once."""
-
-    @cache
-    def places(workflow_id: str, task_id: str, outputs: int) -> dict[int, int]:
-        items = starts.with_an_output(starts.of_task(ledger, workflow_id, task_id), outputs)
-        return {item.id: place for place, item in enumerate(items)}
-
-    return lambda delay, outputs: places(delay.workflow_id, delay.task_id, outputs).get(delay.id)
 
 
 class _Findings:
@@ -93,7 +81,7 @@ def _look(ledger: Ledger, rows: Sequence[Delay], now: datetime, crowd: int) -> N
     runs = next_tasks.runs_of(rows)
     readable = [row for row in rows if row.id in runs and runs[row.id].dag]
     with airflow_db.reading() as session:
-        works = next_tasks.read(session, readable, runs, _places_of_outputs(ledger))
+        works = next_tasks.read(session, readable, runs, starts.output_finder(ledger))
         found = _Findings(stalls.Causes(session), now, crowd)
         for row in rows:
             found.add(row, runs.get(row.id), works.get(row.id))

@@ -6,7 +6,7 @@ It is read for a batch of delays at a time, from the ledger and from Airflow's d
 from collections.abc import Sequence
 from contextlib import suppress
 from datetime import timedelta
-from functools import cache, cached_property
+from functools import cached_property
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -99,15 +99,7 @@ class Standings:
     def _work_states(self, rows: Sequence[Delay]) -> dict[int, str]:
         from airflow_delay_provider.airflow_internals.metadata import work_states
 
-        @cache
-        def places(workflow_id: str, task_id: str, outputs: int) -> dict[int, int]:
-            items = starts.with_an_output(starts.of_task(self._ledger, workflow_id, task_id), outputs)
-            return {item.id: place for place, item in enumerate(items)}
-
-        def place_of_output(row: Delay, outputs: int) -> int | None:
-            return places(row.workflow_id, row.task_id, outputs).get(row.id)
-
         fired = [row for row in rows if row.status == Status.EXECUTED]
         with suppress(sa.exc.SQLAlchemyError):
-            return work_states.of(fired, place_of_output) if fired else {}
+            return work_states.of(fired, starts.output_finder(self._ledger)) if fired else {}
         return {}

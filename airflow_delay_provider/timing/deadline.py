@@ -41,7 +41,7 @@ from airflow_delay_provider.timing.zones import find_zone
 
 _WINDOW_FIELDS = tuple(field.name for field in fields(Window))
 _ZERO = timedelta()
-_DRAWS = 2**32
+DRAWS = 2**32
 # Where `check`, which may not look at the clock, begins its search for an open day.
 _ANY_DAY = datetime(2026, 1, 1, tzinfo=UTC)
 
@@ -178,7 +178,7 @@ def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadlin
     # A time that has passed makes the delay due now. With `expires_after` the passed time stays the deadline,
     # because the expiry counts from it: an `until` of last week must not get a fresh hour to start in.
     due = end.asked if rules.expires_after is not None else max(end.asked, now)
-    opening = _first_open(due, schedule, daily) if schedule else due
+    opening = first_open(due, schedule, daily) if schedule else due
     closures = schedule.reasons(due, opening) if schedule and not rules.business_time else []
     draw = _draw(seed) if jitter else 0
     at, jitter_notes = _spread(opening, schedule, jitter, draw)
@@ -244,7 +244,7 @@ def reopening(window: str, now: datetime) -> tuple[datetime, tuple[str, ...]] | 
     """Return None if the stored ``window`` is open at ``now``, and else when to fire instead, and why."""
     now = parse_moment(now, UTC)
     schedule, daily, jitter, draw, _ = restore_window(window)
-    opening = _first_open(now, schedule, daily)
+    opening = first_open(now, schedule, daily)
     if opening == now:
         return None
     at, jitter_notes = _spread(opening, schedule, jitter, draw)
@@ -261,7 +261,7 @@ def _read_calendar(
     return schedule, None if clock is None else TimeOfDay(clock, zone)
 
 
-def _first_open(moment: datetime, schedule: Schedule, daily: TimeOfDay | None) -> datetime:
+def first_open(moment: datetime, schedule: Schedule, daily: TimeOfDay | None) -> datetime:
     return daily.first_open(moment, schedule) if daily else schedule.next_open(moment)
 
 
@@ -283,7 +283,7 @@ def restore_window(window: str) -> StoredWindow:
         stored = json.loads(window)
         given = Window(**{name: stored[name] for name in _WINDOW_FIELDS})
         jitter, draw = timedelta(seconds=stored["jitter"]), int(stored["draw"])
-        if not (_ZERO <= jitter <= MAX_SPAN and 0 <= draw < _DRAWS):
+        if not (_ZERO <= jitter <= MAX_SPAN and 0 <= draw < DRAWS):
             raise ValueError("the jitter is out of range")
         daily = None
         if kept := stored.get("time_of_day"):
@@ -294,16 +294,16 @@ def restore_window(window: str) -> StoredWindow:
 
 
 def _draw(seed: str) -> int:
-    """Return a number below ``_DRAWS`` that looks random, and is always the same for one seed."""
+    """Return a number below ``DRAWS`` that looks random, and is always the same for one seed."""
     return int.from_bytes(sha256(seed.encode(errors="backslashreplace")).digest()[:4])
 
 
 def _spread(
     at: datetime, schedule: Schedule | None, jitter: timedelta, draw: int
 ) -> tuple[datetime, list[str]]:
-    """Add the share ``draw / _DRAWS`` of the jitter, or of the time until the window closes, if less."""
+    """Add the share ``draw / DRAWS`` of the jitter, or of the time until the window closes, if less."""
     room = schedule.open_for(at, jitter) if schedule else jitter
-    added = room // MICROSECOND * draw // _DRAWS * MICROSECOND
+    added = room // MICROSECOND * draw // DRAWS * MICROSECOND
     return at + added, [f"Jitter adds {describe(added)}"] if added else []
 
 

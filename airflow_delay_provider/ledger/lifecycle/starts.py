@@ -7,6 +7,7 @@ transaction on the delay's row. So of a cancel and a start that race, the one th
 
 from collections.abc import Callable, Collection, Sequence
 from datetime import datetime, timedelta
+from functools import cache
 from typing import NamedTuple
 
 import sqlalchemy as sa
@@ -68,6 +69,17 @@ def with_an_output(items: Sequence[Progress], outputs: int) -> list[Progress]:
     fired = [item for item in items if item.executed_at and item.status != Status.ERROR]
     not_cancelled = [item for item in fired if item.status == Status.EXECUTED]
     return not_cancelled if len(not_cancelled) == outputs else fired
+
+
+def output_finder(ledger: Ledger) -> Callable[[Delay, int], int | None]:
+    """Return a function that gives an item's place in ``with_an_output``. It reads each mapped delay once."""
+
+    @cache
+    def places(workflow_id: str, task_id: str, outputs: int) -> dict[int, int]:
+        items = with_an_output(of_task(ledger, workflow_id, task_id), outputs)
+        return {item.id: place for place, item in enumerate(items)}
+
+    return lambda delay, outputs: places(delay.workflow_id, delay.task_id, outputs).get(delay.id)
 
 
 def of_delayed_run(ledger: Ledger, token: str) -> list[Progress]:

@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from typing import NamedTuple
 
 from airflow_delay_provider.errors import InvalidWindow
-from airflow_delay_provider.timing.deadline import _DRAWS, _first_open, restore_window
+from airflow_delay_provider.timing.deadline import DRAWS, first_open, restore_window
 
 # How far ahead one look at the calendar goes. A window that is open for longer is looked at again then.
 _LOOK_AHEAD = timedelta(days=1)
@@ -19,7 +19,7 @@ class Opening(NamedTuple):
     spread: timedelta
 
     def deadline_for(self, draw: int) -> datetime:
-        return self.at + self.spread * (draw / _DRAWS)
+        return self.at + self.spread * (draw / DRAWS)
 
 
 class OpeningHours:
@@ -37,7 +37,7 @@ class OpeningHours:
         if self._closed and self._closed[0] <= moment < self._closed[1].at:
             return self._closed[1]
         try:
-            opens_at = _first_open(moment, self._schedule, self._time_of_day)
+            opens_at = first_open(moment, self._schedule, self._time_of_day)
         except InvalidWindow:
             # It never opens again. The delay ends at this moment all the same, with an error that says so.
             return None
