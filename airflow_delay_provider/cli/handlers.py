@@ -159,7 +159,7 @@ def export_delays(args: Namespace) -> None:
 def show(args: Namespace) -> None:
     ledger = open_ledger()
     delay = queries.get(ledger, read_id(args.id))
-    record = delay_records([delay])[0] | views.data(ledger, delay)
+    record = delay_records([delay], with_work=True)[0] | views.data(ledger, delay)
     history = [plain(views.of_event(event)) for event in views.history(ledger, delay)]
     if args.output in FOR_PROGRAMS:
         print_document({**record, "history": history}, args.output)

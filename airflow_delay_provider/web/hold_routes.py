@@ -1,4 +1,4 @@
-"""The routes of holds."""
+"""The routes that list, preview, place and release holds. ``hold_commands`` does the work."""
 
 from typing import Annotated
 
@@ -38,11 +38,8 @@ def list_holds(search: Annotated[inputs.HoldSearch, Query()], rights: RightsDep)
 
     For the newest ten, `covers` counts the delays that also match the filter.
     """
-    found, where = (
-        hold_commands.visible(open_ledger(), rights.sees, ended=search.ended),
-        search.filter(rights.sees),
-    )
-    counted = found[-MOST_COUNTED:]
+    found = hold_commands.visible(open_ledger(), rights.sees, ended=search.ended)
+    where, counted = search.filter(rights.sees), found[-MOST_COUNTED:]
     shown = [_row(hold, rights, where if hold in counted else None) for hold in found]
     return Holds(holds=shown, may_hold=rights.may(STEER))
 

@@ -11,11 +11,12 @@ from airflow_delay_provider.airflow_internals.metadata import dag_runs
 from airflow_delay_provider.ledger.keys.series import Outcome
 from airflow_delay_provider.ledger.store.model import Delay, Kind, Status
 from airflow_delay_provider.service import views
+from airflow_delay_provider.service.statuses import ShownStatus
 from airflow_delay_provider.web.rights import Rights
 
 
-def rows(delays: Sequence[Delay], rights: Rights) -> list[views.View]:
-    """Return the fields of ``DelayRow``."""
+def rows(delays: Sequence[Delay], rights: Rights, *, with_work: bool = False) -> list[views.View]:
+    """Return the fields of ``DelayRow``, and ``with_work`` also the state of the work that followed."""
     runs = dag_runs.existing(
         [run for d in delays for run in ((d.dag_id, d.run_id), (d.target_dag_id, d.target_run_id))]
     )
@@ -26,7 +27,9 @@ def rows(delays: Sequence[Delay], rights: Rights) -> list[views.View]:
             "run_exists": (delay.dag_id, delay.run_id) in runs,
             "target_run_exists": (delay.target_dag_id, delay.target_run_id) in runs,
         }
-        for delay, view in zip(delays, views.of_delays(open_ledger(), delays), strict=True)
+        for delay, view in zip(
+            delays, views.of_delays(open_ledger(), delays, with_work=with_work), strict=True
+        )
     ]
 
 
@@ -34,6 +37,7 @@ class DelayRow(BaseModel):
     id: int
     kind: Kind
     status: Status
+    shown_status: ShownStatus = Field(description="The one status that the page shows it with.")
     overdue: bool = Field(
         description="Waiting, not held or throttled, and over `[delay] grace_seconds` past its deadline."
     )
@@ -41,11 +45,16 @@ class DelayRow(BaseModel):
     hold_id: int | None = Field(description="The last to end of the holds that match it, held or not.")
     held_until: datetime | None
     throttled: bool = Field(description="It waits for its turn in its throttle, to fire or to start.")
-    place_in_throttle: int | None = Field(description="From 1. Null behind the first 1,000.")
+    place_in_throttle: int | None = Field(
+        description="From 1. Null unless it is in the queue, and will get a turn."
+    )
     stalled: bool = Field(description="Its work could have started, and is over the grace late.")
     starting: bool = Field(description="A delayed run that the keeper has taken.")
+    will_expire: bool = Field(description="It will expire before it can go.")
+    expired: bool = Field(description="It was cancelled by its `expires_after`.")
+    merged_into_id: int | None = Field(description="The delay whose digest has taken its item.")
     nothing_followed: bool = Field(description="It fired, but then its task failed.")
-    waiting_because: str | None = Field(description="Why it is held, throttled, late or stalled.")
+    waiting_because: str | None = Field(description="Why it is held, throttled, late or stalled, or expired.")
     what_next: str = Field(description="What happens to it next, and what to do if that needs somebody.")
     paused_dag_id: str | None = Field(description="The DAG of its work, if that is paused.")
     key: str | None
@@ -66,6 +75,9 @@ class DelayRow(BaseModel):
         description="Its flow control, such as `lookback`, where not the default."
     )
     collects: bool = Field(description="It carries a digest.")
+    digest_count: int | None = Field(description="How many items that has.")
+    digest_max_items: int | None = Field(description="At how many items its burst is due.")
+    digest_cap_at: datetime | None = Field(description="When `max_wait` ends its burst at the latest.")
     expires_at: datetime | None
     target_dag_id: str | None = Field(description="The DAG that a delayed run starts.")
     target_run_id: str | None = Field(description="The id of that run, which exists once it is executed.")
@@ -74,10 +86,10 @@ class DelayRow(BaseModel):
     delay_unit: str
     created_at: datetime
     scheduled_at: datetime
-    fires_at: datetime | None = Field(description="While it waits: its deadline, or the end of its hold.")
-    remaining: float | None = Field(
-        description="The seconds that it has left. Under business time, open ones."
+    fires_at: datetime | None = Field(
+        description="When it should go, after holds, its window and its throttle. Null if it will not."
     )
+    remaining: float | None = Field(description="The seconds that it has left. In business time, open ones.")
     executed_at: datetime | None
     started_at: datetime | None = Field(description="When the first task after it passed the start check.")
     closed_at: datetime | None
@@ -102,6 +114,7 @@ class HistoryLine(BaseModel):
 
 
 class DelayDetail(DelayRow):
+    work_state: str | None = Field(description="Airflow's state of the run or the tasks that followed it.")
     history: list[HistoryLine]
     data: dict[str, Any] | None = Field(None, description="Masked. Null without the right to read XComs.")
     signal: dict[str, Any] | None = Field(None, description="The data of its signal, shown as `data` is.")
@@ -143,6 +156,7 @@ class Page(BaseModel):
     has_more: bool
     now: datetime = Field(description="The ledger's clock, for countdowns.")
     may_schedule: bool = Field(description="Whether the caller may create runs at all.")
+    user: str = Field(description="The caller's name, which the page sends as a signal's `by`.")
 
 
 class ActionAnswer(Answer):
@@ -187,8 +201,13 @@ class Queue(BaseModel):
     name: str
     limit: int
     per_seconds: float
-    queued: int = Field(description="How many matching delays are due, and wait for their turn.")
+    rate: str = Field(description="In words, such as `2 a minute`.")
+    queued: int = Field(
+        description="How many delays are due, and wait for their turn, whatever the filter is."
+    )
+    matching: int = Field(description="How many of them the filter matches.")
     next_turn_at: datetime | None
+    empty_at: datetime | None = Field(description="When the last of them has gone or expired.")
 
 
 class Queues(BaseModel):

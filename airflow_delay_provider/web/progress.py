@@ -1,4 +1,7 @@
-"""Answering a long action as server-sent events: its progress, and then its answer or its failure."""
+"""Answering a long action as server-sent events: its progress, and then its answer or its failure.
+
+``action_routes`` does this for a caller that accepts such events, as the page does.
+"""
 
 import json
 import logging

@@ -1,7 +1,8 @@
-"""The routes that show delays, and their health."""
+"""The routes that show delays, their counts and their health. Each sees only what the caller may see."""
 
+from collections.abc import Iterator
 from itertools import pairwise
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Query
 from fastapi.responses import JSONResponse, StreamingResponse
@@ -10,8 +11,7 @@ from airflow_delay_provider.airflow_internals.connections.ledger_connection impo
 from airflow_delay_provider.airflow_internals.interfaces.masking import masked
 from airflow_delay_provider.airflow_internals.metadata import dag_runs
 from airflow_delay_provider.errors import InvalidExecutionTime
-from airflow_delay_provider.ledger.conditions import turns
-from airflow_delay_provider.service import export, filtering, health, views
+from airflow_delay_provider.service import export, filtering, health, throttle_queues, views
 from airflow_delay_provider.timing.amounts import MAX_SPAN
 from airflow_delay_provider.timing.moments import parse_moment
 from airflow_delay_provider.web import chart, inputs
@@ -31,6 +31,7 @@ from airflow_delay_provider.web.problems import problems
 from airflow_delay_provider.web.rights import READ_DATA, START, RightsDep
 
 MOST_THROTTLES = 20
+_CSV: dict[int | str, dict[str, Any]] = {200: {"content": {"text/csv": {}}}}
 router = APIRouter()
 # Apart, because it answers without the ledger.
 health_router = APIRouter()
@@ -41,8 +42,14 @@ def list_delays(search: Annotated[inputs.PageSearch, Query()], rights: RightsDep
     """A page of delays, without their data. `/counts` has the totals."""
     ledger, where, limit = open_ledger(), search.filter(rights.sees), search.limit
     found = filtering.page(ledger, where, search.order_by, limit + 1, search.offset)
-    page = {"delays": rows(found[:limit], rights), "has_more": len(found) > limit, "now": ledger.now()}
-    return Page.model_validate(page | {"may_schedule": rights.may(START)})
+    page = {
+        "delays": rows(found[:limit], rights),
+        "has_more": len(found) > limit,
+        "now": ledger.now(),
+        "may_schedule": rights.may(START),
+        "user": rights.name,
+    }
+    return Page.model_validate(page)
 
 
 @router.get("/counts")
@@ -67,29 +74,19 @@ def chart_delays(search: Annotated[inputs.ChartSearch, Query()], rights: RightsD
 @router.get("/throttles")
 def list_throttles(search: Annotated[inputs.Search, Query()], rights: RightsDep) -> Queues:
     """The throttles in which matching delays wait for their turn."""
-    queued = list(filtering.queues(open_ledger(), search.filter(rights.sees)).items())[:MOST_THROTTLES]
-    known = turns.named(open_ledger(), {name for name, _ in queued})
-    return Queues(
-        throttles=[
-            Queue(
-                name=name,
-                limit=each.rate.limit,
-                per_seconds=each.rate.per.total_seconds(),
-                queued=number,
-                next_turn_at=each.next_turn_at,
-            )
-            for name, number in queued
-            if (each := known.get(name))
-        ]
-    )
+    found = throttle_queues.of(open_ledger(), search.filter(rights.sees), MOST_THROTTLES)
+    return Queues(throttles=[Queue(**each._asdict()) for each in found])
 
 
-@router.get("/export", response_class=StreamingResponse, responses={200: {"content": {"text/csv": {}}}})
+def _csv_file(name: str, lines: Iterator[str]) -> StreamingResponse:
+    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
+    return StreamingResponse(lines, media_type="text/csv", headers=headers)
+
+
+@router.get("/export", response_class=StreamingResponse, responses=_CSV)
 def export_delays(search: Annotated[inputs.Search, Query()], rights: RightsDep) -> StreamingResponse:
     """Every match as CSV, earliest deadline first."""
-    lines = export.as_csv(open_ledger(), search.filter(rights.sees))
-    headers = {"Content-Disposition": 'attachment; filename="delays.csv"'}
-    return StreamingResponse(lines, media_type="text/csv", headers=headers)
+    return _csv_file("delays.csv", export.as_csv(open_ledger(), search.filter(rights.sees)))
 
 
 @router.get("/delays/{delay_id}", response_model=DelayDetail, responses=problems(404))
@@ -102,7 +99,7 @@ def get_delay(delay_id: int, rights: RightsDep) -> JSONResponse:
         views.of_event(each) | {"target_run_exists": (each.target_dag_id, each.target_run_id) in runs}
         for each in events
     ]
-    detail = DelayDetail.model_validate(rows([delay], rights)[0] | {"history": history})
+    detail = DelayDetail.model_validate(rows([delay], rights, with_work=True)[0] | {"history": history})
     data = views.data(open_ledger(), delay) if rights.may(READ_DATA, delay.dag_id) else {}
     # Not through pydantic, which refuses the deep nesting that release 0.1.0 could store.
     return JSONResponse(detail.model_dump(mode="json") | data)

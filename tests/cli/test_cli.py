@@ -342,7 +342,7 @@ def test_a_hold_is_listed_shown_on_its_delays_and_released(cli, ledger):
     hold = json.loads(cli("hold -y --client-id 5 --duration 2h -o json").out)
     assert hold.pop("repeat") is False
     assert json.loads(cli("holds -o json").out) == [hold]
-    assert "held for " in cli("list").out
+    assert "held, goes in " in cli("list").out
     assert (ids(cli("list --status overdue -o json")), findings(cli)["overdue"][0]) == ([], "ok")
     assert cli(f"release -y {hold['id']}").code == 0
     assert (ids(cli("holds -o json")), ids(cli("holds --ended -o json"))) == ([], [hold["id"]])

@@ -430,6 +430,10 @@ def both_ways(admin, route, body, other):
     first = admin.post(route, json=body, headers=header).raise_for_status().json()
     second = admin.post(route, json=body | {"request_id": request_id}).raise_for_status().json()
     assert (first.pop("repeat"), second.pop("repeat")) == (False, True)
+    for answer in (first, second):
+        # The time that a delay has left has shrunk between the two.
+        for delay in answer.get("delays", [answer]):
+            delay.pop("remaining", None)
     assert second == first
     assert problem(admin.post(other[0], json=body | other[1], headers=header)) == (409, "DELAY_CONFLICT")
     differing = admin.post(route, json=body | {"request_id": "another"}, headers=header)
@@ -500,4 +504,4 @@ def test_the_cli_schedules_the_same_run_and_shows_the_same_view(airflow, admin):
     body = {"target_dag_id": "remind", "key": 7, "at": "2090-01-01", "data": {"seats": 3}}
     answer = admin.post("/delays", json=body).json()
     assert (printed["outcome"], answer["outcome"], answer["id"]) == ("armed", "same", printed["id"])
-    assert printed.keys() ^ answer.keys() == {"due", "task", "run_exists", "target_run_exists"}
+    assert printed.keys() ^ answer.keys() == {"due", "task", "work_state", "run_exists", "target_run_exists"}

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 
 from devtools.processes import wait_until
 from tests.live.web_browser import *  # noqa: F403
-from tests.live.web_browser import ZONE, button, heading, line_of
+from tests.live.web_browser import ZONE, button, heading, line_of, previewed
 
 HOSTILE = '<img src=x onerror="parent.hacked=1"> \'&amp; --'
 
@@ -58,6 +58,7 @@ def test_a_user_finds_extends_resumes_and_cancels_delays_and_the_tasks_follow(ai
 
     button(frame, "Clear filters").click()
     button(line_of(frame, promote), "Resume").press("Enter")
+    previewed(frame, "Resume delay")
     page.keyboard.press("Shift+Tab")
     page.keyboard.type("By keyboard\n")
     expect(line_of(frame, hostile)).to_contain_text(HOSTILE)
@@ -113,6 +114,10 @@ def test_each_tab_shows_the_delays_of_its_heading_also_after_back(airflow, page,
     rows = list(map(airflow.row, runs))
     page.goto(f"{airflow.url}/dags/approval/plugin/dag_delays")
     expect(heading(frame, "0 waiting delays")).to_be_visible()
+    page.goto(f"{airflow.url}/dags/soak/tasks/wait")
+    page.locator("a[href$='/plugin/task_delays']").click()
+    for row in rows:
+        expect(line_of(frame, row)).to_be_visible()
     page.goto(f"{airflow.url}/plugin/delays")
     expect(button(line_of(frame, rows[0]), "Cancel")).to_be_in_viewport(ratio=1)
 

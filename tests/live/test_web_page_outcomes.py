@@ -1,52 +1,29 @@
-"""The page acts on what it showed, and tells what happened and what comes next.
+"""The page tells what happened, and what comes next.
 
 The ledger is on Postgres. With no keeper, no row changes by itself.
 """
 
 import json
+import re
 from contextlib import contextmanager
 from datetime import timedelta
 
 import pytest
 from playwright.sync_api import expect
 
-from airflow_delay_provider.ledger.conditions import notices
-from airflow_delay_provider.ledger.lifecycle import delayed_runs, following
+from airflow_delay_provider.ledger.keys.series import Rule
+from airflow_delay_provider.ledger.lifecycle import delayed_runs
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import Filter
 from airflow_delay_provider.ledger.store.model import utcnow
 from airflow_delay_provider.ledger.store.options import Rate
 from devtools.processes import wait_until
-from tests.live.web import insert_many
+from tests.live.web import failed_run, insert_many, stalled_pause
 from tests.live.web_browser import *  # noqa: F403
-from tests.live.web_browser import button, heading, line_of, local
-from tests.support import HOUR, arm, attempt, end, fire, lease, start, steer
+from tests.live.web_browser import button, heading, line_of, local, previewed
+from tests.support import HOUR, arm, attempt, end, fire, lease, start
 
 pytestmark = pytest.mark.shared_airflow("api_only_on_postgres", "web_page.py", "web_links.py")
-
-
-@pytest.fixture
-def dialog(page):
-    return page.locator("#confirm")
-
-
-@pytest.fixture
-def told(page):
-    """The latest message of a tone."""
-    return lambda tone: page.locator(f"#outcomes > .{tone}").last
-
-
-@pytest.fixture
-def hold(airflow):
-    placed = []
-
-    def place(duration="2h", **fields):
-        placed.append(airflow.steer("/holds", duration=duration, **fields)["id"])
-        return placed[-1]
-
-    yield place
-    for each in placed:
-        airflow.api.post(f"/delays/api/v1/holds/{each}/release")
 
 
 @contextmanager
@@ -62,47 +39,8 @@ def lose_the_answer(page, path):
     page.route(f"**/{path}?", lambda route: (route.fetch(), route.abort()), times=1)
 
 
-def failed_run(ledger, key):
-    row = arm(ledger, seconds=-1, key=key, target_dag_id="remind")
-    delayed_runs.release(ledger, lease(ledger, row), utcnow(), "The conf was refused.")
-    return row
-
-
-def stalled_pause(ledger, by=None, **changes):
-    row = fire(ledger, arm(ledger, by, seconds=-600, **changes))
-    following.go_on(ledger, {row: following.Look(at=utcnow() + HOUR, cause="The pool mail is full.")})
-    return row
-
-
 def in_queue(ledger, key, seconds):
     return arm(ledger, seconds=seconds, key=key, throttle=key, rate=Rate(limit=5, per=timedelta(minutes=1)))
-
-
-def test_a_signal_goes_to_the_gate_that_was_chosen_and_to_no_later_one(
-    airflow, ledger, page, visit, told, key
-):
-    first = arm(ledger, attempt(run_id=key, task_id="first"), key=key, on_signal="go")
-    visit(f"key={key}")
-    button(page, "Signal").click()
-    airflow.steer("/delays/signal", key=key)
-    end(ledger, queries.get(ledger, first.id))
-    second = arm(ledger, attempt(run_id=key, task_id="second"), key=key, on_signal="go")
-    button(page, "Signal delay").click()
-    expect(told("warning")).to_contain_text(f"It came too late#{first.id} had already been answered.")
-    assert notices.collect(ledger, [queries.get(ledger, second.id)], utcnow()) == [second]
-
-
-@pytest.mark.parametrize("ending", ["run", "been cancelled"])
-def test_a_signal_after_the_deadline_or_a_cancel_came_too_late(ledger, page, visit, told, key, ending):
-    row = arm(ledger, key=key, on_signal="go")
-    visit(f"key={key}")
-    button(page, "Signal").click()
-    fire(ledger, row, row.scheduled_at) if ending == "run" else steer(ledger, "cancel", row)
-    button(page, "Signal delay").click()
-    expect(told("warning")).to_contain_text(f"It came too late#{row.id} had already {ending}.")
-    button(page, "Signal a key…").click()
-    button(page, "Send signal").click()
-    expect(told("warning")).to_contain_text(f"It came too late for #{row.id}, which had already {ending}")
 
 
 def test_an_extension_counts_once_after_a_lost_answer_and_a_deliberate_one_counts_too(
@@ -134,48 +72,6 @@ def test_an_extension_counts_once_after_a_lost_answer_and_a_deliberate_one_count
     assert queries.get(ledger, row.id).scheduled_at == row.scheduled_at + 3 * HOUR
 
 
-def test_an_extension_leaves_a_deadline_that_has_moved_and_names_one_that_stays_past(
-    ledger, page, visit, dialog, told, key
-):
-    moved, late = arm(ledger, key=key), arm(ledger, seconds=-7200, key=key)
-    visit(f"key={key}")
-    button(line_of(page, late), "Reschedule").click()
-    expect(dialog).to_contain_text("It would still be due in the past. Extend by more")
-    button(page, "Close").click()
-    button(line_of(page, moved), "Reschedule").click()
-    steer(ledger, "reschedule", moved, to=HOUR)
-    button(page, "Reschedule delay").click()
-    expect(told("warning")).to_contain_text(f"#{moved.id} had been moved since this dialog opened.")
-    assert queries.get(ledger, moved.id).scheduled_at == moved.scheduled_at + HOUR
-
-
-@pytest.mark.parametrize("reaches_later", [False, True])
-def test_a_cancel_of_all_takes_what_it_counted_unless_later_ones_are_chosen_too(
-    ledger, page, visit, dialog, told, key, reaches_later
-):
-    insert_many(ledger, 52, key, seconds=-60)
-    failed = failed_run(ledger, f"{key}/failed")
-    visit(f"key_prefix={key}&status=all")
-    page.get_by_label("Select all on this page").check()
-    button(page, "Select all 52 waiting").click()
-    button(page.locator("#selection"), "Cancel").click()
-    expect(dialog).to_contain_text("and 49 more. Delays armed after")
-    expect(dialog).not_to_contain_text(failed.key)
-    page.get_by_label("Also cancel").set_checked(reaches_later)
-    steer(ledger, "cancel", *queries.search(ledger, Filter(key=f"{key}/7")))
-    meanwhile = arm(ledger, key=f"{key}/meanwhile")
-    button(page, "Cancel all 52 waiting").click()
-    if reaches_later:
-        expect(told("good")).to_contain_text("52 cancelledIt also reaches the delays")
-    else:
-        expect(told("warning")).to_contain_text("51 cancelled, 1 had ended or left the filter meanwhile")
-    rows = notices.collect(
-        ledger, [queries.get(ledger, meanwhile.id), arm(ledger, key=f"{key}/later")], utcnow()
-    )
-    assert [row.is_waiting for row in rows] == [not reaches_later] * 2
-    assert queries.get(ledger, failed.id).status == "error"
-
-
 def test_a_cancel_that_is_cut_short_accounts_for_all_is_audited_and_goes_on(
     airflow, ledger, page, visit, dialog, told, key
 ):
@@ -193,6 +89,7 @@ def test_a_cancel_that_is_cut_short_accounts_for_all_is_audited_and_goes_on(
     page.get_by_label("Select all on this page").check()
     button(page, "Select all 2,000 matching").click()
     button(page.locator("#selection"), "Cancel").click()
+    previewed(page, "Cancel all 2,000 matching")
     # The server's disk is full when the third batch comes.
     fault = f"""CREATE FUNCTION fault() RETURNS trigger LANGUAGE plpgsql AS 'BEGIN RAISE disk_full; END';
         CREATE TRIGGER fault BEFORE UPDATE ON workflow_delays FOR EACH ROW
@@ -209,13 +106,23 @@ def test_a_cancel_that_is_cut_short_accounts_for_all_is_audited_and_goes_on(
     assert audited() == [(1000, True), (2000, False)]
 
 
-def test_resume_names_what_runs_and_what_it_overrides(ledger, page, visit, dialog, hold, key):
-    arm(ledger, attempt(dag_id="approval", run_id=key), seconds=86_400, key=key, on_signal="after")
+def test_resume_and_signal_name_what_is_next_what_that_also_needs_and_what_is_overridden(
+    airflow, ledger, page, visit, dialog, told, hold, key
+):
+    run = airflow.trigger("two_gates")
+    by = attempt(dag_id="two_gates", run_id=run.run_id, task_id="security")
+    row = arm(ledger, by._replace(ti_id=run.tasks()["security"]["id"]), key=key, on_signal="deploy")
     hold_id = hold(key_prefix=key)
     visit(f"key={key}")
     button(page, "Resume").click()
-    for text in ("This runs escalate.", "time-out branch: after is skipped", f"overrides hold #{hold_id}"):
+    for text in ("and escalate is next.", "time-out branch: deploy is skipped", f"overrides hold #{hold_id}"):
         expect(dialog).to_contain_text(text)
+    button(page, "Close").click()
+    button(line_of(page, row), "Signal").click()
+    effect = "The wait ends, and deploy is next. deploy still waits for legal."
+    expect(dialog).to_contain_text(effect)
+    button(page, "Signal delay").click()
+    expect(told("warning")).to_contain_text(effect)
 
 
 def test_a_paused_dag_is_named_with_what_to_do(airflow, ledger, page, visit, dialog, told, key):
@@ -231,20 +138,22 @@ def test_a_paused_dag_is_named_with_what_to_do(airflow, ledger, page, visit, dia
         expect(told("warning")).to_contain_text("1 resumedUnpause remind, and this run starts.")
 
 
-def test_a_failed_run_shows_its_cause_and_whether_trying_again_worked(ledger, page, visit, told, key):
-    row = failed_run(ledger, key)
+def test_failed_runs_show_their_cause_and_whether_trying_again_worked(ledger, page, visit, told, key):
+    rows = [failed_run(ledger, key) for _ in range(2)]
 
     def try_again():
-        button(page, "Try again").click()
-        button(page, "Try delay again").click()
+        page.get_by_label("Select all on this page").check()
+        button(page.locator("#selection"), "Try again").click()
+        button(page, "Try 2 delays again").click()
         return wait_until(lambda: queries.search(ledger, Filter(key=key, status="waiting")), "the resume")
 
-    visit(f"key={key}&status=all")
-    expect(line_of(page, row)).to_contain_text("The conf was refused.")
+    visit(f"key={key}")
+    expect(line_of(page, rows[0])).to_contain_text("The conf was refused.")
     delayed_runs.release(ledger, lease(ledger, *try_again()), utcnow(), "It was refused again.")
-    expect(told("bad")).to_contain_text(f"#{row.id} failed againIt was refused again.")
+    expect(told("bad")).to_contain_text(f"2 failed again#{rows[0].id}: It was refused again.")
+    expect(line_of(page, rows[0])).to_contain_text("It was refused again.")
     start(ledger, *try_again())
-    expect(told("good")).to_contain_text("It worked")
+    expect(told("good")).to_contain_text("2 runs started")
 
 
 def test_a_hold_says_how_many_it_covers_and_a_mistyped_one_is_a_warning(
@@ -258,11 +167,29 @@ def test_a_hold_says_how_many_it_covers_and_a_mistyped_one_is_a_warning(
         expect(dialog).to_contain_text(f"It covers {words}")
         button(page, "Hold delays").click()
         expect(told(tone)).to_contain_text(f"It covers {words}")
-    expect(page.locator("#holds")).to_contain_text(f"DAG {key} covers 1 delay")
+    expect(page.locator("#holds")).to_contain_text(f"DAG {key}, key {key} covers 1 delay")
     for left in (1, 0):
         button(page, "Release").first.click()
         button(page, "Release hold").click()
         expect(button(page, "Release")).to_have_count(left)
+
+
+def test_a_hold_on_a_key_can_stop_its_clock(ledger, page, visit, dialog, key):
+    row, longer_key = arm(ledger, key=key, clock_since=utcnow()), arm(ledger, key=f"{key}/other")
+    visit(f"key={key}")
+    button(page, "Hold…").click()
+    expect(dialog).to_contain_text("It covers 1 waiting delay")
+    page.get_by_label("Stop the clock").check()
+    button(page, "Hold delays").click()
+    expect(page.locator("#holds")).to_contain_text(re.compile(f"key {key} covers 1 delay.*the clock stopped"))
+    button(page, f"#{row.id}").click()
+    expect(page.locator("#detail")).to_contain_text(re.compile("Time left(59 minutes|1 hour)"))
+    page.keyboard.press("Escape")
+    button(page, "Release").click()
+    button(page, "Release hold").click()
+    expect(button(page, "Release")).to_have_count(0)
+    assert queries.get(ledger, row.id).scheduled_at > row.scheduled_at
+    assert queries.get(ledger, longer_key.id) == longer_key
 
 
 def test_a_release_names_what_another_hold_keeps_and_may_be_sent_twice(
@@ -296,7 +223,7 @@ def test_the_chart_and_the_due_filters_go_by_the_end_of_a_hold(ledger, page, vis
     held = [arm(ledger, seconds=seconds, key=key) for seconds in (-600, 600)]
     after_it = arm(ledger, seconds=10 * 3600, key=key)
     hold("5h", key_prefix=key)
-    visit(f"key={key}")
+    visit(f"key={key}&status=waiting")
     expect(page.locator("#status-held strong")).to_have_text("2")
     expect(line_of(page, after_it).locator(".badge")).to_have_text("waiting")
     expect(line_of(page, held[0])).to_contain_text("in 4h 59m")
@@ -318,7 +245,7 @@ def test_stalled_delays_and_a_throttles_queue_are_counted_listed_and_explained(l
         "Fired, but its work has not started. The pool mail is full."
     )
     expect(line_of(page, stalled)).not_to_contain_text("late")
-    page.get_by_role("button", name="14 queued · 5 per 1 minute").click()
+    page.get_by_role("button", name="14 queued · 5 a minute").click()
     expect(heading(page, "14 throttled delays")).to_be_visible()
     for row, place in [(queue[0], "1st"), (queue[13], "14th")]:
         expect(line_of(page, row)).to_contain_text(f"{place} in the throttle {key}")
@@ -333,13 +260,13 @@ def test_signals_a_digest_and_an_expiry_are_shown(airflow, ledger, page, visit, 
         digest = airflow.steer("/delays", **run, key=key, data={"comment": n})
     visit(f"key={key}")
     button(page, "Signal").click()
-    expect(dialog).to_contain_text("It goes on waiting, for 1 more signal.")
+    expect(dialog).to_contain_text("That makes 1 of 2 signals, so the wait goes on.")
     page.get_by_label("Data (JSON").fill('{"by": "Ana"}')
     button(page, "Signal delay").click()
-    expect(told("good")).to_contain_text("It has 1 of 2 signals")
+    expect(told("good")).to_contain_text("1 signalledThat makes 1 of 2 signals")
     expect(line_of(page, vote)).to_contain_text("1 of 2 signalsexpires in 1h 59m")
     for delay_id, texts in [
-        (vote.id, ['"by": "Ana"', f"Expires{local(vote.expires_at)}"]),
+        (vote.id, ['"by": "Ana"', "Signalled byadmin", f"Expires{local(vote.expires_at)}"]),
         (digest["id"], ['Digest of 2 items, oldest first{"comment":1} {"comment":2}']),
     ]:
         button(page, f"#{delay_id}").click()
@@ -364,37 +291,34 @@ def test_sorting_by_status_groups_the_statuses_that_are_shown(ledger, page, visi
         expect(page.locator("td .badge")).to_have_text(["executed", "stalled", *pairs][::step])
 
 
-def test_a_run_is_scheduled_and_one_that_waits_is_named_before_it_is_replaced(
-    ledger, page, visit, dialog, told, key
+def test_a_throttled_delay_says_when_it_goes_and_one_that_will_expire_does_not_count_down(
+    ledger, page, visit, hold, key
 ):
-    visit(f"key={key}")
-    button(page, "Schedule a run…").click()
-    page.get_by_label("DAG to run").fill("typo")
-    button(page, "Schedule run").click()
-    expect(dialog).to_contain_text("The DAG 'typo' does not exist")
-    page.get_by_label("DAG to run").fill("remind")
-    page.get_by_label("Data (JSON").fill('{"seats": 2}')
-    button(page, "Schedule run").click()
-    expect(told("good")).to_contain_text("a run of remind starts")
-    (row,) = queries.search(ledger, Filter(key=key))
-    assert json.loads(queries.data_of(ledger, [row.id])[row.id]) == {"seats": 2}
-    button(page, "Schedule a run…").click()
-    page.get_by_label("DAG to run").fill("remind")
-    expect(dialog).to_contain_text(f"#{row.id} {key}")
-    page.get_by_label("At a time").check()
-    dialog.locator("[name=until]").fill("2090-03-04T09:00")
-    button(page, "Schedule run").click()
-    expect(told("good")).to_contain_text(f"#{row.id} has been movedAt 2090-03-04 09:00:00")
+    queue = [in_queue(ledger, key, n - 99) for n in range(14)]
+    doomed = arm(ledger, seconds=600, key=f"{key}/held", expires_after=HOUR)
+    hold("5h", key_prefix=f"{key}/held", reason="Mail is down")
+    visit(f"key_prefix={key}")
+    expect(line_of(page, queue[13]).locator(".due")).to_contain_text(re.compile(r"in about [12]m"))
+    expect(page.locator("#throttles")).to_contain_text(re.compile(r"5 a minute · empty in [12]m"))
+    # The turns of the first five have come, so they lie before the chart begins.
+    expect(page.locator("#chart-total")).to_have_text("9 delays")
+    expect(line_of(page, doomed).locator(".due")).to_contain_text("expires in 1h 9m")
+    expect(line_of(page, doomed)).to_contain_text("It is held by admin: Mail is down")
 
 
-@pytest.mark.parametrize("action", ["cancel", "signal"])
-def test_a_key_that_nothing_waits_on_yet_takes_a_cancel_or_a_signal(
-    ledger, page, visit, dialog, told, key, action
-):
+def test_an_ended_delay_says_what_became_of_it(airflow, ledger, page, visit, key):
+    late = arm(ledger, seconds=-7200, key=key, expires_after=HOUR)
+    fire(ledger, late)
+    collect = Rule("replace", collect=True)
+    merged, digest = (arm(ledger, key=key, rule=collect) for _ in range(2))
+    (ran,) = start(ledger, arm(ledger, seconds=-1, key=key, target_dag_id="remind"))
+    airflow.trigger("remind", run_id=ran.target_run_id)
+    airflow.call("PATCH", f"/dags/remind/dagRuns/{ran.target_run_id}", {"state": "failed"})
+
     visit(f"key={key}")
-    button(page, f"{action.capitalize()} a key…").click()
-    expect(dialog).to_contain_text("Nothing waits on this key now.")
-    button(page, f"Send {action}").click()
-    expect(told("warning")).to_contain_text(f"Nothing waits for this {action} yetIt is remembered")
-    (row,) = notices.collect(ledger, [arm(ledger, key=key, on_signal="go")], utcnow())
-    assert (row.status, row.signals_received) == (("cancelled", 0) if action == "cancel" else ("waiting", 1))
+    expect(line_of(page, late).locator(".badge")).to_have_text("expired")
+    button(line_of(page, merged), f"delay #{digest.id}").click()
+    expect(page.locator("#detail")).to_contain_text("Digest2 items")
+    page.keyboard.press("Escape")
+    button(page, f"#{ran.id}").click()
+    expect(page.locator("#detail")).to_contain_text("What became of itFired, but its run of remind failed.")

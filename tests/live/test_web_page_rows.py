@@ -14,7 +14,7 @@ from airflow_delay_provider.ledger.store.database import atomic
 from devtools.processes import wait_until
 from tests.live.web import insert_many, outage
 from tests.live.web_browser import *  # noqa: F403
-from tests.live.web_browser import ZONE, button, heading, line_of
+from tests.live.web_browser import ZONE, button, heading, line_of, log_in, previewed
 from tests.support import arm, attempt, clear_of, end, end_task, fire, request_for, start
 
 HOUR = timedelta(hours=1)
@@ -25,6 +25,11 @@ pytestmark = pytest.mark.shared_airflow("api_only")
 
 def cancelled(ledger, prefix):
     return queries.count(ledger, Filter(status="cancelled", key_prefix=prefix))
+
+
+def spoil_the_login(airflow, page):
+    page.context.clear_cookies()
+    page.context.add_cookies([{"name": "_token", "value": "invalid", "url": airflow.url}])
 
 
 def expect_on_top(locator):
@@ -42,11 +47,10 @@ def test_a_selection_outlasts_a_refresh_and_its_outcome_accounts_for_each_delay(
     expect(line_of(page, rows[3])).to_be_visible()
     expect(page.get_by_label(f"Select delay {rows[1].id}")).to_be_focused()
     button(page.locator("#selection"), "Cancel").click()
+    confirm = previewed(page, "Cancel 3 delays")
     end(ledger, rows[0], rows[0].scheduled_at)
-    button(page, "Cancel 3 delays").click()
-    expect(page.locator("#outcomes")).to_contain_text(
-        f"2 cancelled, 1 had already run#{rows[0].id} had already run."
-    )
+    confirm.click()
+    expect(page.locator("#outcomes")).to_contain_text(f"2 cancelled, 1 not#{rows[0].id} had already run.")
     assert [queries.get(ledger, row.id).status for row in rows] == [
         "executed",
         "cancelled",
@@ -59,7 +63,10 @@ def test_fifty_are_cancelled_by_one_request_although_the_page_is_left(ledger, pa
     insert_many(ledger, 50, key)
     visit(f"key_prefix={key}")
     posts = []
-    page.on("request", lambda sent: sent.method == "POST" and posts.append(sent))
+    page.on(
+        "request",
+        lambda sent: sent.method == "POST" and "dry_run" not in sent.post_data and posts.append(sent),
+    )
     page.get_by_label("Select all on this page").check()
     button(page.locator("#selection"), "Cancel").click()
     button(page, "Cancel 50 delays").click()
@@ -89,9 +96,10 @@ def test_a_slow_failure_is_reported_apart_from_the_next_dialog(ledger, page, vis
     first, second = arm(ledger, key=key), arm(ledger, key=key)
     visit(f"key={key}")
     slow = []
-    page.route("**/delays/cancel?", lambda route: slow.append(route), times=1)
     button(line_of(page, first), "Cancel").click()
-    button(page, "Cancel delay").click()
+    confirm = previewed(page, "Cancel delay")
+    page.route("**/delays/cancel?", lambda route: slow.append(route), times=1)
+    confirm.click()
     button(page, "Close").click()
     button(line_of(page, second), "Reschedule").click()
     page.get_by_label("Amount").fill("7")
@@ -150,7 +158,8 @@ def test_an_outage_is_explained_by_the_page_and_its_health_and_passes_by_itself(
         visit("")
         expect(page.get_by_role("alert")).to_contain_text("airflow delays migrate")
         page.get_by_text("Health: fault in ledger").click()
-        expect(page.get_by_text("Start `airflow triggerer`")).to_be_visible()
+        expect(page.get_by_text("airflow triggerer")).to_be_visible()
+        expect(page.locator("body")).not_to_contain_text("`")
     expect(heading(page, "Expected to fire")).to_be_visible()
     expect(page.get_by_role("alert")).to_have_count(0)
     expect(page.get_by_text("Reachable and writable")).to_be_visible()
@@ -173,11 +182,18 @@ def test_a_date_with_no_time_is_that_day_and_the_empty_state_names_its_cause(led
     midnight = datetime(2090, 3, 4, tzinfo=ZoneInfo(ZONE))
     for minutes in (-1, 0, 1439, 1440):
         arm(ledger, key=key, scheduled_at=midnight + timedelta(minutes=minutes))
-    visit(f"key={key}")
+    visit(f"key={key}&status=waiting")
     page.get_by_label("Due from").fill("2090-03-04")
     expect(heading(page, "3 waiting delays")).to_be_visible()
     page.get_by_label("Due until").fill("2090-03-04")
     expect(heading(page, "2 waiting delays")).to_be_visible()
+    page.get_by_role("search").get_by_label("DAG").fill("dag")
+    expect(page).to_have_url(re.compile("dag=dag&fires_from=2090-03-03T18.*&fires_before=2090-03-04T18"))
+    passed_on = page.url
+    page.goto("about:blank")
+    page.goto(passed_on)
+    expect(heading(page, "2 waiting delays")).to_be_visible()
+    expect(page.get_by_role("search").get_by_label("DAG")).to_have_value("dag")
     page.get_by_role("search").get_by_label("Client").fill("404")
     expect(heading(page, "No delays match the filter Client")).to_be_visible()
     button(page, "Show without Client").click()
@@ -229,11 +245,11 @@ def test_a_mistake_is_worded_in_the_pages_own_names_and_zone(ledger, page, visit
     visit(f"key={key}")
     button(page, "Reschedule").click()
     page.get_by_label("Amount").fill("0")
-    button(page, "Reschedule delay").click()
     expect(page.locator("#confirm-status")).to_contain_text("Amount is '0'")
+    page.get_by_label("Amount").fill("2")
+    expect(page.locator("#confirm-status")).to_be_empty()
     page.get_by_label("At a time").check()
     page.get_by_label(re.compile(r"^Time \(")).fill("2020-03-04T09:00")
-    button(page, "Reschedule delay").click()
     expect(page.locator("#confirm-status")).to_contain_text("The new deadline 2020-03-04 09:00:00 has passed")
 
 
@@ -241,22 +257,41 @@ def test_a_locked_ledger_is_named_while_an_action_waits_for_it(ledger, page, vis
     arm(ledger, key=key)
     visit(f"key={key}")
     button(page, "Cancel").click()
+    confirm = previewed(page, "Cancel delay")
     with ledger.connect() as connection, atomic(connection):
-        button(page, "Cancel delay").click()
+        confirm.click()
         expect(page.locator("#confirm-status")).to_contain_text("Another program may have it locked")
     expect(page.locator("#outcomes")).to_contain_text("1 cancelled")
 
 
-def test_an_invalid_login_cookie_leads_to_the_login(airflow, page, visit):
-    def spoil_the_cookie():
-        page.context.clear_cookies()
-        page.context.add_cookies([{"name": "_token", "value": "invalid", "url": airflow.url}])
+def test_an_expired_login_keeps_the_search_and_the_dialog_and_says_that_nothing_was_sent(
+    airflow, ledger, page, key
+):
+    row = arm(ledger, key=key, on_signal="go")
+    page.goto(f"{airflow.url}/plugin/delays")
+    frame = page.frame_locator("iframe")
+    expect(button(frame, "Schedule a run…")).to_be_visible()
+    frame.get_by_role("searchbox", name="Key", exact=True).fill(key)
+    expect(heading(frame, "1 waiting delay")).to_be_visible()
+    button(frame, "Signal").click()
+    frame.get_by_label("Data (JSON").fill('{"approved": true}')
+    confirm = previewed(frame, "Signal delay")
+    spoil_the_login(airflow, page)
+    confirm.click()
+    expect(frame.locator("#confirm-status")).to_contain_text("This has not been sent.")
+    button(frame.locator("#confirm-status"), "Log in").click()
+    log_in(airflow, page)
 
-    visit("")
-    expect(heading(page, "Expected to fire")).to_be_visible()
-    spoil_the_cookie()
-    expect(page.locator("input[name=username]")).to_be_visible()
-    spoil_the_cookie()
+    expect(frame.locator("#confirm-status")).to_contain_text("This has not been sent")
+    expect(frame.locator("#filters [name=key]")).to_have_value(key)
+    assert queries.get(ledger, row.id) == row
+    button(frame, "Signal delay").click()
+    expect(frame.locator("#outcomes")).to_contain_text("1 signalled")
+    assert queries.output_of(ledger, queries.get(ledger, row.id))["signal"] == {"approved": True}
+
+
+def test_a_link_leads_to_the_login_if_its_cookie_is_invalid(airflow, page, visit):
+    spoil_the_login(airflow, page)
     visit("")
     expect(page.locator("input[name=username]")).to_be_visible()
 
@@ -277,7 +312,7 @@ def test_back_and_a_reload_keep_the_search_the_scroll_position_and_the_detail(
     airflow, ledger, page, visit, key
 ):
     insert_many(ledger, 40, key)
-    visit("key=another")
+    visit("key=another&status=waiting")
     search = page.get_by_role("searchbox", name="Key prefix")
     search.fill(key)
     page.get_by_role("searchbox", name="Key", exact=True).fill("")

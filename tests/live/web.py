@@ -2,9 +2,11 @@
 
 from contextlib import contextmanager
 
+from airflow_delay_provider.ledger.lifecycle import delayed_runs, following
 from airflow_delay_provider.ledger.store.database import atomic
+from airflow_delay_provider.ledger.store.model import utcnow
 from airflow_delay_provider.ledger.store.schema import delays
-from tests.support import attempt, request_for
+from tests.support import HOUR, arm, attempt, fire, lease, request_for
 
 
 def insert_many(ledger, count, prefix, **changes):
@@ -16,6 +18,18 @@ def insert_many(ledger, count, prefix, **changes):
     ]
     with ledger.connect() as connection, atomic(connection):
         connection.execute(delays.insert(), rows)
+
+
+def failed_run(ledger, key):
+    row = arm(ledger, seconds=-1, key=key, target_dag_id="remind")
+    delayed_runs.release(ledger, lease(ledger, row), utcnow(), "The conf was refused.")
+    return row
+
+
+def stalled_pause(ledger, by=None, **changes):
+    row = fire(ledger, arm(ledger, by, seconds=-600, **changes))
+    following.go_on(ledger, {row: following.Look(at=utcnow() + HOUR, cause="The pool mail is full.")})
+    return row
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from tests.support import require
 ZONE = "Asia/Kolkata"
 expect.set_options(timeout=30_000)
 
-__all__ = ["browser", "key", "ledger", "login", "page", "visit"]
+__all__ = ["browser", "dialog", "hold", "key", "ledger", "login", "page", "told", "visit"]
 
 
 @pytest.fixture(scope="module")
@@ -27,9 +27,7 @@ def browser():
 def login(browser, airflow):
     page = browser.new_page()
     page.goto(f"{airflow.url}/")
-    page.locator("input[name=username]").fill("admin")
-    page.locator("input[name=password]").fill(airflow.password)
-    page.keyboard.press("Enter")
+    log_in(airflow, page)
     expect(page.get_by_role("link", name="Delays")).to_be_visible()
     state = page.context.storage_state()
     page.close()
@@ -63,6 +61,36 @@ def visit(airflow, page):
     return lambda query: page.goto(f"{airflow.url}/delays/?{query}")
 
 
+@pytest.fixture
+def dialog(page):
+    return page.locator("#confirm")
+
+
+@pytest.fixture
+def told(page):
+    """The latest message of a tone."""
+    return lambda tone: page.locator(f"#outcomes > .{tone}").last
+
+
+@pytest.fixture
+def hold(airflow):
+    placed = []
+
+    def place(duration="2h", **fields):
+        placed.append(airflow.steer("/holds", duration=duration, **fields)["id"])
+        return placed[-1]
+
+    yield place
+    for each in placed:
+        airflow.api.post(f"/delays/api/v1/holds/{each}/release")
+
+
+def log_in(airflow, page):
+    page.locator("input[name=username]").fill("admin")
+    page.locator("input[name=password]").fill(airflow.password)
+    page.keyboard.press("Enter")
+
+
 def local(moment):
     return f"{moment.astimezone(ZoneInfo(ZONE)):%F %T}"
 
@@ -79,6 +107,12 @@ def line_of(frame, row):
 
 def button(within, name):
     return within.get_by_role("button", name=name, exact=True)
+
+
+def previewed(frame, name):
+    """Return a dialog's button once its preview has come, as only then can it be confirmed."""
+    expect(button(frame, name)).to_be_enabled()
+    return button(frame, name)
 
 
 def heading(within, name):

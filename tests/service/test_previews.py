@@ -1,5 +1,7 @@
 """A request that is given the preview of its dry run changes no more than that dry run would have."""
 
+import json
+
 import pytest
 import sqlalchemy as sa
 
@@ -163,3 +165,12 @@ def test_the_command_line_changes_what_its_question_counted(cli, ledger, monkeyp
     monkeypatch.setattr("builtins.input", lambda: arm(ledger, seconds=-600) and "y")
     assert "(1 now)" in cli("cancel --all --status overdue").err
     assert ids(hook.list(status="cancelled")) == [counted.id]
+
+
+@on_sqlite
+def test_the_command_line_has_a_dry_run_of_scheduling(cli, ledger, any_target):
+    waiting = book(ledger, at=MAY_1).delay
+    line = f"schedule --target-dag-id target --key k --at '{MAY_9}' -o json"
+    dry_run = json.loads(cli(f"{line} --dry-run").out)
+    assert (dry_run["outcome"], dry_run["would_change"], hook.list()) == ("replaced", [waiting.id], [waiting])
+    assert json.loads(cli(f"{line} --preview {dry_run['preview']}").out)["outcome"] == "replaced"

@@ -65,7 +65,7 @@ export function stayWithHeading() {
 
 /** Airflow's frame may neither download nor leave, so the link is made in the page around it. */
 const clickOutside = (link) => Object.assign(parent.document.createElement("a"), link).click();
-export const download = (href) => clickOutside({ href, download: "delays.csv" });
+export const download = (href, fileName) => clickOutside({ href, download: fileName });
 
 export function logIn() {
   const next = parent.location.pathname + parent.location.search;

@@ -22,6 +22,8 @@ const LABELS = {
   " Send it again with the same request_id to go on.": "",
   "this request_id was used for another": "your first try went through, and this is another",
   "Give each request its own id": "Close this dialog, and look at what has changed",
+  "Make a new one with a dry run": "Nothing was changed. Check the new one, and confirm again",
+  "so nothing was scheduled.": "so nothing was scheduled. Check the new preview, and confirm again.",
   "Give less, or give a Unix time as until": "Give less",
   "Give it as until": "Choose “At a time”",
   delay_amount: "Amount",
@@ -42,7 +44,7 @@ const reword = (detail) =>
 
 export class Problem extends Error {
   constructor(status, { code, detail }) {
-    super(status === 401 ? "Reload the page to log in again." : reword(String(detail)));
+    super(status === 401 ? "Log in again. Your search and what you have typed are kept." : reword(String(detail)));
     Object.assign(this, { status, code, title: TITLES[status] ?? `The request failed with ${status}` });
     /** An action that ends this way may have been carried out. */
     this.isUnsure = status === 0 || status >= 500;
@@ -89,6 +91,7 @@ async function request(path, options, onProgress) {
   try {
     restartTimer();
     const response = await fetch(path, { ...options, signal: stop.signal });
+    dispatchEvent(new CustomEvent("answered", { detail: response.status }));
     const type = response.headers.get("Content-Type") ?? "";
     if (type.startsWith("text/event-stream")) {
       return await readEvents(response, (progress) => {
@@ -107,7 +110,7 @@ async function request(path, options, onProgress) {
 }
 
 export function address(path, parameters = {}) {
-  const given = Object.entries(parameters).filter(([, value]) => value != null);
+  const given = Object.entries(parameters).flatMap(([name, values]) => [values ?? []].flat().map((value) => [name, value]));
   return `${root}delays/api/v1/${path}?${new URLSearchParams(given)}`;
 }
 
@@ -118,12 +121,6 @@ export function post(path, fields, onProgress) {
   const headers = { "Content-Type": "application/json", Accept: "text/event-stream, */*", "X-Requested-With": "Delays" };
   // With keepalive the request outlasts the page. Browsers allow that only for small bodies.
   return request(address(path), { method: "POST", headers, body, keepalive: body.length < 16_000 }, onProgress);
-}
-
-/** The tasks that follow a delay's task in today's DAG, or none if Airflow does not tell. */
-export async function downstreamOf({ dag_id, task_id }) {
-  const task = await request(`${root}api/v2/dags/${encodeURIComponent(dag_id)}/tasks/${encodeURIComponent(task_id)}`).catch(() => null);
-  return task?.downstream_task_ids ?? [];
 }
 
 export async function dagIds(part) {

@@ -5,23 +5,29 @@ import { link, zone } from "./airflow.js";
 import { get } from "./api.js";
 import { byId, el, plural, show } from "./dom.js";
 import { openModal } from "./messages.js";
-import { badge, clientOf, NO_TASK, notice, runLink, sentence, signalsOf, startedRunLink, targetLink, taskLink } from "./parts.js";
-import { countdown, inWords, lateness, stamp } from "./time.js";
+import { badge, clientOf, digestOf, isForecast, NO_TASK, notice, runLink, sentence, signalsOf, startedRunLink, targetLink, taskLink } from "./parts.js";
+import { countdown, inHours, inWords, lateness, stamp } from "./time.js";
 import { keep, view } from "./view.js";
 
 const SETS_DEADLINE = ["armed", "replaced", "moved", "resumed"];
+const WORK_STATES = { none: "not started", deleted: "no longer in Airflow" };
 const drawer = byId("drawer");
 
 function facts(delay) {
   const { dag_id, run_id, target_dag_id } = delay;
   const deleted = (exists) => !exists && el("span", { class: "muted" }, " (deleted)");
   const hasStarted = target_dag_id && delay.status === "executed";
+  const isToCome = delay.status === "waiting" || (delay.status === "executed" && !delay.started_at);
+  const withCountdown = (moment) => [stamp(moment), ", ", countdown(moment)];
   const lines = {
-    Due: [stamp(delay.scheduled_at), delay.status === "waiting" && [", ", countdown(delay.scheduled_at)]],
-    Expires: delay.expires_at && `${stamp(delay.expires_at)}, unless its work has started`,
-    Fired: delay.executed_at && [stamp(delay.executed_at), !delay.stalled && `, ${lateness(delay.lateness_seconds)} late`],
+    Due: delay.status === "waiting" && !isForecast(delay) && !delay.will_expire ? withCountdown(delay.scheduled_at) : stamp(delay.scheduled_at),
+    "Time left": delay.remaining > 0 && inHours(delay.remaining),
+    Expected: isForecast(delay) && withCountdown(delay.fires_at),
+    Expires: delay.expires_at && isToCome && [withCountdown(delay.expires_at), delay.will_expire ? ", before it can go" : ", unless its work has started"],
+    Fired: delay.executed_at && [stamp(delay.executed_at), delay.started_at && `, ${lateness(delay.lateness_seconds)} late`],
     "Work started": delay.started_at && stamp(delay.started_at),
-    Ended: !delay.executed_at && delay.closed_at && stamp(delay.closed_at),
+    "Work state": delay.status === "executed" && delay.work_state && (WORK_STATES[delay.work_state] ?? delay.work_state.replaceAll("_", " ")),
+    [delay.expired ? "Expired" : "Ended"]: delay.status !== "executed" && delay.closed_at && stamp(delay.closed_at),
     Armed: `${stamp(delay.created_at)}, for ${inWords(delay.delay_amount, delay.delay_unit)}`,
     Key: delay.key,
     Client: clientOf(delay),
@@ -33,19 +39,28 @@ function facts(delay) {
     "Next task": delay.next_module,
     "On a signal": delay.on_signal,
     Signals: signalsOf(delay),
+    "Signalled by": delay.signal_senders?.some(Boolean) && delay.signal_senders.map((name) => name ?? "(no name)").join(", "),
+    Digest: delay.collects && [digestOf(delay), delay.digest_cap_at && `, until ${stamp(delay.digest_cap_at)} at the latest`],
     "Starts DAG": target_dag_id && targetLink({ target_dag_id }, "detail-target"),
     "Started run": hasStarted && [startedRunLink(delay, "detail-started"), deleted(delay.target_run_exists)],
   };
   return el("dl", {}, Object.entries(lines).map(([name, value]) => value && [el("dt", {}, name), el("dd", {}, value)]));
 }
 
+export function mergedInto({ merged_into_id }, id) {
+  const digest = el("button", { id, class: "link", onclick: () => openDetail(merged_into_id) }, `delay #${merged_into_id}`);
+  return ["Its item went into the digest of ", digest, ", and goes with that."];
+}
+
 function remarks(delay) {
   const remark = (tone, title, text) => text && el("div", { class: `notice ${tone}` }, el("strong", {}, title), text);
   const cause = delay.history.findLast((line) => SETS_DEADLINE.includes(line.action));
-  const needsHelp = delay.stalled || delay.overdue || delay.paused_dag_id;
+  const needsHelp = delay.stalled || delay.overdue || delay.paused_dag_id || delay.will_expire || delay.work_state?.endsWith("failed");
+  const hasEnded = !delay.actions.length && delay.closed_at && (delay.started_at || delay.status !== "executed");
+  const next = delay.merged_into_id ? mergedInto(delay, "detail-merged") : sentence(delay.what_next);
   return [
-    remark(needsHelp ? "warning" : "", "What happens next", sentence(delay.what_next)),
-    remark("cancelled", "Why it was cancelled", delay.status === "cancelled" && delay.error_message),
+    remark(needsHelp ? "warning" : "", hasEnded ? "What became of it" : "What happens next", next),
+    remark("cancelled", "Why it was cancelled", delay.shown_status === "cancelled" && !delay.merged_into_id && delay.error_message),
     remark("bad", delay.nothing_followed ? "Nothing followed" : "Error", delay.status === "error" && delay.error_message),
     remark("held", "Why it waits", delay.held && delay.waiting_because),
     remark("", "Why the deadline moved", cause?.reason),
@@ -84,7 +99,8 @@ export async function showDetail(container, id) {
   const delay = await get(`delays/${id}`).catch((problem) => problem);
   if (drawer.contains(container) && id !== view.open) return;
   if (delay instanceof Error) return show(container, delay.message, () => el("div", { class: "notice bad" }, notice(delay)));
-  show(container, [delay, zone()], () => [
+  // `remaining` differs in every answer. Rebuilding for that would reset the reader's scrolling and selection.
+  show(container, [{ ...delay, remaining: inHours(delay.remaining) }, zone()], () => [
     el("div", { class: "row" }, el("h2", {}, `Delay #${id}`), badge(delay)),
     delay.actions.length > 0 && el("div", { class: "row" }, buttons([delay], "detail")),
     remarks(delay),
@@ -101,7 +117,7 @@ export const refreshDetail = () => drawer.open && showDetail(byId("detail"), vie
 export function openDetail(id) {
   keep({ open: id });
   show(byId("detail"), null, () => el("p", { class: "muted" }, "Loading…"));
-  openModal(drawer);
+  if (!drawer.open) openModal(drawer);
   refreshDetail();
 }
 

@@ -2,6 +2,7 @@
 
 import { get } from "./api.js";
 import { byId, el, show } from "./dom.js";
+import { sentence } from "./parts.js";
 
 const TONES = { ok: "good", warning: "warning", fault: "bad" };
 
@@ -18,7 +19,7 @@ export async function refreshHealth() {
   show(byId("checks"), checks, () =>
     checks.map(({ check, status, detail }) => [
       el("dt", {}, check),
-      el("dd", {}, el("span", { class: `badge ${TONES[status]}` }, status), " ", detail),
+      el("dd", {}, el("span", { class: `badge ${TONES[status]}` }, status), " ", sentence(detail)),
     ]),
   );
 }

@@ -2,16 +2,17 @@
 
 import { zone } from "./airflow.js";
 import { get, post } from "./api.js";
-import { ask } from "./dialog.js";
+import { ask, define } from "./dialog.js";
 import { byId, el, number, plural, show } from "./dom.js";
 import { clientOf } from "./parts.js";
 import { countdown, stamp } from "./time.js";
-import { scope, view } from "./view.js";
+import { namesInView, scope, view } from "./view.js";
 
 function covered(hold) {
   const parts = [
     hold.client_id !== null && `client ${clientOf(hold)}`,
     hold.dag_id && `DAG ${hold.dag_id}`,
+    hold.key && `key ${hold.key}`,
     hold.key_prefix && `keys that start with ${hold.key_prefix}`,
   ];
   return parts.filter(Boolean).join(", ");
@@ -29,40 +30,39 @@ function withoutIt({ covers, due, kept }) {
   return covers ? `Of its ${plural(covers, "delay")}: ${parts.filter(Boolean).join("; ")}.` : "It covers no delay.";
 }
 
-function confirmRelease(hold) {
-  const name = el("b", {}, `Hold #${hold.id} on ${covered(hold)}`);
-  const preview = () => get(`holds/${hold.id}/preview`);
-  ask({
+define("release", (hold) => {
+  const countLeft = () => get(`holds/${hold.id}/preview`);
+  return {
     label: "Release hold",
-    effect: "The hold ends now.",
-    lines: [name],
-    preview: async () => [name, withoutIt(await preview())],
+    effect: hold.stop_clock ? "The hold ends now, and each delay has as long left as it had." : "The hold ends now.",
+    preview: async () => ({ lines: [el("b", {}, `Hold #${hold.id} on ${covered(hold)}`), withoutIt(await countLeft())] }),
     run: async (fields) => {
       // Counted first, because the delays that are due fire at once.
-      const left = await preview();
+      const left = await countLeft();
       const ended = await post(`holds/${hold.id}/release`, fields).then(() => "released", (problem) => {
         if (problem.status !== 409) throw problem;
         return "had already ended";
       });
       return [left.kept ? "warning" : "good", el("strong", {}, `Hold #${hold.id} ${ended}`), left.covers > 0 && withoutIt(left)];
     },
-  });
-}
+  };
+});
 
-function confirmHold() {
-  ask({
-    label: "Hold delays",
-    effect: "No delay that matches all the fields you fill in fires until the hold ends. That includes delays armed later.",
-    fields: ["of-client", "of-dag", "of-prefix", "when", "why"],
-    values: { how: "from_now", client_id: view.client_id, dag_id: scope.dag_id ?? view.dag_id, key_prefix: view.key_prefix },
-    preview: async ({ client_id, dag_id, key_prefix }) =>
-      client_id || dag_id || key_prefix ? [coverage((await get("holds/preview", { client_id, dag_id, key_prefix })).covers)] : [],
-    run: async (fields) => {
-      const { id, ends_at, covers } = await post("holds", fields);
-      return [covers ? "good" : "warning", el("strong", {}, `Hold #${id} placed`), `It lasts until ${stamp(ends_at)}. ${coverage(covers)}`];
-    },
-  });
-}
+define("hold", () => ({
+  label: "Hold delays",
+  effect: "No delay that matches all the fields you fill in fires until the hold ends. That includes delays armed later.",
+  fields: ["of-any-key", "of-prefix", "of-client", "of-dag", "when", "clock", "why"],
+  values: { client_id: view.client_id, dag_id: namesInView().dag_id, held_key: view.key, key_prefix: view.key_prefix, how: "from_now" },
+  unpreviewed: ["stop_clock"],
+  preview: async ({ held_key: key, key_prefix, client_id, dag_id }) => {
+    if (!(key || key_prefix || client_id || dag_id)) return { lines: ["Fill in at least one of these fields."], isPointless: true };
+    return { lines: [coverage((await get("holds/preview", { key, key_prefix, client_id, dag_id })).covers)] };
+  },
+  run: async ({ held_key: key, stop_clock, ...fields }) => {
+    const { id, ends_at, covers } = await post("holds", { ...fields, key, stop_clock: Boolean(stop_clock) });
+    return [covers ? "good" : "warning", el("strong", {}, `Hold #${id} placed`), `It lasts until ${stamp(ends_at)}. ${coverage(covers)}`];
+  },
+}));
 
 const banner = (hold) =>
   el(
@@ -72,9 +72,9 @@ const banner = (hold) =>
       "div",
       { class: "grow" },
       el("strong", {}, `Hold #${hold.id} on ${covered(hold)}`, hold.covers !== null && ` covers ${plural(hold.covers, "delay")}${scope.dag_id ? " here" : ""}`),
-      [`By ${hold.actor}, until ${stamp(hold.ends_at)} (`, countdown(hold.ends_at), ")", hold.reason && `: ${hold.reason}`],
+      [`By ${hold.actor}, until ${stamp(hold.ends_at)} (`, countdown(hold.ends_at), ")", hold.stop_clock && ", with the clock stopped", hold.reason && `: ${hold.reason}`],
     ),
-    hold.actions.includes("release") && el("button", { id: `release-${hold.id}`, onclick: () => confirmRelease(hold) }, "Release"),
+    hold.actions.includes("release") && el("button", { id: `release-${hold.id}`, onclick: () => ask("release", hold) }, "Release"),
   );
 
 export function showHolds({ holds, may_hold }) {
@@ -84,4 +84,4 @@ export function showHolds({ holds, may_hold }) {
   show(byId("holds"), [shown, zone()], () => shown.map(banner));
 }
 
-byId("hold").addEventListener("click", confirmHold);
+byId("hold").addEventListener("click", () => ask("hold"));

@@ -1,26 +1,33 @@
 // Loading what the view asks for, again and again.
 
-import { download, followTheme, isFramed, link, logIn, root, stayWithHeading, zone } from "./airflow.js";
+import { download, followTheme, isFramed, link, root, stayWithHeading, zone } from "./airflow.js";
 import { address, get, SLOW, SLOW_MS } from "./api.js";
 import { openDetail, refreshDetail, showDetail } from "./detail.js";
 import { byId, el, show } from "./dom.js";
 import { fillFilters, mistakeInDates } from "./filters.js";
 import { refreshHealth } from "./health.js";
 import { showHolds } from "./holds.js";
-import "./keys.js";
+import { afterLogin } from "./login.js";
 import { notice } from "./parts.js";
+import "./schedule.js";
 import { showChart, showCounts, showThrottles } from "./summary.js";
 import { showTable } from "./table.js";
 import { setClock, tick } from "./time.js";
-import { change, FILTERS, filtersInUse, keep, PAGE_SIZE, scope, view, where } from "./view.js";
+import { change, FILTERS, filtersInUse, keep, PAGE_SIZE, reader, scope, view, where } from "./view.js";
 
 const REFRESH_MS = 3000;
 const HEALTH_MS = 30_000;
+const EXPORTS = { export: ["export", "delays.csv"] };
 const main = document.querySelector("main");
+const reopenDialog = afterLogin();
 const { scroll, open } = view;
 let latest, timer, counted;
 let hasLoaded = false;
 let wasDown = false;
+
+function allowExports(isAllowed) {
+  for (const id of Object.keys(EXPORTS)) byId(id).disabled = !isAllowed;
+}
 
 /** Name the filters without which something would match. */
 async function findCauses() {
@@ -37,12 +44,13 @@ async function load(isCurrent) {
   const rows = page.delays;
   if (!rows.length && offset > 0) return change({ offset: 0 });
   setClock(page.now);
+  reader.name = page.user;
   if (!isFramed) showTrail(rows.some((delay) => delay.run_exists));
   const isOnlyOne = scope.task_id && rows.length === 1 && !offset && status === "all" && !filtersInUse().length;
   const loadHolds = () => get("holds", scope).then(showHolds);
   if (isOnlyOne) return Promise.all([showDetail(byId("only"), rows[0].id), loadHolds(), refreshDetail()]).then(() => null);
   byId("schedule").hidden = !page.may_schedule;
-  byId("export").disabled = !rows.length || Boolean(mistakeInDates());
+  allowExports(rows.length > 0 && !mistakeInDates());
   show(byId("only"), null, () => []);
   // The rows do not wait for the counts, which take longer in a large ledger.
   if (rows.length) {
@@ -51,7 +59,7 @@ async function load(isCurrent) {
     showCounts(earlier);
   }
   const [counts, throttles, chart, causes] = await Promise.all([
-    get("counts", filter).then((numbers) => ({ ...numbers, at: page.now })),
+    get("counts", filter),
     get("throttles", filter),
     // The chart keeps its span when one of its bars is chosen.
     !scope.run_id && get("chart", { ...filter, span, fires_from: null, fires_before: null }),
@@ -76,6 +84,7 @@ function showProblem(problem) {
 function restore() {
   scrollTo(0, scroll);
   if (open) openDetail(open);
+  reopenDialog();
   // A link can be followed before the scrolling has ended.
   for (const name of ["scrollend", "click"]) addEventListener(name, () => view.scroll === scrollY || keep({ scroll: scrollY }), true);
 }
@@ -87,8 +96,7 @@ async function refresh() {
   const problem = await load(() => latest === mine).catch((error) => error);
   clearTimeout(slow);
   if (latest !== mine) return;
-  if (problem?.status === 401) logIn();
-  if (problem) byId("export").disabled = true;
+  if (problem) allowExports(false);
   const isFirst = !hasLoaded && !problem;
   hasLoaded ||= !problem;
   const isDown = Boolean(problem?.isUnsure);
@@ -118,7 +126,9 @@ function showTrail(runExists) {
 const looks = { tab: isFramed && scope.dag_id, "of-dag": scope.dag_id, "of-run": scope.run_id };
 for (const [name, isOn] of Object.entries(looks)) document.documentElement.classList.toggle(name, Boolean(isOn));
 
-byId("export").addEventListener("click", () => download(address("export", { ...where(), status: view.status })));
+for (const [id, [path, fileName]] of Object.entries(EXPORTS)) {
+  byId(id).addEventListener("click", () => download(address(path, { ...where(), status: view.status }), fileName));
+}
 addEventListener("viewchange", () => {
   fillFilters();
   refresh();

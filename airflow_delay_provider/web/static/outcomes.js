@@ -1,65 +1,96 @@
 // What came of an action, as a tone and words.
 
 import { get } from "./api.js";
-import { el, number } from "./dom.js";
-import { sentence } from "./parts.js";
+import { el, number, plural } from "./dom.js";
+import { paragraph } from "./parts.js";
 import { stamp } from "./time.js";
 
 const DONE = { resume: "resumed", reschedule: "rescheduled", cancel: "cancelled", signal: "signalled" };
 const TOO_LATE = {
-  executed: "had already run",
+  executed: "had already fired",
   cancelled: "had already been cancelled",
   error: "had already failed",
   signalled: "had already been answered",
   timed_out: "had already passed its deadline",
   resumed: "had already been resumed",
 };
-export const CAUSES = {
+const CAUSES = {
   ...TOO_LATE,
   starting: "had begun to start",
-  moved: "had been moved since this dialog opened",
+  changed: "had changed since the preview",
+  left_filter: "had left the filter",
+  signal_used: "will go on waiting, because another wait of the same run takes the signal",
   out_of_range: "would still be due in the past, or else in over 100 years",
   takes_no_signal: "waited for no signal",
   forbidden: "may not be steered by you",
   not_found: "could not be found",
-  gone: "had ended or left the filter meanwhile",
 };
 const MOST_NAMED = 10;
 const LOOKS = 15;
+const LOOK_MS = 500;
 
-function missedIds(answer, cause, count) {
-  const ids = Object.keys(answer.missed_ids).filter((id) => answer.missed_ids[id] === cause).slice(0, MOST_NAMED);
-  const more = count > ids.length ? ` and ${number(count - ids.length)} more` : "";
-  return ids.length > 0 && el("p", {}, `${ids.map((id) => `#${id}`).join(", ")}${more} ${CAUSES[cause] ?? cause}.`);
+// A cancel still takes a delay that has fired, until its work starts.
+const inWords = (action, cause) => (action === "cancel" && cause === "executed" ? "had already run" : (CAUSES[cause] ?? cause));
+
+/** A sentence for each cause by which an action, or its dry run, missed delays. */
+export function missedLines(action, { missed, missed_ids }) {
+  return Object.entries(missed).map(([cause, count]) => {
+    const ids = Object.keys(missed_ids).filter((id) => missed_ids[id] === cause).slice(0, MOST_NAMED);
+    const more = count > ids.length ? ` and ${number(count - ids.length)} more` : "";
+    const which = ids.length ? ids.map((id) => `#${id}`).join(", ") + more : plural(count, "delay");
+    return `${which} ${inWords(action, cause)}.`;
+  });
 }
 
-/** Account for each of the `counted` delays that the dialog spoke of. */
-export function outcome(action, answer, counted = 0) {
-  const gone = Object.values(answer.missed).reduce((rest, count) => rest - count, counted - answer.count);
-  const missed = Object.entries({ ...answer.missed, ...(gone > 0 && { gone }) });
-  const counts = missed.map(([cause, count]) => `${number(count)} ${CAUSES[cause] ?? cause}`);
-  const isTooLate = !answer.count && missed.length > 0 && missed.every(([cause]) => cause in TOO_LATE);
+function headline(action, { count, missed, remembered }) {
+  const causes = Object.keys(missed);
+  if (!count && !causes.length && remembered) return `Nothing waits for this ${action} yet`;
+  if (!count && causes.length && causes.every((cause) => cause in TOO_LATE)) return "It came too late";
+  const left = Object.values(missed).reduce((sum, each) => sum + each, 0);
+  return `${number(count)} ${DONE[action]}${left ? `, ${number(left)} not` : ""}`;
+}
+
+export function outcome(action, answer) {
+  const missed = missedLines(action, answer);
   const stuck = ["resume", "signal"].includes(action) ? answer.delays.filter((delay) => delay.paused_dag_id || delay.held) : [];
   const [only] = answer.count === 1 ? answer.delays : [];
-  const next = new Set((only && action === "signal" ? [only] : stuck).map((delay) => delay.what_next));
   return [
     missed.length || stuck.length || !answer.count ? "warning" : "good",
-    el("strong", {}, isTooLate ? "It came too late" : [`${number(answer.count)} ${DONE[action]}`, ...counts].join(", ")),
-    missed.map(([cause, count]) => missedIds(answer, cause, count)),
+    el("strong", {}, headline(action, answer)),
+    missed.map(paragraph),
     action === "reschedule" && only && el("p", {}, `#${only.id} is due ${stamp(only.scheduled_at)}.`),
-    [...next].slice(0, 3).map((text) => el("p", {}, sentence(text))),
+    action === "signal" && only && paragraph(answer.effects[only.id]),
+    [...new Set(stuck.map((delay) => delay.what_next))].slice(0, 3).map(paragraph),
     answer.remembered && el("p", {}, "It also reaches the delays that runs under way arm later."),
   ];
 }
 
-/** Follow a delayed run that is tried again, until the keeper has started it or has failed again. */
-export async function outcomeOfRetry(delay, onProgress) {
-  onProgress({ words: "Waiting for its run to start…" });
-  for (let look = 0; look < LOOKS && delay.status === "waiting" && !delay.paused_dag_id; look++) {
-    await new Promise((resolve) => setTimeout(resolve, 500));
-    delay = await get(`delays/${delay.id}`).catch(() => delay);
+/** Follow the failed runs that a resume tries again, until the keeper has started each or has failed again. */
+export async function outcomeOfRetries(answer, retried, onProgress) {
+  onProgress({ words: `Waiting for ${plural(retried.length, "run")} to start…` });
+  const ids = retried.map(({ id }) => id);
+  const isUndecided = (delay) => delay.status === "waiting" && !delay.paused_dag_id;
+  let delays = retried;
+  for (let look = 0; look < LOOKS && delays.some(isUndecided); look++) {
+    await new Promise((resolve) => setTimeout(resolve, LOOK_MS));
+    delays = (await get("delays", { ids, limit: ids.length }).catch(() => ({ delays }))).delays;
   }
-  if (delay.status === "executed") return ["good", el("strong", {}, `It worked: #${delay.id} has started a run of ${delay.target_dag_id}`)];
-  if (delay.status === "error") return ["bad", el("strong", {}, `#${delay.id} failed again`), delay.error_message];
-  return ["warning", el("strong", {}, `The run of #${delay.id} has not started`), sentence(delay.what_next)];
+  const [started, failed] = ["executed", "error"].map((status) => delays.filter((delay) => delay.status === status));
+  const others = delays.filter((delay) => !["executed", "error"].includes(delay.status));
+  // An answer lists only its first 500 delays, and a selection can hold pauses too.
+  const unfollowed = answer.count - retried.length;
+  const parts = [
+    started.length > 0 && `${plural(started.length, "run")} started`,
+    failed.length > 0 && `${number(failed.length)} failed again`,
+    others.length > 0 && `${number(others.length)} not started yet`,
+  ];
+  const missed = missedLines("resume", answer);
+  return [
+    failed.length ? "bad" : others.length || missed.length || unfollowed ? "warning" : "good",
+    el("strong", {}, parts.filter(Boolean).join(", ")),
+    failed.slice(0, 3).map((delay) => el("p", {}, `#${delay.id}: ${delay.error_message}`)),
+    others.slice(0, 3).map((delay) => paragraph(`#${delay.id}: ${delay.what_next}`)),
+    unfollowed > 0 && el("p", {}, `${number(unfollowed)} more resumed. The list shows what becomes of them.`),
+    missed.map(paragraph),
+  ];
 }

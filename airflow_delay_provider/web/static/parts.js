@@ -1,13 +1,10 @@
 // The pieces that the table, the detail and the dialogs share.
 
-import { link } from "./airflow.js";
-import { el } from "./dom.js";
+import { link, logIn } from "./airflow.js";
+import { el, number, plural } from "./dom.js";
 import { INSTANT, stamp } from "./time.js";
 
-export function badge(delay) {
-  const state = ["stalled", "overdue", "throttled", "held"].find((name) => delay[name]) ?? delay.status;
-  return el("span", { class: `badge ${state}` }, state);
-}
+export const badge = ({ shown_status }) => el("span", { class: `badge ${shown_status}` }, shown_status);
 
 const taskName = (delay) => delay.task_id + (delay.map_index < 0 ? "" : `[${delay.map_index}]`);
 export const clientOf = (delay) => JSON.stringify(delay.client_id);
@@ -19,7 +16,18 @@ export const origin = (delay) =>
 export const sentence = (text) =>
   text.split("`").map((part, index) => (index % 2 ? el("code", {}, part) : part.replace(INSTANT, (moment) => stamp(moment))));
 
+export const paragraph = (text) => text && el("p", {}, sentence(text));
+export const caution = (text) => (text ? el("p", { class: "caution" }, sentence(text)) : null);
+export const ifPaused = ({ paused_dag_id }) => caution(paused_dag_id && `\`${paused_dag_id}\` is paused, so nothing starts until it is unpaused.`);
+
 export const signalsOf = (delay) => delay.signals_needed > 1 && `${delay.signals_received} of ${delay.signals_needed} signals`;
+
+/** Whether something moves it from its deadline: a hold, its window or its throttle. */
+export const isForecast = ({ fires_at, scheduled_at }) => Boolean(fires_at) && fires_at !== scheduled_at;
+
+export function digestOf({ collects, digest_count, digest_max_items }) {
+  return collects && (digest_max_items ? `${number(digest_count)} of ${plural(digest_max_items, "item")}` : plural(digest_count, "item"));
+}
 
 /** A delay as a dialog names it. */
 export const line = (delay, ...more) => [el("b", {}, `#${delay.id}`), " ", delay.key, el("small", {}, origin(delay)), more];
@@ -38,6 +46,7 @@ export function targetLink(delay, id) {
 
 export const notice = (problem) => [
   el("strong", {}, problem.title),
-  problem.message,
+  sentence(problem.message),
+  problem.status === 401 && el("p", {}, el("button", { type: "button", onclick: logIn }, "Log in")),
   problem.status === 503 && problem.code && el("span", { class: "muted" }, ` (${problem.code})`),
 ];

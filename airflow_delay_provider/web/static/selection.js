@@ -39,12 +39,12 @@ function render() {
       el("span", { class: "muted" }, all ? `All ${number(all.count)} ${all.noun} selected` : `${chosen.length} selected`),
       hasMore && matching.where && el("button", { id: "take-all", class: "link", onclick: takeAll }, `Select all ${number(matching.count)} ${matching.noun}`),
       hasMore && !matching.where && el("span", { class: "muted" }, "(set a filter to select more than a page)"),
-      buttons(chosen, "selection", null, all && (() => matching)),
+      buttons(chosen, "selection", null, all && { where: all.where, noun: all.noun }),
     ],
   );
 }
 
-/** `all` has the number of matches, when they were counted, and their filter if it is narrow enough to act on. */
+/** `all` has the number of matches, and their filter if it is narrow enough to act on. */
 export function showSelection(steerable, all) {
   // A selection of all is of one filter, and never passes to another.
   if (takesAll && JSON.stringify(all?.where) !== JSON.stringify(matching.where)) clear();

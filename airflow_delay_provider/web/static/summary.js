@@ -1,9 +1,10 @@
 // The counts, which are also the status filter, the throttles and the chart.
 
 import { zone } from "./airflow.js";
+import { get } from "./api.js";
 import { byId, el, number, plural, show } from "./dom.js";
-import { countdown, format, inWords, range } from "./time.js";
-import { change, FILTERS, orderFor, view } from "./view.js";
+import { countdown, format, range } from "./time.js";
+import { change, FILTERS, orderFor, view, where } from "./view.js";
 
 const STATUSES = ["waiting", "overdue", "held", "throttled", "stalled", "executed", "cancelled", "error", "all"];
 const CLOCK = { hour: "2-digit", minute: "2-digit" };
@@ -31,29 +32,37 @@ export function showCounts(counts) {
       el("span", {}, status),
       el("strong", {}, counts ? number(countOf(counts, status)) : "–"),
     );
-  show(byId("counts"), [{ ...counts, at: null }, view.status], () => STATUSES.map(card));
+  show(byId("counts"), [counts, view.status], () => STATUSES.map(card));
 }
 
 export const showQueue = (throttle) => change({ throttle, status: "throttled", order_by: "scheduled_at" });
 
+function queue({ name, rate, queued, matching, empty_at }, index) {
+  return el(
+    "button",
+    { id: `throttle-${index}`, title: "List this queue", onclick: () => showQueue(name) },
+    el("strong", {}, name),
+    `: ${number(queued)} queued${matching < queued ? `, ${number(matching)} matching` : ""} `,
+    el("span", { class: "muted" }, `· ${rate}`, empty_at && [" · empty ", countdown(empty_at)]),
+  );
+}
+
 export function showThrottles({ throttles }) {
-  const queue = ({ name, limit, per_seconds, queued, next_turn_at }, index) =>
-    el(
-      "button",
-      { id: `throttle-${index}`, title: "List this queue", onclick: () => showQueue(name) },
-      el("strong", {}, name),
-      `: ${number(queued)} queued `,
-      el("span", { class: "muted" }, `· ${number(limit)} per ${inWords(per_seconds, "seconds")}`, next_turn_at && [" · next turn ", countdown(next_turn_at)]),
-    );
   show(byId("throttles"), throttles, () => throttles.length > 0 && [el("h2", {}, "Throttles"), throttles.map(queue)]);
+}
+
+async function listBar(bucket, size) {
+  // The list gets the bucket's own instants, because a local time can be two of them.
+  const chosen = { ...FILTERS["Due from"], ...FILTERS["Due until"], bar: bucket };
+  // A bar also counts the delays that have fired and whose work waits, and those are not among the waiting ones.
+  const counts = await get("counts", where({ ...view, ...chosen })).catch(() => null);
+  change({ ...chosen, status: counts?.waiting < size ? "all" : "waiting", order_by: "scheduled_at" });
 }
 
 function bar({ waiting, due_from, due_before }, index, tallest) {
   const bucket = { fires_from: due_from, fires_before: due_before };
   const title = `${plural(waiting, "delay")} due ${range(bucket)}`;
-  // The list gets the bucket's own instants, because a local time can be two of them.
-  const onclick = () =>
-    change({ ...FILTERS["Due from"], ...FILTERS["Due until"], bar: bucket, status: "waiting", order_by: "scheduled_at" });
+  const onclick = () => listBar(bucket, waiting);
   const figure = el("span", {}, waiting.toLocaleString("en-US", { notation: "compact" }));
   const node = el("button", { id: `bar-${index}`, title, "aria-label": title, onclick }, figure);
   node.style.height = `${(100 * waiting) / tallest}%`;

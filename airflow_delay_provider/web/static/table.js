@@ -2,9 +2,9 @@
 
 import { buttons } from "./actions.js";
 import { link, zone } from "./airflow.js";
-import { openDetail } from "./detail.js";
+import { mergedInto, openDetail } from "./detail.js";
 import { byId, el, number, plural, show } from "./dom.js";
-import { badge, clientOf, NO_TASK, origin, runLink, sentence, signalsOf, targetLink, taskLink } from "./parts.js";
+import { badge, clientOf, digestOf, isForecast, NO_TASK, origin, runLink, sentence, signalsOf, targetLink, taskLink } from "./parts.js";
 import { checkbox, showSelection } from "./selection.js";
 import { countOf } from "./summary.js";
 import { countdown, lateness, stamp } from "./time.js";
@@ -19,11 +19,34 @@ function heading(text, column) {
   return el("th", { "aria-sort": direction }, el("button", { id: `sort-${column}`, class: "link", onclick }, text));
 }
 
+/** When it goes, by the server's forecast, or else what became of it. */
 function timing(delay) {
-  if (delay.status === "waiting") return countdown(delay.fires_at);
-  if (delay.stalled || (delay.executed_at && delay.waiting_because)) return ["fired ", countdown(delay.executed_at)];
-  if (delay.signalled_at && delay.executed_at) return el("span", { class: "muted" }, "by a signal");
-  return delay.executed_at && el("span", { class: "muted" }, `${lateness(delay.lateness_seconds)} late`);
+  const muted = (...words) => el("span", { class: "muted" }, words);
+  if (delay.will_expire) return el("span", { class: "expiring" }, "expires ", countdown(delay.expires_at));
+  if (delay.fires_at) return [delay.executed_at && "starts ", countdown(delay.fires_at, isForecast(delay) && Boolean(delay.throttle))];
+  if (delay.expired) return muted("expired ", countdown(delay.closed_at));
+  if (!delay.executed_at || delay.status === "cancelled") return null;
+  if (delay.waiting_because) return ["fired ", countdown(delay.executed_at)];
+  return muted(delay.signalled_at ? "by a signal" : `${lateness(delay.lateness_seconds)} late`);
+}
+
+/** The deadline says that it is one wherever the line above it counts to another moment. */
+function due(delay) {
+  const above = timing(delay);
+  const isOther = isForecast(delay) || delay.will_expire || delay.expired;
+  return [above, el(above ? "small" : "span", {}, isOther && "due ", stamp(delay.scheduled_at))];
+}
+
+function remarks(delay) {
+  const hasFailed = delay.status === "error";
+  const isNotable = hasFailed || delay.waiting_because || delay.paused_dag_id || delay.starting || delay.will_expire || isForecast(delay);
+  const found = [
+    hasFailed && delay.error_message,
+    delay.held && delay.waiting_because,
+    isNotable && sentence(delay.what_next),
+    delay.merged_into_id && mergedInto(delay, `merged-${delay.id}`),
+  ];
+  return found.filter(Boolean).map((words) => el("small", { class: "wrap why" }, words));
 }
 
 /** The options of flow control that a delay has. */
@@ -31,9 +54,9 @@ function traits(delay) {
   const { id, throttle } = delay;
   const found = [
     signalsOf(delay),
-    delay.collects && "digest",
+    delay.collects && `digest of ${digestOf(delay)}`,
     throttle && ["throttle ", el("button", { id: `of-throttle-${id}`, class: "link", onclick: () => change({ throttle }) }, throttle)],
-    delay.expires_at && (delay.status === "waiting" || delay.stalled) && ["expires ", countdown(delay.expires_at)],
+    delay.expires_at && !delay.will_expire && (delay.status === "waiting" || delay.stalled) && ["expires ", countdown(delay.expires_at)],
   ].filter(Boolean);
   return found.length > 0 && el("small", { class: "traits" }, found.map((each) => el("span", {}, each)));
 }
@@ -43,8 +66,6 @@ function row(delay) {
   const cell = (kind, ...children) => el("td", { class: kind }, children);
   const clipped = (tag, title, ...children) => el(tag, { class: "clip", title }, children);
   const open = el("button", { id: `open-${id}`, class: "link", title: "Show details", onclick: () => openDetail(id) }, `#${id}`);
-  const hasFailed = delay.status === "error";
-  const remark = (text) => el("small", { class: "wrap why" }, text);
   const ofDag = dag_id !== scope.dag_id && [link(dag_id, { dag_id }, `dag-${id}`), " / "];
   return el(
     "tr",
@@ -52,15 +73,14 @@ function row(delay) {
     cell("tick", checkbox(`select-${id}`, `Select delay ${id}`, steerable([delay]))),
     cell("id", open),
     cell("state", badge(delay)),
-    cell("due", timing(delay), el(timing(delay) ? "small" : "span", {}, delay.held && "due ", stamp(delay.scheduled_at))),
+    cell("due", due(delay)),
     cell("key", el("div", { class: "wrap", title: delay.key }, delay.key), traits(delay)),
     cell(
       "origin",
       run_id && clipped("div", origin(delay), ofDag, taskLink(delay, `task-${id}`)),
       delay.target_dag_id && clipped("div", delay.target_dag_id, "starts ", targetLink(delay, `target-${id}`)),
       !scope.run_id && clipped("small", run_id, run_id ? runLink(delay, `run-${id}`) : NO_TASK),
-      hasFailed && delay.error_message && remark(delay.error_message),
-      (hasFailed || delay.waiting_because || delay.paused_dag_id || delay.starting) && remark(sentence(delay.what_next)),
+      remarks(delay),
     ),
     cell("client", clientOf(delay)),
     cell("actions", buttons([delay], `row-${id}`, "plain")),
@@ -125,12 +145,12 @@ function matches(filter, counts) {
   const status = view.status === "all" ? "waiting" : view.status;
   const isNarrow = status !== "waiting" || Object.keys(filter).some((name) => name !== "timezone");
   const noun = view.status === "all" ? "waiting" : "matching";
-  const held = ["waiting", "held"].includes(status) ? counts.held : 0;
-  return { count: counts[status], held, noun, counted_at: counts.at, where: isNarrow ? { ...filter, status } : null };
+  return { count: counts[status], noun, where: isNarrow ? { ...filter, status } : null };
 }
 
 export function showTable(page, filter, counts, causes) {
-  const rows = page.delays;
+  // The table does not show `remaining`, which differs in every answer and so would rebuild it each time.
+  const rows = page.delays.map(({ remaining, ...shown }) => shown);
   byId("total").textContent = counts ? plural(countOf(counts, view.status), noun()) : "Delays";
   const model = rows.length ? [rows, view.order_by, zone()] : [countOf(counts, "all"), view.status, filtersInUse(), causes];
   show(byId("list"), model, () => (rows.length ? table(rows) : empty(counts, causes)));

@@ -11,11 +11,20 @@ export function setClock(serverNow) {
 }
 
 export const INSTANT = /\d{4}-\d\d-\d\dT[\d:.]+(?:Z|\+00:00)/g;
-export const isPast = (moment) => Date.parse(moment) < Date.now() + skew;
 
 // Swedish writes 2031-03-04 09:00:00, as Airflow does.
 const wall = (moment) => new Date(moment).toLocaleString("sv-SE", { timeZone: zone() });
 export const forInput = (moment) => wall(moment).slice(0, 16).replace(" ", "T");
+
+/** The instant of a time such as "2031-03-04 09:00" in the reader's zone, or nothing if it is no time. */
+export function instantOf(text = "") {
+  const asIfUtc = (time) => Date.parse(`${time.replace(" ", "T")}Z`);
+  const wanted = asIfUtc(text);
+  // The second step corrects a first guess that lay on the other side of a change of the clocks.
+  const closer = (guess) => guess + wanted - asIfUtc(wall(guess));
+  return new Date(closer(closer(wanted))).toJSON()?.replace(".000", "");
+}
+
 export const format = (moment, parts) => new Date(moment).toLocaleString("en-GB", { timeZone: zone(), ...parts });
 
 /** Within an hour of a change of the clocks, a time names its offset, since it may come twice. */
@@ -52,19 +61,27 @@ export function inWords(amount, unit) {
   return twoLargest(seconds).filter(([count]) => count).map((part) => plural(...part)).join(" ");
 }
 
-export const lateness = (seconds) => (seconds < 10 ? `${seconds.toFixed(2)}s` : length(seconds));
-
-function remaining(moment) {
-  const seconds = (Date.parse(moment) - Date.now() - skew) / 1000;
-  if (Math.abs(seconds) < 1) return "now";
-  return seconds > 0 ? `in ${length(seconds)}` : `${length(-seconds)} ago`;
+/** "40 hours 5 minutes". It names no days, because under business time these are open hours. */
+export function inHours(seconds) {
+  const minutes = Math.ceil(seconds / 60);
+  const parts = [[Math.floor(minutes / 60), "hour"], [minutes % 60, "minute"]];
+  return parts.filter(([count]) => count).map((part) => plural(...part)).join(" ");
 }
 
-export const countdown = (moment) => el("time", { datetime: moment, class: "countdown" }, remaining(moment));
+export const lateness = (seconds) => (seconds < 10 ? `${seconds.toFixed(2)}s` : length(seconds));
+
+function remaining(moment, isEstimate) {
+  const seconds = (Date.parse(moment) - Date.now() - skew) / 1000;
+  if (Math.abs(seconds) < 1) return "now";
+  return seconds > 0 ? `in ${isEstimate ? "about " : ""}${length(seconds)}` : `${length(-seconds)} ago`;
+}
+
+export const countdown = (moment, isEstimate) =>
+  el("time", { datetime: moment, class: isEstimate ? "countdown estimate" : "countdown" }, remaining(moment, isEstimate));
 
 export function tick() {
   for (const node of document.querySelectorAll(".countdown")) {
-    const text = remaining(node.dateTime);
+    const text = remaining(node.dateTime, node.matches(".estimate"));
     if (node.textContent !== text) node.textContent = text;
   }
 }

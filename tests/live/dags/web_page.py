@@ -1,4 +1,4 @@
-"""A pause that takes its key and length from the run's conf, and one that waits for an answer."""
+"""A pause with its key and length from the run's conf, one that waits for an answer, and two such gates."""
 
 from airflow.sdk import DAG, task
 from recording import after
@@ -19,3 +19,12 @@ with DAG("soak"):
 with DAG("approval"):
     wait = DelayOperator(**SETTINGS, on_signal="after")
     wait >> [after(wait.output), escalate()]
+
+with DAG("two_gates"):
+    deploy = after.override(task_id="deploy")()
+    security, legal = (
+        DelayOperator(task_id=name, duration="1d", key="release", on_signal="deploy")
+        for name in ("security", "legal")
+    )
+    security >> [deploy, escalate()]
+    legal >> deploy
