@@ -124,6 +124,10 @@ def test_the_fields_of_answers():
         assert {name for name in rest.names(heading) if " /" not in name} == set(answer.model_fields)
 
 
+def test_the_fields_of_a_delay_exist():
+    assert page("reference/delays.md").names("Fields") - set(outputs.DelayDetail.model_fields) == set()
+
+
 def test_the_settings_and_their_defaults():
     in_code = {name: option["default"] or "empty" for name, option in OPTIONS.items()}
     rows = page("reference/settings.md").rows()
