@@ -312,10 +312,10 @@ def deadline(given: Given, now: datetime) -> datetime | timedelta:
     ways = given.keys() & {"until", "duration", "delay_amount"}
     is_extension = "extend" in given
     has_stray_unit = "delay_unit" in given and "delay_amount" not in given
-    if len(ways) != 1 or has_stray_unit or ("until" in ways and is_extension):
-        raise InvalidDelayAmount(
-            "give one of a time, a duration, or delay_amount with delay_unit. A time cannot extend."
-        )
+    if len(ways) != 1 or has_stray_unit:
+        raise InvalidDelayAmount("give one of until, duration, or delay_amount with delay_unit.")
+    if "until" in ways and is_extension:
+        raise InvalidDelayAmount("until cannot extend a delay. Give a duration, or leave out extend.")
     if moment := given.get("until"):
         check_horizon(moment, now)
         return cast(datetime, moment)

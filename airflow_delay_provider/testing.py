@@ -140,4 +140,6 @@ def skip_delays(
         ):
             yield records
     if unmet := (cancels | signals.keys()) - {record.task_id for record in records}:
-        raise InvalidArgument(f"the task {min(unmet)!r} armed no delay. Check its id, and that it ran.")
+        raise InvalidArgument(
+            f"the task {min(unmet)!r} armed no delay. Check its id, and the tasks before it."
+        )
