@@ -1,0 +1,140 @@
+"""The recipes in ``dags/`` that do a whole job, each judged by what its last tasks did."""
+
+import json
+import threading
+from collections import defaultdict
+from datetime import timedelta
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from zoneinfo import ZoneInfo
+
+import pytest
+
+from airflow_delay_provider.ledger.reading import queries
+from airflow_delay_provider.ledger.reading.filters import Filter
+from airflow_delay_provider.ledger.store.model import utcnow
+from devtools.airflow import Run
+from devtools.processes import wait_until
+from tests.support import DAY, ROOT
+
+RECIPES = [ROOT / f"dags/example_{name}.py" for name in ("poll_job", "rollout", "trial")]
+pytestmark = [pytest.mark.shared_airflow("default", *RECIPES), pytest.mark.together]
+SECOND = timedelta(seconds=1)
+
+
+def row_of(airflow, run, task_id):
+    """Wait until a task waits, and return its row."""
+    run.await_task(task_id, "deferred")
+    return next(row for row in airflow.rows(run) if row.task_id == task_id)
+
+
+def resume(airflow, run, task_id):
+    airflow.steer("/delays/resume", ids=[row_of(airflow, run, task_id).id])
+
+
+def succeeded(run):
+    """Wait for the run's end, and return the tasks that have run."""
+    assert run.await_end() == "success"
+    return {name for name, state in run.states().items() if state == "success"}
+
+
+def rows_with_key(airflow, key):
+    return queries.search(airflow.ledger, Filter(key=key), order_by="id")
+
+
+def run_started_by(airflow, row):
+    wait_until(lambda: queries.get(airflow.ledger, row.id).executed_at, f"delay {row.id} to start its run")
+    return Run(airflow, row.target_dag_id, row.target_run_id)
+
+
+class SlowJobs(BaseHTTPRequestHandler):
+    """Every job is done when it is asked for the third time."""
+
+    def do_GET(self):
+        polls = self.server.polls[self.path.removeprefix("/jobs/")]
+        polls.append(utcnow())
+        body = json.dumps({"state": "done" if len(polls) >= 3 else "running"}).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+
+@pytest.fixture(scope="module")
+def polls(airflow):
+    """The times at which each job was asked for its state."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), SlowJobs) as server:
+        server.polls = defaultdict(list)
+        threading.Thread(target=server.serve_forever).start()
+        address = {"conn_type": "http", "host": "127.0.0.1", "port": server.server_port}
+        airflow.call("POST", "/connections", {"connection_id": "example_http", **address})
+        yield server.polls
+        airflow.call("DELETE", "/connections/example_http")
+        server.shutdown()
+
+
+def test_a_slow_job_is_polled_at_growing_intervals_until_it_is_done(airflow, polls):
+    hopeless = airflow.trigger("example_poll_job", {"job": "hopeless", "polls_left": 1})
+    run = airflow.trigger("example_poll_job", {"job": "slow", "pause_seconds": 1.5})
+    for _ in range(2):
+        assert succeeded(run) == {"poll", "plan_next_poll", "poll_again"}
+        run = run_started_by(airflow, airflow.row(run))
+    assert succeeded(run) == {"poll", "collect"}
+    first, second, third = polls["slow"]
+    waits = [row.scheduled_at - row.created_at for row in rows_with_key(airflow, "job/slow")]
+    assert waits == [1.5 * SECOND, 3 * SECOND]
+    assert (second - first >= waits[0], third - second >= waits[1]) == (True, True)
+    assert (hopeless.await_end(), airflow.rows(hopeless)) == ("failed", [])
+
+
+def test_a_rollout_waits_for_its_window_and_an_alert_rolls_it_back_outside_it(airflow):
+    opening = (utcnow() + 2 * DAY).astimezone(ZoneInfo("Europe/Madrid"))
+    opening = opening.replace(hour=9, minute=0, second=0, microsecond=0)
+    run = airflow.trigger("example_rollout", {"release": "3.0", "days": f"{opening:%a}"})
+    assert row_of(airflow, run, "gate").scheduled_at == opening
+    assert run.states()["deploy_5"] is None
+    resume(airflow, run, "gate")
+    resume(airflow, run, "soak_5")
+    # It comes between two soaks, and the monitoring sends it twice.
+    run.await_task("soak_5", "success")
+    for _ in range(2):
+        airflow.steer("/delays/signal", key="rollout/3.0", data={"alert": "errors"})
+    assert succeeded(run) == {"gate", "deploy_5", "soak_5", "deploy_100", "soak_100", "roll_back_100"}
+    assert run.xcom("roll_back_100") == {"alert": "errors"}
+
+
+def test_a_rollout_without_an_alert_goes_through_and_an_early_alert_stops_the_next_stage(airflow):
+    always_open = {"days": "mon-sun", "hours": "00:00-24:00"}
+    quiet = airflow.trigger("example_rollout", {**always_open, "release": "3.1", "soak": "1s"})
+    alarming = airflow.trigger("example_rollout", {**always_open, "release": "3.2"})
+    row_of(airflow, alarming, "soak_5")
+    airflow.steer("/delays/signal", key="rollout/3.2", data={"alert": "latency"})
+    assert succeeded(alarming) == {"gate", "deploy_5", "soak_5", "roll_back_5"}
+    assert succeeded(quiet) == {"gate", "deploy_5", "soak_5", "deploy_100", "soak_100", "announce"}
+
+
+def trial_changed(airflow, customer, event, ends_on):
+    """Deliver a webhook, and return the days on which the customer is then to be reminded."""
+    conf = {"customer": customer, "event": event, "ends_on": ends_on}
+    assert airflow.trigger("example_trial_changed", conf).await_end() == "success"
+    rows = rows_with_key(airflow, f"trial/{customer}")
+    return [str(row.scheduled_at.date()) for row in rows if row.is_waiting]
+
+
+def test_a_trial_reminder_follows_the_date_and_no_webhook_revives_it_after_the_upgrade(airflow):
+    assert trial_changed(airflow, 1, "began", "2051-03-04") == ["2051-03-01"]
+    assert trial_changed(airflow, 1, "extended", "2051-04-04") == ["2051-04-01"]
+    assert trial_changed(airflow, 1, "began", "2051-03-04") == ["2051-04-01"]
+    assert airflow.trigger("example_trial_upgraded", {"customer": 1}).await_end() == "success"
+    assert trial_changed(airflow, 1, "extended", "2051-04-04") == []
+    # This one was never delivered before the upgrade, and its reminder would be due at once.
+    assert trial_changed(airflow, 1, "cut short", "2020-01-04") == []
+    assert not any(row.executed_at for row in rows_with_key(airflow, "trial/1"))
+
+
+def test_a_trial_that_is_cut_short_gets_one_reminder_with_the_new_date(airflow):
+    trial_changed(airflow, 2, "2 began", "2051-03-04")
+    trial_changed(airflow, 2, "2 cut short", "2020-01-04")
+    (row,) = rows_with_key(airflow, "trial/2")
+    reminder = run_started_by(airflow, row)
+    assert (succeeded(reminder), reminder.xcom("remind")) == ({"remind"}, "2020-01-04")
+    assert trial_changed(airflow, 2, "2 began", "2051-03-04") == []
