@@ -1,19 +1,27 @@
-"""Go on once two approvers have agreed, or else escalate. The tasks only print.
+"""Go on once two of three approvers have agreed. Remind the others, and then escalate. The tasks only print.
 
-Each approver's webhook sends the key `vote/<number>` a signal, with a request id such as `vote/17/ana`.
-However often it is retried, it then counts once.
+Each approver's webhook sends the key `vote/<number>` a signal, with the approver's name as `by` and in the
+data, as in `{"name": "ana"}`. However often it is retried, each approver counts once.
 """
 
 from airflow.sdk import DAG, Param, task
 
 from airflow_delay_provider import DelayOperator
 
-with DAG(
-    "example_vote",
-    doc_md=__doc__,
-    params={"request": Param(17, type="integer"), "patience": "2d"},
-    tags=["example"],
-):
+APPROVERS = ["ana", "bo", "cy"]
+PARAMS = {"request": Param(17, type="integer"), "patience": "2d"}
+
+with DAG("example_vote", doc_md=__doc__, params=PARAMS, tags=["example"]):
+
+    @task
+    def ask(params):
+        print(f"Would ask {APPROVERS} to approve the request {params['request']}.")
+
+    @task
+    def remind(votes):
+        silent = [name for name in APPROVERS if name not in {vote["name"] for vote in votes}]
+        print(f"Would remind {silent}.")
+        return silent
 
     @task
     def approve(votes):
@@ -25,12 +33,13 @@ with DAG(
         print(f"Would escalate, with only {votes}.")
         return votes
 
-    wait = DelayOperator(
-        task_id="wait",
-        duration="{{ params.patience }}",
-        key="vote/{{ params.request }}",
-        on_signal="approve",
-        signals=2,
-    )
+    two_votes = {"duration": "{{ params.patience }}", "key": "vote/{{ params.request }}", "signals": 2}
+    wait = DelayOperator(task_id="wait", on_signal="approve", **two_votes)
+    # A vote that came before the reminder still counts after it.
+    wait_again = DelayOperator(task_id="wait_again", on_signal="approve_late", **two_votes)
+
+    ask() >> wait
     approve(wait.output["signals"])
-    escalate(wait.output["signals"])
+    remind(wait.output["signals"]) >> wait_again
+    approve.override(task_id="approve_late")(wait_again.output["signals"])
+    escalate(wait_again.output["signals"])

@@ -149,23 +149,11 @@ def test_a_reminder_expires_in_a_hold_and_a_paid_invoice_is_never_charged(airflo
 
 
 @pytest.mark.together
-def test_two_approvers_count_once_each_and_an_asset_ends_a_wait(airflow):
-    agreed, undecided = airflow.trigger("example_vote"), airflow.trigger("example_vote", {"request": 18})
-    waiting = airflow.trigger("example_await_asset")
-    for run in (agreed, undecided, waiting):
-        run.await_task("wait", "deferred")
-    for number, name in [(17, "ana"), (17, "ana"), (18, "ana"), (18, "ana"), (17, "bo")]:
-        airflow.steer(
-            "/delays/signal", key=f"vote/{number}", data={"by": name}, request_id=f"vote/{number}/{name}"
-        )
-    airflow.act("resume", undecided)
+def test_an_asset_ends_a_wait(airflow):
+    waiting = airflow.park("example_await_asset")
     (asset,) = airflow.call("GET", "/assets", name_pattern="example_export")["assets"]
     airflow.call("POST", "/assets/events", {"asset_id": asset["id"], "extra": {"rows": 3}})
-    assert [run.await_end() for run in (agreed, undecided, waiting)] == ["success"] * 3
-    assert (agreed.xcom("approve"), undecided.xcom("escalate")) == (
-        [{"by": "ana"}, {"by": "bo"}],
-        [{"by": "ana"}],
-    )
+    assert waiting.await_end() == "success"
     assert (waiting.xcom("load")["rows"], waiting.states()["alert"]) == (3, "skipped")
 
 

@@ -3,10 +3,11 @@
 import json
 import threading
 from collections import defaultdict
-from datetime import timedelta
+from datetime import datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from zoneinfo import ZoneInfo
 
+import httpx
 import pytest
 
 from airflow_delay_provider.ledger.reading import queries
@@ -16,9 +17,11 @@ from devtools.airflow import Run
 from devtools.processes import wait_until
 from tests.support import DAY, ROOT
 
-RECIPES = [ROOT / f"dags/example_{name}.py" for name in ("poll_job", "rollout", "trial")]
+NAMES = ("vote", "on_call", "sla", "poll_job", "rollout", "trial")
+RECIPES = [ROOT / f"dags/example_{name}.py" for name in NAMES]
 pytestmark = [pytest.mark.shared_airflow("default", *RECIPES), pytest.mark.together]
 SECOND = timedelta(seconds=1)
+ALWAYS_OPEN = {"days": "mon-sun", "hours": "00:00-24:00"}
 
 
 def row_of(airflow, run, task_id):
@@ -46,13 +49,21 @@ def run_started_by(airflow, row):
     return Run(airflow, row.target_dag_id, row.target_run_id)
 
 
-class SlowJobs(BaseHTTPRequestHandler):
-    """Every job is done when it is asked for the third time."""
+class Services(BaseHTTPRequestHandler):
+    """Slow jobs, each of which is done when it is asked for the third time, and a pager."""
 
     def do_GET(self):
         polls = self.server.polls[self.path.removeprefix("/jobs/")]
         polls.append(utcnow())
-        body = json.dumps({"state": "done" if len(polls) >= 3 else "running"}).encode()
+        self.answer({"state": "done" if len(polls) >= 3 else "running"})
+
+    def do_POST(self):
+        page = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        self.server.links[page["to"]] = page["link"]
+        self.answer({})
+
+    def answer(self, document):
+        body = json.dumps(document).encode()
         self.send_response(200)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -60,26 +71,109 @@ class SlowJobs(BaseHTTPRequestHandler):
 
 
 @pytest.fixture(scope="module")
-def polls(airflow):
-    """The times at which each job was asked for its state."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), SlowJobs) as server:
-        server.polls = defaultdict(list)
+def web(airflow):
+    """Its ``polls`` are the times at which each job was asked, and its ``links`` what each person got."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), Services) as server:
+        server.polls, server.links = defaultdict(list), {}
         threading.Thread(target=server.serve_forever).start()
         address = {"conn_type": "http", "host": "127.0.0.1", "port": server.server_port}
         airflow.call("POST", "/connections", {"connection_id": "example_http", **address})
-        yield server.polls
+        yield server
         airflow.call("DELETE", "/connections/example_http")
         server.shutdown()
 
 
-def test_a_slow_job_is_polled_at_growing_intervals_until_it_is_done(airflow, polls):
+def vote(airflow, request, name):
+    """Deliver an approver's webhook twice."""
+    for _ in range(2):
+        airflow.steer("/delays/signal", key=f"vote/{request}", by=name, data={"name": name})
+
+
+def test_a_vote_outlasts_the_reminder_and_a_retried_webhook_counts_once(airflow):
+    agreed, undecided = (airflow.trigger("example_vote", {"request": number}) for number in (1, 2))
+    for number, run in enumerate([agreed, undecided], 1):
+        row_of(airflow, run, "wait")
+        vote(airflow, number, "ana")
+        resume(airflow, run, "wait")
+    row_of(airflow, agreed, "wait_again")
+    vote(airflow, 1, "ana")
+    vote(airflow, 1, "cy")
+    row_of(airflow, undecided, "wait_again")
+    vote(airflow, 2, "ana")
+    resume(airflow, undecided, "wait_again")
+
+    reminded = {"ask", "wait", "remind", "wait_again"}
+    assert (succeeded(agreed), agreed.xcom("remind")) == (reminded | {"approve_late"}, ["bo", "cy"])
+    assert agreed.xcom("approve_late") == [{"name": "ana"}, {"name": "cy"}]
+    assert (succeeded(undecided), undecided.xcom("escalate")) == (reminded | {"escalate"}, [{"name": "ana"}])
+
+
+def test_two_quick_votes_need_no_reminder(airflow):
+    run = airflow.trigger("example_vote", {"request": 3})
+    vote(airflow, 3, "bo")
+    vote(airflow, 3, "cy")
+    assert succeeded(run) == {"ask", "wait", "approve"}
+    assert run.xcom("approve") == [{"name": "bo"}, {"name": "cy"}]
+
+
+def test_the_first_person_acknowledges_by_link_while_the_second_is_paged(airflow, web):
+    run = airflow.trigger("example_on_call")
+    row_of(airflow, run, "wait_for_primary")
+    with httpx.Client(trust_env=False, timeout=30) as no_login:
+        # A mail scanner opens the link.
+        assert "Acknowledge incident 4" in no_login.get(web.links["primary"]).text
+        resume(airflow, run, "wait_for_primary")
+        row_of(airflow, run, "wait_for_secondary")
+        assert [no_login.post(web.links["primary"]).status_code for _ in range(2)] == [200, 200]
+        paged = {"page_primary", "wait_for_primary", "page_secondary", "wait_for_secondary"}
+        assert succeeded(run) == paged | {"assign_after_secondary"}
+        assert run.xcom("assign_after_secondary") == "primary"
+        assert no_login.post(web.links["secondary"]).status_code == 409
+    assert web.links["primary"].rpartition("/")[2] not in run.log("page_primary")
+
+
+def ticket_changed(airflow, ticket, status):
+    """Deliver a webhook, and return the working time that the ticket then has left."""
+    run = airflow.trigger("example_ticket_changed", {"ticket": ticket, "status": status})
+    assert run.await_end() == "success"
+    seconds = run.xcom("follow_status")
+    return None if seconds is None else seconds * SECOND
+
+
+def test_an_sla_stops_for_the_customer_and_goes_on_with_what_it_had_left(airflow):
+    run, other = (airflow.trigger("example_sla", {**ALWAYS_OPEN, "ticket": ticket}) for ticket in (1, 10))
+    armed, other_armed = row_of(airflow, run, "clock"), row_of(airflow, other, "clock")
+    left = ticket_changed(airflow, 1, "waiting for the customer")
+    assert ticket_changed(airflow, 1, "waiting for the customer") == left < timedelta(hours=8)
+    answered_at = utcnow()
+    assert ticket_changed(airflow, 1, "open") <= left
+    assert armed.scheduled_at < answered_at + left <= airflow.row(run).scheduled_at <= utcnow() + left
+    assert airflow.row(other).scheduled_at == other_armed.scheduled_at
+    # A ticket can be solved while its clock is stopped.
+    ticket_changed(airflow, 1, "waiting for the customer")
+    ticket_changed(airflow, 1, "solved")
+    assert succeeded(run) == {"clock", "met"}
+    airflow.act("cancel", other)
+
+
+def test_an_sla_is_breached_only_by_time_that_counts(airflow):
+    ticket_changed(airflow, 2, "waiting for the customer")
+    run = airflow.trigger("example_sla", {**ALWAYS_OPEN, "ticket": 2, "within": "2s"})
+    airflow.await_time(row_of(airflow, run, "clock").created_at, 3)
+    answered_at = utcnow()
+    ticket_changed(airflow, 2, "open")
+    assert succeeded(run) == {"clock", "breached"}
+    assert datetime.fromisoformat(run.tasks()["breached"]["start_date"]) >= answered_at + 2 * SECOND
+
+
+def test_a_slow_job_is_polled_at_growing_intervals_until_it_is_done(airflow, web):
     hopeless = airflow.trigger("example_poll_job", {"job": "hopeless", "polls_left": 1})
     run = airflow.trigger("example_poll_job", {"job": "slow", "pause_seconds": 1.5})
     for _ in range(2):
         assert succeeded(run) == {"poll", "plan_next_poll", "poll_again"}
         run = run_started_by(airflow, airflow.row(run))
     assert succeeded(run) == {"poll", "collect"}
-    first, second, third = polls["slow"]
+    first, second, third = web.polls["slow"]
     waits = [row.scheduled_at - row.created_at for row in rows_with_key(airflow, "job/slow")]
     assert waits == [1.5 * SECOND, 3 * SECOND]
     assert (second - first >= waits[0], third - second >= waits[1]) == (True, True)
@@ -103,9 +197,8 @@ def test_a_rollout_waits_for_its_window_and_an_alert_rolls_it_back_outside_it(ai
 
 
 def test_a_rollout_without_an_alert_goes_through_and_an_early_alert_stops_the_next_stage(airflow):
-    always_open = {"days": "mon-sun", "hours": "00:00-24:00"}
-    quiet = airflow.trigger("example_rollout", {**always_open, "release": "3.1", "soak": "1s"})
-    alarming = airflow.trigger("example_rollout", {**always_open, "release": "3.2"})
+    quiet = airflow.trigger("example_rollout", {**ALWAYS_OPEN, "release": "3.1", "soak": "1s"})
+    alarming = airflow.trigger("example_rollout", {**ALWAYS_OPEN, "release": "3.2"})
     row_of(airflow, alarming, "soak_5")
     airflow.steer("/delays/signal", key="rollout/3.2", data={"alert": "latency"})
     assert succeeded(alarming) == {"gate", "deploy_5", "soak_5", "roll_back_5"}
