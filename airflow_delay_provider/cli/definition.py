@@ -99,6 +99,12 @@ def _db_clean() -> ActionCommand:
     )
 
 
+def _hand_over() -> ActionCommand:
+    run = lazy_load_command("airflow_delay_provider.cli.hand_over.hand_over")
+    args = (_arg("--dry-run", action="store_true", help="Change nothing"), *_WAITING, *_ASKS, ARG_VERBOSE)
+    return ActionCommand("hand-over", "Leave waiting delays to Airflow, to remove the provider", run, args)
+
+
 def get_cli_commands() -> list[GroupCommand]:
     subcommands = [
         _command("migrate", "Create or upgrade the ledger's tables"),
@@ -116,5 +122,6 @@ def get_cli_commands() -> list[GroupCommand]:
         _command("holds", "List the holds", *_HOLDS),
         _command("purge", "Delete closed delays and their history, by age or by filter", *_PURGE),
         _db_clean(),
+        _hand_over(),
     ]
     return [GroupCommand(name="delays", help="See and steer delays", subcommands=subcommands)]

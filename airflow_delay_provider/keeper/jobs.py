@@ -54,6 +54,12 @@ def _assign_teams() -> Round:
     return assign_teams
 
 
+def _move_sensors_in() -> Round:
+    from airflow_delay_provider.keeper.move_sensors_in import move_sensors_in
+
+    return move_sensors_in
+
+
 @cache
 def _follower() -> "Follower":
     """Two jobs share it: one counts the fired delays, and the other paces itself by that count."""
@@ -70,6 +76,7 @@ JOBS: dict[str, Loader] = {
     "park runs": _park_runs,
     "shelve triggers": _shelve_triggers,
     "assign teams": _assign_teams,
+    "move sensors in": _move_sensors_in,
     "follow fired delays": lambda: _follower().work,
     "count stalled delays": lambda: _follower().count,
 }

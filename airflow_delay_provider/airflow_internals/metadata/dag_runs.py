@@ -134,7 +134,11 @@ def dates(dag: Any, now: datetime) -> dict[str, Any]:
 
 
 def start(
-    target: airflow_db.DagRow, delay: Delay, conf: dict[str, Any], keep_lease: Callable[[], float]
+    target: airflow_db.DagRow,
+    delay: Delay,
+    conf: dict[str, Any],
+    keep_lease: Callable[[], float],
+    run_after: datetime | None = None,
 ) -> None:
     """Start the run of a delay. After a database error it is unknown whether it was started.
 
@@ -143,6 +147,7 @@ def start(
 
     :param keep_lease: Is called before the commit. It returns a reading of ``time.monotonic``, by which the
         run either exists or never will.
+    :param run_after: When the scheduler may take the run from the queue. Default: now.
     """
     from airflow.utils.state import DagRunState
 
@@ -156,7 +161,7 @@ def start(
             state=DagRunState.QUEUED,
             run_type=_run_type(is_manual),
             session=session,
-            **dates(dag, utcnow()),
+            **dates(dag, run_after or utcnow()),
             **_origin(delay),
         )
         session.flush()
