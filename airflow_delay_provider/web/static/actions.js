@@ -53,8 +53,8 @@ function afterResume(delay, { effects }) {
 
 const request = (action, body, onProgress) => post(`delays/${action}`, withData({ ...body, ...(action === "signal" && { by: reader.name }) }), onProgress);
 
-/** Make the dry run, and return it as a dialog's preview. */
-async function dryRun(action, body, mostNamed) {
+/** Make the dry run, and return it as a dialog's preview. A signal's data has no bearing on it, and may be half typed. */
+async function dryRun(action, { data, later, ...body }, mostNamed) {
   const answer = await request(action, { ...body, dry_run: true });
   const named = answer.delays.slice(0, mostNamed);
   const lines = [
@@ -87,8 +87,6 @@ function jobFor(action, isRetry, target) {
   };
 }
 
-const withoutLater = ({ later, ...fields }) => fields;
-
 define("chosen", ({ action, isRetry, ids, firstDeadline }) => {
   const job = jobFor(action, isRetry, { ids });
   const labelFor = (count) => job.labelFor(ids.length === 1 ? "delay" : plural(count, "delay"));
@@ -113,7 +111,7 @@ define("matching", ({ action, isRetry, where, noun, firstDeadline }) => {
     values: { until: forInput(firstDeadline) },
     preview: async (entered) => {
       const [shown, counts] = await Promise.all([
-        dryRun(action, { ...target, ...withoutLater(entered) }, NAMED_OF_MATCHES),
+        dryRun(action, { ...target, ...entered }, NAMED_OF_MATCHES),
         action === "resume" && get("counts", where),
       ]);
       const lines = [caution(counts.held > 0 && `This overrides the holds on ${plural(counts.held, "delay")}.`), ...shown.lines];
@@ -135,7 +133,7 @@ define("key", ({ action }) => ({
   fields: ["of-key", "of-client", "of-dag", ...ACTIONS[action].fields],
   values: namesInView(),
   preview: async (entered) => {
-    const shown = await dryRun(action, withoutLater(entered), NAMED_OF_CHOSEN);
+    const shown = await dryRun(action, entered, NAMED_OF_CHOSEN);
     return shown.lines.some(Boolean) ? shown : { ...shown, lines: await nothingWaits(action, entered) };
   },
 }));
