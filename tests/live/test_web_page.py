@@ -121,6 +121,8 @@ def test_each_tab_shows_the_delays_of_its_heading_also_after_back(airflow, page,
     page.goto(f"{airflow.url}/plugin/delays")
     expect(button(line_of(frame, rows[0]), "Cancel")).to_be_in_viewport(ratio=1)
 
+    # In a narrower window, Airflow 3.4 folds a task instance's last tabs into a menu.
+    page.set_viewport_size({"width": 1920, "height": 800})
     line_of(frame, rows[0]).get_by_role("link", name=runs[0].run_id).click()
     page.locator("a[href$='/plugin/dag_run_delays']").click()
     expect(heading(frame, "1 delay")).to_be_visible()
