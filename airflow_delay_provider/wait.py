@@ -10,12 +10,12 @@ To add an argument:
    signature.
 3. For a time rule, add a field of the same name to ``TimeRules``. For anything else, add one to ``Flow`` and
    to the ledger's ``Options``, and its reader to ``flow._PLAIN``. It is then stored, and shown among the
-   delay's ``options`` over REST and on the command line. The page and the export do not show it by
-   themselves.
-4. Name it in ``service/run_records.py``, so that a list tells two runs apart by it.
-5. Give it two example values in ``PAIRS``, in ``tests/service/test_wait.py``, and a line in the reference.
-
-That test fails until the argument makes the same difference through every interface.
+   delay's ``options`` over REST and on the command line. The hook, the page and the export do not show it.
+4. Add it to a run's record in ``service/run_records.py``, so that a list tells two runs apart by it. Records
+   are stored, so add it only when it is given, as ``_flow_text`` does with ``max_items``.
+5. Give it two example values in ``PAIRS``, in ``tests/service/test_wait.py``. That file's tests fail until
+   the argument makes the same difference through every interface.
+6. Name it in ``operators.md``, ``delayed-runs.md`` and ``cli.md`` in ``docs/reference``.
 """
 
 from collections.abc import Callable, Mapping

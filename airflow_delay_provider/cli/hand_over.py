@@ -4,21 +4,21 @@ from argparse import Namespace
 
 from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
 from airflow_delay_provider.airflow_internals.interfaces.masking import masked
-from airflow_delay_provider.cli.handlers import _caller, _command, _confirm, _filter
 from airflow_delay_provider.cli.output import print_records, progress, tell
+from airflow_delay_provider.cli.steps import confirm, handler, read_filter, system_user
 from airflow_delay_provider.ledger.reading.queries import Selection
 from airflow_delay_provider.service import leaving
 
 
-@_command
+@handler
 def hand_over(args: Namespace) -> None:
     """Print the delays that had to stay, and exit with 1 if there are any."""
     ledger = open_ledger()
-    delays = Selection.matching(ledger, _filter(args))
+    delays = Selection.matching(ledger, read_filter(args))
     if delays and not args.yes and not args.dry_run:
-        _confirm(f"Hand {len(delays):,} delays over to Airflow? No cancel or hold will reach them any more.")
+        confirm(f"Hand {len(delays):,} delays over to Airflow? No cancel or hold will reach them any more.")
     handed_over, stayed, report = 0, [], progress()
-    for delay, why in leaving.hand_over(ledger, delays, _caller().actor, dry_run=args.dry_run):
+    for delay, why in leaving.hand_over(ledger, delays, system_user().actor, dry_run=args.dry_run):
         if why:
             stayed.append({"id": delay.id, "key": delay.key, "dag_id": delay.dag_id, "why": masked(why)})
         else:

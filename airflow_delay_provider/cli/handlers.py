@@ -3,21 +3,17 @@
 A handler reads its flags into a command, asks before a change, calls the service, and prints the answer.
 """
 
-import getpass
-import json
-import os
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import datetime, timedelta
-from functools import partial, wraps
+from functools import partial
 from typing import Any, cast
 
 from airflow_delay_provider import commands
 from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
-from airflow_delay_provider.airflow_internals.interfaces.command_line import suppress_logs_and_warning
 from airflow_delay_provider.airflow_internals.interfaces.masking import masked
 from airflow_delay_provider.airflow_internals.metadata import airflow_db, dag_runs
 from airflow_delay_provider.cli import compounds
@@ -32,71 +28,27 @@ from airflow_delay_provider.cli.output import (
     tell,
 )
 from airflow_delay_provider.cli.printed import COLUMNS, delay_records, plain
+from airflow_delay_provider.cli.steps import confirm, handler, read_filter, read_flags, system_user
 from airflow_delay_provider.commands import Given, read_id
-from airflow_delay_provider.errors import DelayError, InvalidArgument, InvalidData, InvalidInput
+from airflow_delay_provider.errors import InvalidArgument, InvalidInput
 from airflow_delay_provider.flow import read_length
 from airflow_delay_provider.ledger.lifecycle import purging
 from airflow_delay_provider.ledger.reading import queries
-from airflow_delay_provider.ledger.reading.filters import EVERYTHING, Filter
+from airflow_delay_provider.ledger.reading.filters import EVERYTHING
 from airflow_delay_provider.ledger.store.model import Delay, iso
 from airflow_delay_provider.service import (
     actions,
     export,
-    filtering,
     health,
     hold_commands,
     scheduling,
     views,
 )
 from airflow_delay_provider.service.action_reports import Report, raise_if_missed
-from airflow_delay_provider.service.callers import Caller
 from airflow_delay_provider.timing.text import quote, tidy
 
-Command = Callable[[Namespace], None]
 MAX_LIMIT = 10_000
 MAX_OFFSET = 1_000_000_000
-
-
-def _command(run: Command) -> Command:
-    """Make a handler end with exit code 1 and a message on a coded error, and not with a traceback."""
-
-    # Airflow logs to stdout, which would spoil JSON and YAML.
-    @suppress_logs_and_warning
-    @wraps(run)
-    def command(args: Namespace) -> None:
-        try:
-            run(args)
-        except DelayError as error:
-            raise SystemExit(inert(masked(str(error)))) from None
-        except BrokenPipeError:
-            # The reader, such as `head`, has had enough. Python would complain as it flushes at exit.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-
-    return command
-
-
-def _confirm(question: str) -> None:
-    tell(f"{question} [y/N]")
-    with suppress(EOFError, KeyboardInterrupt):
-        if tidy(input()) in ("y", "yes"):
-            return
-    raise SystemExit("Nothing was changed. Answer yes, or pass --yes.")
-
-
-def _caller() -> Caller:
-    return Caller(f"system user {getpass.getuser()}")
-
-
-def _read(command: Any, args: Namespace, **assembled: Any) -> Given:
-    """Read a command from its flags. ``assembled`` has the fields that are made of several flags."""
-    given = {name: getattr(args, name) for name in commands.fields_of(command) if name not in assembled}
-    if "data" in given:
-        given["data"] = _data(args)
-    return filtering.read(command, given | assembled)
-
-
-def _filter(args: Namespace) -> Filter:
-    return filtering.resolve(open_ledger(), _read(commands.Where, args))
 
 
 def _tell_of_repeat(repeat: bool) -> None:
@@ -104,25 +56,18 @@ def _tell_of_repeat(repeat: bool) -> None:
         tell("This request had come before, so nothing was changed again.")
 
 
-def _data(args: Namespace) -> Any:
-    try:
-        return None if args.data is None else json.loads(sys.stdin.read() if args.data == "-" else args.data)
-    except (ValueError, RecursionError) as error:
-        raise InvalidData(f"""--data is not JSON: {error}. Write it as '{{"approved": true}}'.""") from None
-
-
 def _print_delays(delays: Iterable[Delay], output: str) -> None:
     print_records(delay_records(delays), output, COLUMNS)
 
 
-@_command
+@handler
 def migrate(args: Namespace) -> None:
     from airflow_delay_provider.ledger.store import migrations
 
     print("Migrated the ledger." if migrations.migrate(open_ledger()) else "The ledger is up to date.")
 
 
-@_command
+@handler
 def check(args: Namespace) -> None:
     records = [{"check": name, **masked(finding._asdict())} for name, finding in health.findings().items()]
     print_records(records, args.output)
@@ -130,12 +75,12 @@ def check(args: Namespace) -> None:
         raise SystemExit(1)
 
 
-@_command
+@handler
 def list_delays(args: Namespace) -> None:
     for flag, value, most in (("--limit", args.limit, MAX_LIMIT), ("--offset", args.offset, MAX_OFFSET)):
         if value > most:
             raise InvalidArgument(f"{flag} is {quote(value)}, over {most:,}. Give less.")
-    where = _filter(args)
+    where = read_filter(args)
     found = queries.search(open_ledger(), where, limit=args.limit + 1, offset=args.offset)
     _print_delays(found[: args.limit], args.output)
     if len(found) > args.limit:
@@ -144,9 +89,9 @@ def list_delays(args: Namespace) -> None:
         tell("No delay matches." + (" --status all includes every status." if where.status else ""))
 
 
-@_command
+@handler
 def export_delays(args: Namespace) -> None:
-    for text in export.as_csv(open_ledger(), _filter(args)):
+    for text in export.as_csv(open_ledger(), read_filter(args)):
         if sys.stdout.isatty():
             sys.stdout.write("\n".join(map(inert, text.removeprefix(export.BYTE_ORDER_MARK).split("\r\n"))))
         else:
@@ -155,7 +100,7 @@ def export_delays(args: Namespace) -> None:
     sys.stdout.flush()
 
 
-@_command
+@handler
 def show(args: Namespace) -> None:
     ledger = open_ledger()
     delay = queries.get(ledger, read_id(args.id))
@@ -180,12 +125,12 @@ def _describe_matches(given: Given, count: int) -> str:
 
 def _confirmed(action: str, given: Given) -> Given:
     """Ask before an action. Return it held to what the question counted, unless it is to be remembered."""
-    dry_run = actions.steer(open_ledger(), action, given | {"dry_run": True}, _caller())
+    dry_run = actions.steer(open_ledger(), action, given | {"dry_run": True}, system_user())
     question = f"{action.capitalize()} {_describe_matches(given, len(dry_run.changed))}"
     if dry_run.can_be_remembered and "preview" not in given:
-        _confirm(f"{question}, and those that runs under way arm later?")
+        confirm(f"{question}, and those that runs under way arm later?")
         return given
-    _confirm(f"{question}?")
+    confirm(f"{question}?")
     return {"preview": dry_run.preview} | given
 
 
@@ -202,12 +147,12 @@ def _tell_of_unchanged(report: Report, is_dry: bool) -> None:
 
 def _steer(action: str, command: Any, args: Namespace) -> None:
     one = None if args.id is None else read_id(args.id)
-    given = commands.by_id(_read(command, args), one)
+    given = commands.by_id(read_flags(command, args), one)
     if not given.keys() & {"ids", "key", "all"}:
         raise InvalidArgument("give a delay's id, or --key. To act on every match of a filter, add --all.")
     if not (args.yes or "dry_run" in given):
         given = _confirmed(action, given)
-    report = actions.steer(open_ledger(), action, given, _caller(), progress=progress())
+    report = actions.steer(open_ledger(), action, given, system_user(), progress=progress())
     _tell_of_repeat(report.repeat)
     is_dry = "dry_run" in given
     if "all" in given:
@@ -225,22 +170,22 @@ def _steer(action: str, command: Any, args: Namespace) -> None:
         tell(f"The {action} is remembered for the runs that were triggered before it.")
 
 
-@_command
+@handler
 def resume(args: Namespace) -> None:
     _steer("resume", commands.Action, args)
 
 
-@_command
+@handler
 def cancel(args: Namespace) -> None:
     _steer("cancel", commands.Action, args)
 
 
-@_command
+@handler
 def reschedule(args: Namespace) -> None:
     _steer("reschedule", commands.Reschedule, args)
 
 
-@_command
+@handler
 def signal(args: Namespace) -> None:
     _steer("signal", commands.Signal, args)
 
@@ -255,14 +200,14 @@ def _print_booking(booking: scheduling.Booking, preview_id: str, output: str) ->
     print_record(record, output)
 
 
-@_command
+@handler
 def schedule(args: Namespace) -> None:
-    given = _read(commands.ScheduleRun, args, **compounds.assembled(args))
+    given = read_flags(commands.ScheduleRun, args, **compounds.assembled(args))
     team = airflow_db.teams_that_tasks_know().get(given["target_dag_id"])
     if "dry_run" in given:
-        _print_booking(*scheduling.preview_one(open_ledger(), given, _caller(), team), args.output)
+        _print_booking(*scheduling.preview_one(open_ledger(), given, system_user(), team), args.output)
         return
-    outcome, delay_id, delay, repeat = scheduling.schedule_one(open_ledger(), given, _caller(), team)
+    outcome, delay_id, delay, repeat = scheduling.schedule_one(open_ledger(), given, system_user(), team)
     shown = delay_records([delay])[0] if delay else {"id": delay_id}
     print_record({"outcome": outcome.value, "repeat": repeat, **shown}, args.output)
 
@@ -271,27 +216,27 @@ def _print_hold(answer: hold_commands.HoldOutcome, output: str) -> None:
     print_record(plain(views.of_hold(answer.hold)) | {"repeat": answer.repeat}, output)
 
 
-@_command
+@handler
 def hold(args: Namespace) -> None:
-    given = _read(commands.PlaceHold, args)
+    given = read_flags(commands.PlaceHold, args)
     if not args.yes:
         ends = cast(datetime, commands.deadline(given, open_ledger().now()))
-        _confirm(f"Keep the matching delays from firing until {iso(ends)}?")
-    _print_hold(hold_commands.hold(open_ledger(), given, _caller()), args.output)
+        confirm(f"Keep the matching delays from firing until {iso(ends)}?")
+    _print_hold(hold_commands.hold(open_ledger(), given, system_user()), args.output)
 
 
-@_command
+@handler
 def release(args: Namespace) -> None:
     hold_id = read_id(args.id, "hold")
     if not args.yes:
-        _confirm(f"Release hold {hold_id}, so that its delays that are due fire?")
+        confirm(f"Release hold {hold_id}, so that its delays that are due fire?")
     _print_hold(
-        hold_commands.release(open_ledger(), hold_id, _read(commands.Repeatable, args), _caller()),
+        hold_commands.release(open_ledger(), hold_id, read_flags(commands.Repeatable, args), system_user()),
         args.output,
     )
 
 
-@_command
+@handler
 def holds(args: Namespace) -> None:
     found = hold_commands.visible(open_ledger(), EVERYTHING, ended=args.ended)
     print_records([plain(views.of_hold(each)) for each in found], args.output)
@@ -312,9 +257,9 @@ def _read_age(text: str) -> timedelta:
     )
 
 
-@_command
+@handler
 def purge(args: Namespace) -> None:
-    ledger, where, now = open_ledger(), _filter(args), open_ledger().now()
+    ledger, where, now = open_ledger(), read_filter(args), open_ledger().now()
     before = None if args.older_than is None else now - _read_age(args.older_than)
     if before is None and not where.named:
         raise InvalidArgument("give --older-than, or a filter such as --client-id whose delays to erase.")
@@ -322,7 +267,7 @@ def purge(args: Namespace) -> None:
     purged = erase(dry_run=True)
     if not args.dry_run:
         if (purged.delays or purged.notices or purged.holds) and not args.yes:
-            _confirm(
+            confirm(
                 f"Delete the delays that closed before {iso(before or now)} ({purged.delays:,}) with their "
                 f"history, remembered cancels and signals ({purged.notices:,}) and holds ({purged.holds:,})?"
             )

@@ -24,7 +24,8 @@ from airflow_delay_provider.service import reconciling
 # runs fires within milliseconds, and one that is shelved does nothing, so there is no use in waiting.
 LATE = timedelta(seconds=0.2)
 UNSEEN = timedelta(seconds=0.5)
-# A row can stay unseen by its task for long, as in a paused DAG. So only recent ones are read in every round.
+# A task may not see a change to its row for a long time, as in a paused DAG. So each round reads only the
+# rows that changed within `_RECENT`, and older changes are read once in every `_SWEEP`.
 _RECENT = timedelta(seconds=6)
 _SWEEP = timedelta(seconds=4)
 # A task that waits for the ledger, or for other tasks, would only come straight back from a worker.

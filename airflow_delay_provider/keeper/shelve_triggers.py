@@ -23,7 +23,8 @@ from airflow_delay_provider.service import reconciling
 # A trigger is handed back this long before its deadline. A triggerer loads 50 triggers a second, so this is
 # time enough for 500, and for a slow round.
 LEAD = timedelta(seconds=30)
-# A delay that still waits this long after its deadline is held or throttled, and the keeper will end it.
+# A delay that still waits this long after its deadline is held or throttled. It needs no trigger, because
+# the keeper fires it when it may go.
 LONG_PAST = timedelta(seconds=10)
 
 

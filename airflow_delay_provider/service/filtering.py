@@ -24,7 +24,8 @@ from airflow_delay_provider.ledger.store.model import Delay, Status
 from airflow_delay_provider.service.forecast.reading import Forecast
 from airflow_delay_provider.service.statuses import DERIVED, Situation
 
-# A field of the command that `Filter` lacks makes `resolve` fail. Passed over, it would match every row.
+# These names come from the command on purpose. If `Filter` lacks one, `resolve` fails, which is safer than to
+# ignore the field and match every row.
 _FIELDS = commands.fields_of(commands.Where).keys() - commands.fields_of(commands.Zoned).keys()
 
 

@@ -101,7 +101,8 @@ def _as_text(value: object) -> str:
             value = parse_moment(ends[2], UTC) - parse_moment(ends[1], UTC)
     if not isinstance(value, timedelta):
         return text
-    # A pendulum Duration counts a month as 30 days. Its Interval has two ends, so it is exact.
+    # A pendulum Duration would silently count a month as 30 days, so return a text that the parser refuses.
+    # An Interval has a start and an end, so its length is exact.
     if not hasattr(value, "start") and any(getattr(value, unit, 0) for unit in ("years", "months")):
         return "1 month"
     # The base class's own method, as subclasses redefine the fields and the arithmetic.

@@ -193,7 +193,7 @@ def test_each_argument_is_part_of_the_content_of_a_request_id(name):
 @on_sqlite
 @pytest.mark.parametrize("name", [name for name in wait.ARGUMENTS if name not in ("if_past", "if_waiting")])
 def test_a_list_that_names_one_key_with_two_waits_is_refused(schedule, name):
-    """If this fails for a new argument, name it in ``run_records._flow_text`` or ``_unstated_rules``."""
+    """If this fails for a new argument, see step 4 at the top of ``wait.py``."""
     with pytest.raises(DelayError, match="named twice"):
         schedule([DelayedRun(dag_id="target", key="k", **each) for each in PAIRS[name]])
 

@@ -46,7 +46,8 @@ def take_from_family(tx: Transaction, family: str, numbers: Collection[int], siz
     # In the order of their names, so that two transactions cannot deadlock.
     query = sa.select(locks.c.name).where(among(locks.c.name, names)).order_by(locks.c.name)
     if names and not tx.read(query.with_for_update()):
-        # The whole family is inserted in one transaction, so to find one row is to know that all exist.
+        # A family is inserted whole, so none of it exists yet. The insert locks the rows. A transaction that
+        # loses this race gets a duplicate key, and is run again.
         bulk.insert(tx.connection, locks, [{"name": f"{family}#{number:03}"} for number in range(size)])
 
 
