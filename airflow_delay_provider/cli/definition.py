@@ -71,6 +71,7 @@ _LIST = (
     _arg("--offset", type=positive_int(allow_zero=True), default=0, help="How many to pass over"),
     _OUTPUT,
 )
+_EXPORT = (*_WAITING, _arg("--history", action="store_true", help="Print each line of their histories"))
 _ACTION = (_ID, *_flags(commands.Action), *_ASKS)
 _RESCHEDULE = (_ID, *_flags(commands.Reschedule), *_ASKS)
 _SIGNAL = (_ID, *_flags(commands.Signal), *_ASKS)
@@ -110,7 +111,7 @@ def get_cli_commands() -> list[GroupCommand]:
         _command("migrate", "Create or upgrade the ledger's tables"),
         _command("check", "Check all that delays rely on, and exit with 1 on a fault", _OUTPUT),
         _command("list", "List delays, earliest deadline first", *_LIST, function="list_delays"),
-        _command("export", "Print every match as CSV", *_WAITING, function="export_delays"),
+        _command("export", "Print every match as CSV", *_EXPORT, function="export_delays"),
         _command("show", "Show a delay with its data and history", _arg("id", help="Its id"), _OUTPUT),
         _command("resume", "End waits now", *_ACTION),
         _command("reschedule", "Move deadlines", *_RESCHEDULE),

@@ -91,7 +91,8 @@ def list_delays(args: Namespace) -> None:
 
 @handler
 def export_delays(args: Namespace) -> None:
-    for text in export.as_csv(open_ledger(), read_filter(args)):
+    as_csv = export.history_as_csv if args.history else export.as_csv
+    for text in as_csv(open_ledger(), read_filter(args)):
         if sys.stdout.isatty():
             sys.stdout.write("\n".join(map(inert, text.removeprefix(export.BYTE_ORDER_MARK).split("\r\n"))))
         else:

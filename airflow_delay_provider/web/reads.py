@@ -89,6 +89,12 @@ def export_delays(search: Annotated[inputs.Search, Query()], rights: RightsDep) 
     return _csv_file("delays.csv", export.as_csv(open_ledger(), search.filter(rights.sees)))
 
 
+@router.get("/export/history", response_class=StreamingResponse, responses=_CSV)
+def export_history(search: Annotated[inputs.Search, Query()], rights: RightsDep) -> StreamingResponse:
+    """Every line of the history of every match, as CSV."""
+    return _csv_file("delays-history.csv", export.history_as_csv(open_ledger(), search.filter(rights.sees)))
+
+
 @router.get("/delays/{delay_id}", response_model=DelayDetail, responses=problems(404))
 def get_delay(delay_id: int, rights: RightsDep) -> JSONResponse:
     """One delay, with its history and data."""

@@ -349,6 +349,14 @@ def test_a_hold_is_listed_shown_on_its_delays_and_released(cli, ledger):
     assert ids(cli("list --status overdue -o json")) == [row.id]
 
 
+@on_sqlite
+def test_the_history_is_exported_with_a_line_for_each_event(cli, ledger):
+    row = arm(ledger, key="k")
+    cli(f"cancel -y {row.id} --reason Paid")
+    lines = csv.DictReader(cli("export --history --status all").out.splitlines())
+    assert [(line["action"], line["reason"]) for line in lines] == [("armed", ""), ("cancelled", "Paid")]
+
+
 def test_an_export_keeps_keys_and_reasons_as_text(cli, ledger):
     values = ["=1+1", "+1", "-1", "@a", "007", "TRUE", "false", "Jan-1", "MAR1", "Sept 2", "Dez/24", "WAHR"]
     texts = ['a,"b"\r\nc', "é", "marketing/1", "order-17"]

@@ -17,7 +17,7 @@ from tests.support import arm, arm_as_task, attempt, end, lease
 API = "/delays/api/v1"
 HOUR = {"delay_amount": 1, "delay_unit": "hours"}
 READS = ["/delays", "/delays/{delay_id}", "/counts", "/chart", "/export", "/holds", "/health"]
-READS += ["/throttles", "/holds/preview"]
+READS += ["/throttles", "/holds/preview", "/export/history"]
 # The cookie alone lacks the header that shows a request to be no forgery.
 REFUSED = ("anonymous", "viewer", "cookie")
 ACTIONS = {
@@ -334,6 +334,7 @@ def test_an_action_on_a_filter_counts_all_lists_500_and_tells_its_progress(airfl
     assert (answer["count"], len(answer["delays"]), answer["remembered"]) == (1200, 500, True)
     assert admin.get("/counts?key_prefix=bulk/").json()["cancelled"] == 1200
     assert len(admin.get("/export?key_prefix=bulk/").text.splitlines()) == 1201
+    assert admin.get("/export/history?key_prefix=bulk/").text.count(",cancelled,admin,") == 1200
 
 
 def test_an_answer_accounts_for_each_id_and_says_what_is_remembered(airflow, admin, row):

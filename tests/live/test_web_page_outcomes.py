@@ -322,3 +322,7 @@ def test_an_ended_delay_says_what_became_of_it(airflow, ledger, page, visit, key
     page.keyboard.press("Escape")
     button(page, f"#{ran.id}").click()
     expect(page.locator("#detail")).to_contain_text("What became of itFired, but its run of remind failed.")
+    page.keyboard.press("Escape")
+    with page.expect_download() as download:
+        button(page, "Export history").click()
+    assert f"{late.id},{key}" in download.value.path().read_text().replace("'", "")

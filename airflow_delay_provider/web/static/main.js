@@ -17,7 +17,7 @@ import { change, FILTERS, filtersInUse, keep, PAGE_SIZE, reader, scope, view, wh
 
 const REFRESH_MS = 3000;
 const HEALTH_MS = 30_000;
-const EXPORTS = { export: ["export", "delays.csv"] };
+const EXPORTS = { export: ["export", "delays.csv"], "export-history": ["export/history", "delays-history.csv"] };
 const main = document.querySelector("main");
 const reopenDialog = afterLogin();
 const { scroll, open } = view;
