@@ -24,6 +24,8 @@ def waiting_because(delay: Delay, standing: Standing) -> str | None:
         return "It waits for its window to open." if delay.set_aside_by == WINDOW else delay.error_message
     if "overdue" in standing.derived and delay.is_pause:
         return "Neither a triggerer nor the keeper has fired it. Check that both run."
+    if "overdue" in standing.derived and delay.scheduled_at < delay.created_at:
+        return "It was scheduled for a time that had passed. The keeper starts it at once, unless it is down."
     if "overdue" in standing.derived:
         return "The keeper has not started it. It is down, or busy with older delayed runs."
     return None
@@ -90,7 +92,8 @@ def _what_it_waits_for(delay: Delay, standing: Standing) -> str:
         where = f"{_ordinal(place)} in" if place else "In"
         return f"{where} the throttle `{delay.throttle}`. {_its_turn(delay, standing)}"
     if standing.is_due:
-        return f"It is due, so {_work(delay)} now."
+        # The row cannot tell whether the next task also follows another wait.
+        return "It is due, so it ends now." if delay.is_pause else f"It is due, so {_work(delay)} now."
     if delay.throttle and fires_at != delay.scheduled_at:
         return _later_than_its_deadline(delay, standing)
     return _until_its_deadline(delay)

@@ -12,7 +12,7 @@ from airflow_delay_provider.ledger.store.model import iso, utcnow
 from airflow_delay_provider.ledger.store.options import Rate
 from airflow_delay_provider.service import export, views
 from tests.ledger.keys.test_flow import DIGEST, run, wait
-from tests.support import DAY, HOUR, OFFICE_HOURS, arm, end, fire, ids, on_each_kind, steer
+from tests.support import DAY, HOUR, OFFICE_HOURS, arm, book, end, fire, ids, on_each_kind, steer
 
 hook = DelayHook("admin")
 pytestmark = on_each_kind
@@ -113,3 +113,9 @@ def test_the_history_is_exported_with_each_firing_and_its_texts_stay_text(ledger
         (cancelled.id, "a/2", "armed", ""),
         (cancelled.id, "a/2", "cancelled", "'=1+1"),
     ]
+
+
+def test_a_run_that_was_scheduled_for_the_past_does_not_blame_the_keeper(ledger, any_target):
+    row = book(ledger, key="k", at=utcnow() - DAY).delay
+    (view,) = shown(ledger, row)
+    assert view["waiting_because"].startswith("It was scheduled for a time that had passed.")
