@@ -15,6 +15,7 @@ from airflow_delay_provider.commands import Given
 from airflow_delay_provider.errors import InvalidArgument
 from airflow_delay_provider.ledger.conditions import notices, signal_links
 from airflow_delay_provider.ledger.conditions.signal_links import Link
+from airflow_delay_provider.ledger.store import receipts
 from airflow_delay_provider.ledger.store.database import Ledger
 from airflow_delay_provider.ledger.store.model import Attempt, Delay
 
@@ -40,6 +41,11 @@ def _base_url() -> str:
     return base.rstrip("/")
 
 
+def _unnamed_sender(ledger: Ledger, given: Given, attempt: Attempt) -> str:
+    """Name the sender of a link without ``by``, so that the link which a retry makes is no second vote."""
+    return f"link {receipts.derive_id(ledger, attempt, receipts.digest('link', given['key']))[:12]}"
+
+
 def make(ledger: Ledger, given: Given, attempt: Attempt) -> tuple[str, str]:
     """Return the address of a new link to the task's own run, and the token in it."""
     base = _base_url()
@@ -48,7 +54,7 @@ def make(ledger: Ledger, given: Given, attempt: Attempt) -> tuple[str, str]:
         run_id=attempt.run_id,
         key=given["key"],
         signal_data=given.get("data", "{}"),
-        sender=given.get("by"),
+        sender=given.get("by") or _unnamed_sender(ledger, given, attempt),
         label=given.get("label", "Confirm"),
         ends_at=ledger.now() + given.get("valid_for", _USUAL_LIFE),
     )

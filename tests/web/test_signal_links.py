@@ -77,6 +77,17 @@ def test_opening_changes_nothing_and_pressing_signals_the_tasks_own_run_once(led
     assert address[-40:] not in "".join(stored)
 
 
+@on_sqlite
+@pytest.mark.usefixtures("link")
+def test_links_without_a_sender_each_count_but_those_of_a_retry_add_no_votes(ledger, in_task, client):
+    row, addresses = wait(ledger, signals=3), []
+    for try_number in (1, 2):
+        with in_task(try_number=try_number):
+            addresses += [hook.signal_link(key="k") for _ in range(2)]
+    assert [heading(client.post(address)) for address in addresses] == [(200, "Done")] * 4
+    assert hook.get(row.id).signals_received == 2
+
+
 @on_each_kind
 def test_of_presses_at_once_one_counts(ledger, link, client):
     row, address = wait(ledger, signals=2), link(by=None)
