@@ -98,8 +98,8 @@ CREATE TABLE workflow_delays_holds (
     released_by TEXT,
     emptied_at DATETIME(6),
     delay_key VARCHAR(255),
-    stop_clock BOOL NOT NULL DEFAULT false,
-    clocks_restarted BOOL NOT NULL DEFAULT false,
+    stop_clock BOOL NOT NULL DEFAULT '0',
+    clocks_restarted BOOL NOT NULL DEFAULT '0',
     PRIMARY KEY (id)
 )ENGINE=InnoDB CHARSET=utf8mb4 COLLATE utf8mb4_bin;
 

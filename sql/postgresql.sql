@@ -98,8 +98,8 @@ CREATE TABLE workflow_delays_holds (
     released_by TEXT,
     emptied_at TIMESTAMP WITH TIME ZONE,
     delay_key VARCHAR(255) COLLATE "C",
-    stop_clock BOOLEAN DEFAULT false NOT NULL,
-    clocks_restarted BOOLEAN DEFAULT false NOT NULL,
+    stop_clock BOOLEAN DEFAULT '0' NOT NULL,
+    clocks_restarted BOOLEAN DEFAULT '0' NOT NULL,
     PRIMARY KEY (id)
 );
 

@@ -96,8 +96,8 @@ CREATE TABLE workflow_delays_holds (
     released_by TEXT,
     emptied_at DATETIME,
     delay_key VARCHAR(255),
-    stop_clock BOOLEAN DEFAULT 0 NOT NULL,
-    clocks_restarted BOOLEAN DEFAULT 0 NOT NULL
+    stop_clock BOOLEAN DEFAULT '0' NOT NULL,
+    clocks_restarted BOOLEAN DEFAULT '0' NOT NULL
 );
 
 CREATE INDEX ix_workflow_delays_holds_emptied ON workflow_delays_holds (emptied_at, ends_at);

@@ -315,9 +315,9 @@ holds = _table(
     # Set once it has ended and all its rows are back in their queues.
     sa.Column("emptied_at", Instant),
     sa.Column("delay_key", _KEY, key="key"),
-    sa.Column("stop_clock", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("stop_clock", sa.Boolean, nullable=False, server_default="0"),
     # Set once it has ended and the deadlines of all the clocks that it stopped have moved.
-    sa.Column("clocks_restarted", sa.Boolean, nullable=False, server_default=sa.false()),
+    sa.Column("clocks_restarted", sa.Boolean, nullable=False, server_default="0"),
     sa.Index("ix_workflow_delays_holds_end", "ends_at"),
     sa.Index("ix_workflow_delays_holds_emptied", "emptied_at", "ends_at"),
 )

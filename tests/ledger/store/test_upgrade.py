@@ -178,7 +178,7 @@ def test_a_migration_that_was_cut_short_at_any_statement_goes_on(old):
             raise ConnectionError
 
     sa.event.listen(old.engine, "before_cursor_execute", fail_at_a_new_change)
-    for _ in range(99):
+    for _ in range(300):
         with suppress(ConnectionError):
             migrate(old)
             break

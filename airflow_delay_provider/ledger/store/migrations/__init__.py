@@ -46,6 +46,13 @@ def _alone(connection: sa.Connection) -> Iterator[None]:
         connection.exec_driver_sql(f"SELECT RELEASE_LOCK({_MYSQL_LOCK})")
 
 
+def _create_what_is_missing(connection: sa.Connection) -> None:
+    metadata.create_all(connection)
+    for table in metadata.sorted_tables:
+        for index in table.indexes:
+            index.create(connection, checkfirst=True)
+
+
 def migrate(ledger: Ledger) -> bool:
     """Bring the tables up to date, and return whether anything had to be done."""
     with _in_this_process, ledger.connect(migrating=True) as connection, _alone(connection):
@@ -55,21 +62,20 @@ def migrate(ledger: Ledger) -> bool:
             check_tables(connection)
             return False
         refuse_foreign_table(connection)
-        columns = inspector.get_columns(delays.name) if inspector.has_table(delays.name) else []
+        has_delays = inspector.has_table(delays.name)
+        columns = {column["name"] for column in inspector.get_columns(delays.name)} if has_delays else set()
         # Revision 0003 drops this column last. Each step before that skips what is there.
-        is_before_0003 = revision != REVISION and "ti_id" in {column["name"] for column in columns}
+        is_before_0003 = revision != REVISION and "ti_id" in columns
         if is_before_0003:
             command.upgrade(_config(connection), "0003")
-        if is_before_0003 or (columns and revision not in (None, REVISION)):
-            # Revision 0004 reads tables that 0003 leaves to be made here.
-            metadata.create_all(connection)
-            command.stamp(_config(connection), "0003", purge=True)
+        # This makes a new ledger, and mends one that has lost a table or was left half made. It comes before
+        # revision 0004, which reads these tables, and after which nothing would be done again.
+        _create_what_is_missing(connection)
+        # A ledger without a revision was left half made, by this release or by an earlier one.
+        is_before_0004 = revision != REVISION and (revision is not None or "clock_since" not in columns)
+        if has_delays and is_before_0004:
+            command.stamp(_config(connection), "0003")
             command.upgrade(_config(connection), REVISION)
-        # A new ledger, or one that has lost a table or was left half made.
-        metadata.create_all(connection)
-        for table in metadata.sorted_tables:
-            for index in table.indexes:
-                index.create(connection, checkfirst=True)
         command.stamp(_config(connection), REVISION, purge=True)
         return True
 

@@ -208,7 +208,7 @@ def _add_columns() -> None:
         ],
         "workflow_delays_holds": [
             sa.Column("delay_key", key),
-            *(sa.Column(name, sa.Boolean, nullable=False, server_default=sa.false()) for name in flags),
+            *(sa.Column(name, sa.Boolean, nullable=False, server_default="0") for name in flags),
         ],
     }
     for table, columns in added.items():
