@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Literal, Unpack, cast
 
 from airflow.sdk import BaseHook
-from airflow.sdk.log import mask_secret
 
 from airflow_delay_provider import commands, flow
 from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
@@ -114,6 +113,9 @@ class DelayHook(BaseHook):
         given, attempt = read(commands.SignalLink, command), self._caller().attempt
         if attempt is None:
             raise InvalidArgument("signal_link works only in a task, because a link answers that task's run.")
+        # Imported here, so that only links are lost if Airflow moves it.
+        from airflow.sdk.log import mask_secret
+
         address, token = signal_links.make(open_ledger(), given, attempt)
         # Airflow logs what a task returns, and whoever has the token can answer.
         mask_secret(token)

@@ -297,9 +297,10 @@ def test_a_later_request_gives_a_waiting_run_each_option_and_says_updated(rest, 
 
 
 def test_the_page_has_words_for_each_outcome():
-    script = (ROOT / "airflow_delay_provider/web/static/keys.js").read_text()
-    words = script.partition("const SCHEDULED = {")[2].partition("};")[0]
-    assert set(re.findall(r"(\w+): ", words)) == set(Outcome)
+    script = (ROOT / "airflow_delay_provider/web/static/schedule.js").read_text()
+    for table in ("WILL", "DONE"):
+        words = script.partition(f"const {table} = {{")[2].partition("\n};")[0]
+        assert set(re.findall(r"^  (\w+): ", words, re.MULTILINE)) == set(Outcome)
 
 
 def read(now, if_waiting="replace", key="k", **arguments):

@@ -118,8 +118,16 @@ def test_an_outage_is_logged_once_and_only_makes_delays_late(mariadb, use_connec
     ledger = use_connection(mariadb.airflow_connection(mariadb.create_database()))
     migrate(ledger)
     rows = [arm(ledger, seconds=-1) for _ in range(20)]
+    # The watcher stops with its last row, which can be before the call that had failed is made again.
+    last = arm(ledger, seconds=3600)
+
+    def end_the_outage():
+        mariadb.start()
+        wait_until(lambda: log.info.called, "the end of the outage")
+        hook.resume(last.id)
+
     mariadb.kill()
-    assert payloads(*rows, meanwhile=mariadb.start) == ["fired"] * 20
+    assert payloads(*rows, last, meanwhile=end_the_outage)[:20] == ["fired"] * 20
     assert (log.warning.call_count, log.info.call_count) == (1, 1)
 
 

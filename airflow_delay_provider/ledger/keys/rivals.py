@@ -28,8 +28,14 @@ def take_turn(tx: Transaction, dag_id: str, task_id: str, keys: Collection[str |
 
 def select_waiting(dag_id: str, task_id: str, keys: Collection[str | None], *columns: Any) -> sa.Select[Any]:
     """Select columns of a caller's waiting delays with these keys."""
+    has_a_key = among(delays.c.key, keys)
+    if len(keys) == 1:
+        # A subquery hides the key from Postgres's planner. If it sees a key with a long past, it expects many
+        # of those rows to wait, and reads the whole table.
+        (key,) = keys
+        has_a_key = delays.c.key == sa.select(sa.literal(key, delays.c.key.type)).scalar_subquery()
     # `closed_at` and not `status`, because planners would take an index of all waiting rows for that.
-    query = sa.select(*columns).where(among(delays.c.key, keys), delays.c.closed_at.is_(None))
+    query = sa.select(*columns).where(has_a_key, delays.c.closed_at.is_(None))
     query = query.where(unindexed(delays.c.dag_id) == dag_id, delays.c.task_id == task_id)
     return query.with_hint(delays, "FORCE INDEX (ix_workflow_delays_waiting_key)", "mysql")
 
