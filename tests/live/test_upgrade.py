@@ -25,8 +25,8 @@ LEAVE_BEHIND = """
 from datetime import timedelta
 from airflow_delay_provider import DelayHook
 from airflow_delay_provider.ledger import firing, schema
-from airflow_delay_provider.ledger.store.model import utcnow
-from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
+from airflow_delay_provider.ledger.model import utcnow
+from airflow_delay_provider.runtime.connection import open_ledger
 
 assert schema.REVISION == "0002"
 hook, rows, grace = DelayHook("ana"), {row.run_id: row for row in DelayHook().list()}, timedelta(seconds=30)
@@ -43,6 +43,8 @@ def test_an_airflow_is_upgraded_with_delays_in_every_state(install, mariadb, tmp
     archive = subprocess.check_output(["git", "archive", RELEASE, "airflow_delay_provider"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as release:
         release.extractall(tmp_path, filter="data")
+    # Airflow goes by the entry points of the installed release, and one of them names this module.
+    (tmp_path / "airflow_delay_provider/policy.py").touch()
     ledger = mariadb.airflow_connection(mariadb.create_database())
     with install("plain.py", "handoff.py", ledger=ledger, migrated=False) as airflow:
         (airflow.dags / "gates.py").write_text(GATES)
