@@ -1,16 +1,17 @@
-"""Delays that wait in release 0.2.0 end in this one: once, on time, with their data and history."""
+"""Delays that wait in an earlier release end in this one: once, on time, with their data and history."""
 
 import io
 import json
 import subprocess
 import tarfile
 
+import pytest
+
 from airflow_delay_provider.ledger.reading import queries
 from devtools.airflow import COMPONENTS, Run
 from tests.live.installation import DAGS
 from tests.support import ROOT
 
-RELEASE = "ff4741b"
 GATES = """
 from airflow.sdk import DAG
 from recording import after
@@ -24,23 +25,33 @@ with DAG("gates"):
 LEAVE_BEHIND = """
 from datetime import timedelta
 from airflow_delay_provider import DelayHook
-from airflow_delay_provider.ledger import firing, schema
+from airflow_delay_provider.ledger import firing, schema, {leasing} as leasing
 from airflow_delay_provider.ledger.model import utcnow
 from airflow_delay_provider.runtime.connection import open_ledger
 
-assert schema.REVISION == "0002"
-hook, rows, grace = DelayHook("ana"), {row.run_id: row for row in DelayHook().list()}, timedelta(seconds=30)
+assert schema.REVISION == "{revision}"
+hook, grace = DelayHook("ana"), timedelta(seconds=30)
+rows = dict((row.run_id, row) for row in hook.list())
 hook.reschedule(rows["moved"].id, duration="15s", request_id="move")
 hook.reschedule(rows["pending"].id, duration="15s")
 hook.cancel(rows["cancelled"].id, reason="They replied")
-hook.signal(key="signalled", data={"by": "ana"})
+hook.signal(key="signalled", data=dict(by="ana"))
 assert firing.fire(open_ledger(), [firing.Claim.of(*hook.resume(rows["fired"].id))], utcnow(), grace)
-assert firing.lease(open_ledger(), hook.resume(rows["leased"].id), utcnow(), grace, 1)[0]
+assert leasing.lease(open_ledger(), hook.resume(rows["leased"].id), utcnow(), grace, 1)[0]
 """
 
 
-def test_an_airflow_is_upgraded_with_delays_in_every_state(install, mariadb, tmp_path):
-    archive = subprocess.check_output(["git", "archive", RELEASE, "airflow_delay_provider"], cwd=ROOT)
+@pytest.mark.parametrize(
+    ("commit", "revision", "leasing"),
+    [
+        pytest.param("e144660", "0003", "delayed_runs", id="0.3.0"),
+        pytest.param("ff4741b", "0002", "firing", id="0.2.0", marks=pytest.mark.variant),
+    ],
+)
+def test_an_airflow_is_upgraded_with_delays_in_every_state(
+    install, mariadb, tmp_path, commit, revision, leasing
+):
+    archive = subprocess.check_output(["git", "archive", commit, "airflow_delay_provider"], cwd=ROOT)
     with tarfile.open(fileobj=io.BytesIO(archive)) as release:
         release.extractall(tmp_path, filter="data")
     # Airflow goes by the entry points of the installed release, and one of them names this module.
@@ -61,7 +72,8 @@ def test_an_airflow_is_upgraded_with_delays_in_every_state(install, mariadb, tmp
         for run in (*runs.values(), signalled, edited):
             run.await_task("wait", "deferred")
         airflow.kill(*COMPONENTS)
-        subprocess.run([airflow.python, "-c", LEAVE_BEHIND], env=airflow.env, cwd=airflow.home, check=True)
+        script = LEAVE_BEHIND.format(revision=revision, leasing=leasing)
+        subprocess.run([airflow.python, "-c", script], env=airflow.env, cwd=airflow.home, check=True)
         query = "SELECT run_id, scheduled_at FROM workflow_delays WHERE dag_id <> 'gates'"
         deadlines = dict(mariadb.execute(query, ledger["schema"]))
 
