@@ -77,7 +77,7 @@ def import_dags():
     return errors
 
 
-async def run_api_server():
+async def run_api_server(hidden):
     """Build Airflow's own app and run its lifespan. Return what a user could then find out."""
     import httpx
     from airflow.api_fastapi.app import create_app
@@ -102,7 +102,8 @@ async def run_api_server():
         httpx.AsyncClient(transport=transport, base_url="http://localhost") as client,
     ):
         status = (await client.get("/delays/api/v1/counts")).status_code
-        keeper = await_keeper("It cannot serve" if status == 503 else "Active")
+        # A keeper takes the lease first, and only then replaces the faults that the one before it recorded.
+        keeper = await_keeper(f"cannot import {hidden}" if status == 503 else "Active")
     await_keeper("None has been active")
     return {"status": status, "keeper": keeper, "stopped_jobs": stopped_jobs}
 
@@ -143,7 +144,7 @@ def try_without(name):
         return {
             "import_errors": import_dags(),
             "command_line_loads": command_line_loads(),
-            **asyncio.run(run_api_server()),
+            **asyncio.run(run_api_server(name)),
         }
     except BaseException:
         return {"crash": traceback.format_exc()}
