@@ -5,7 +5,7 @@ cost more for each value than the database spends on it.
 """
 
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import repeat
 from operator import is_not, itemgetter
 from typing import Any
@@ -17,6 +17,12 @@ from sqlalchemy.sql.compiler import SQLCompiler
 from airflow_delay_provider.ledger.store.stored import Stored
 
 Rows = Sequence[Mapping[str, Any]]
+
+# MySQL tries a CASE's branches in turn for each row, so a longer one costs more than the round trips it
+# saves.
+_MOST_CASES = 200
+# A delay's data can have 1 MiB, and by default MariaDB refuses a statement of over 16 MiB.
+_MOST_CHARACTERS = 250_000
 
 
 class _Among(sa.FunctionElement[bool]):
@@ -93,10 +99,6 @@ def _as_tuples(connection: sa.Connection, table: sa.Table, rows: Rows, names: Se
     return list(zip(*columns, strict=True))
 
 
-def _placeholder(connection: sa.Connection) -> str:
-    return "?" if connection.dialect.name == "sqlite" else "%s"
-
-
 def insert(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
     """Add rows that have the same columns."""
     if not rows:
@@ -106,7 +108,7 @@ def insert(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
     # columns that differ between rows come from a JSON text, and the others are parameters.
     if connection.dialect.name != "postgresql":
         columns = ", ".join(table.c[name].name for name in names)
-        placeholders = ", ".join([_placeholder(connection)] * len(names))
+        placeholders = ", ".join(["?" if connection.dialect.name == "sqlite" else "%s"] * len(names))
         statement = f"INSERT INTO {table.name} ({columns}) VALUES ({placeholders})"
         connection.exec_driver_sql(statement, _as_tuples(connection, table, rows, names))
     elif differing := _differing(rows):
@@ -120,15 +122,57 @@ def insert(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
 
 def update(connection: sa.Connection, table: sa.Table, rows: Rows) -> None:
     """Update rows by their ``id``. Each has values of its own, for the same columns."""
-    if not rows:
-        return
-    names = [name for name in rows[0] if name != "id"]
-    if connection.dialect.name == "postgresql":
-        own = [name for name in _differing(rows) if name != "id"]
-        given = _as_table(table, rows, ["id", *own])
-        values = {name: given.c[table.c[name].name] if name in own else rows[0][name] for name in names}
-        connection.execute(table.update().where(table.c.id == given.c.id).values(values))
-    else:
-        changes = ", ".join(f"{table.c[name].name} = {_placeholder(connection)}" for name in names)
-        statement = f"UPDATE {table.name} SET {changes} WHERE id = {_placeholder(connection)}"
-        connection.exec_driver_sql(statement, _as_tuples(connection, table, rows, [*names, "id"]))
+    if rows:
+        update_on = {
+            "postgresql": _update_on_postgres,
+            "mysql": _update_on_mysql,
+            "sqlite": _update_on_sqlite,
+        }
+        names = [name for name in rows[0] if name != "id"]
+        update_on[connection.dialect.name](connection, table, rows, names)
+
+
+def _update_on_postgres(connection: sa.Connection, table: sa.Table, rows: Rows, names: list[str]) -> None:
+    own = [name for name in _differing(rows) if name != "id"]
+    given = _as_table(table, rows, ["id", *own])
+    values = {name: given.c[table.c[name].name] if name in own else rows[0][name] for name in names}
+    connection.execute(table.update().where(table.c.id == given.c.id).values(values))
+
+
+def _update_on_sqlite(connection: sa.Connection, table: sa.Table, rows: Rows, names: list[str]) -> None:
+    changes = ", ".join(f"{table.c[name].name} = ?" for name in names)
+    statement = f"UPDATE {table.name} SET {changes} WHERE id = ?"
+    connection.exec_driver_sql(statement, _as_tuples(connection, table, rows, [*names, "id"]))
+
+
+def _update_on_mysql(connection: sa.Connection, table: sa.Table, rows: Rows, names: list[str]) -> None:
+    """Send statements of the form ``SET a = 5, b = CASE id WHEN 1 THEN 'x' WHEN 2 THEN 'y' END``.
+
+    For an UPDATE, the driver's ``executemany`` would make one round trip for each row.
+    """
+    for batch in _in_statements(_as_tuples(connection, table, rows, ["id", *names])):
+        ids, *columns = zip(*batch, strict=True)
+        case = "CASE id " + " ".join(f"WHEN {row_id:d} THEN %s" for row_id in ids) + " END"
+        changes: list[str] = []
+        parameters: list[Any] = []
+        for name, values in zip(names, columns, strict=True):
+            is_shared = len(set(values)) == 1
+            changes.append(f"{table.c[name].name} = {'%s' if is_shared else case}")
+            parameters += values[:1] if is_shared else values
+        listed = ", ".join(f"{row_id:d}" for row_id in ids)
+        statement = f"UPDATE {table.name} SET {', '.join(changes)} WHERE id IN ({listed})"
+        connection.exec_driver_sql(statement, tuple(parameters))
+
+
+def _in_statements(rows: Sequence[tuple[Any, ...]]) -> Iterator[list[tuple[Any, ...]]]:
+    """Split rows into batches that each fit one of MySQL's statements."""
+    batch: list[tuple[Any, ...]] = []
+    characters = 0
+    for row in rows:
+        length = sum(len(value) for value in row if isinstance(value, str))
+        if batch and (len(batch) == _MOST_CASES or characters + length > _MOST_CHARACTERS):
+            yield batch
+            batch, characters = [], 0
+        batch.append(row)
+        characters += length
+    yield batch
