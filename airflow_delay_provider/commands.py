@@ -236,6 +236,18 @@ class PlaceHold(Change, WhoseAndKeys, Length, total=False):
     until: Annotated[Moment | None, Takes("When the hold ends, such as '2031-03-04 09:00'")]
 
 
+class WhichHolds(TypedDict, total=False):
+    """Chooses the holds that were placed with these very values, and not wider ones that also apply."""
+
+    key: Annotated[str | int | None, Takes("Only the holds that were placed with this key", _key)]
+    dag_id: Annotated[str | None, Takes("Only the holds that were placed with this DAG", _dag)]
+    client_id: Annotated[int | str | None, Takes("Only the holds that were placed with this tenant", _client)]
+
+
+class Release(Repeatable, WhichHolds, total=False):
+    """Give a hold's id, or a ``key``, which ``dag_id`` and ``client_id`` narrow."""
+
+
 class ScheduleRun(Repeatable, Previewed, Zoned, total=False):
     """Give ``at`` or a length of time, unless there is a ``time_of_day``, a ``window`` or a ``throttle``."""
 

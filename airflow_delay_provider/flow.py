@@ -200,7 +200,12 @@ def _parts(kind: type, value: object, example: str) -> Mapping[str, Any]:
 
 def check_data(data: str, flow: Flow, has_on_signal: bool) -> None:
     """Raise if the delay's output would overwrite a field of its data, which is given as JSON."""
-    added = {"signal": has_on_signal, "signals": flow.signals > 1, "collected": flow.collect}
+    added = {
+        "signal": has_on_signal,
+        "signal_senders": has_on_signal,
+        "signals": flow.signals > 1,
+        "collected": flow.collect,
+    }
     for name, is_added in added.items():
         if is_added and name in json.loads(data):
             raise InvalidData(

@@ -12,18 +12,26 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
+from airflow_delay_provider import commands
 from airflow_delay_provider.airflow_internals.connections import ledger_connection
 from airflow_delay_provider.errors import InvalidArgument
-from airflow_delay_provider.ledger.conditions import throttles
+from airflow_delay_provider.ledger.conditions import throttles, turns
 from airflow_delay_provider.ledger.lifecycle import starts
 from airflow_delay_provider.ledger.lifecycle.firing import Claim
 from airflow_delay_provider.ledger.reading import queries
-from airflow_delay_provider.ledger.store.database import Ledger
+from airflow_delay_provider.ledger.store.database import Ledger, Source
 from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.operators.on_worker.pause import Pause, Result
-from airflow_delay_provider.service import actions, reconciling, targets
+from airflow_delay_provider.service import actions, filtering, reconciling, targets
 from airflow_delay_provider.service.callers import Caller
-from airflow_delay_provider.values import encode_data
+
+
+@dataclass(frozen=True, kw_only=True)
+class Signal:
+    """A signal for ``skip_delays`` that names its sender. The fields are those of ``DelayHook.signal``."""
+
+    data: Any = None
+    by: str | int | None = None
 
 
 @dataclass(frozen=True)
@@ -61,6 +69,30 @@ def _record(ledger: Ledger, delay: Delay) -> SkippedDelay:
     )
 
 
+def _signals_in(given: Any, delay: Delay) -> list[Signal]:
+    """Return the signals that a value of ``signal`` stands for."""
+    # For a delay that needs one signal, a list of plain values is the data of that signal.
+    is_one_per_signal = isinstance(given, list) and (
+        delay.options.signals > 1 or any(isinstance(each, Signal) for each in given)
+    )
+    listed = given if is_one_per_signal else [given]
+    return [each if isinstance(each, Signal) else Signal(data=each) for each in listed]
+
+
+def _expiry_in_throttle(source: Source, delay: Delay) -> datetime | None:
+    """Return when the delay expires, if the delays that have fired keep its throttle full until then."""
+    rate, expires_at = delay.options.rate, delay.expires_at
+    if not (delay.throttle and rate and expires_at):
+        return None
+    fired = turns.firings(delay.throttle).count_since(source, expires_at - rate.per)
+    return expires_at if fired >= rate.limit else None
+
+
+def _let_through(source: Source, rows: Sequence[Delay], now: datetime) -> list[Delay]:
+    """Stand in for ``throttles.let_through``: keep back only the rows that would expire in the queue."""
+    return [row for row in rows if not _expiry_in_throttle(source, row)]
+
+
 @contextmanager
 def skip_delays(
     *, cancel: Collection[str] = (), signal: Mapping[str, Any] | None = None
@@ -71,8 +103,8 @@ def skip_delays(
     It patches this process alone, so no setting can turn it on.
 
     :param cancel: The ids of tasks whose delays are cancelled.
-    :param signal: Maps the ids of tasks whose delays get a signal to its data. For a delay that needs
-        several, a list is the data of one signal each.
+    :param signal: Maps the ids of tasks whose delays get a signal to its data, or to a ``Signal``. For a
+        delay that needs several, a list has one entry for each signal.
     """
     signals = dict(signal or {})
     cancels = {cancel} if isinstance(cancel, str) else set(cancel)
@@ -109,11 +141,9 @@ def skip_delays(
     def send_signals(delay: Delay) -> None:
         if not delay.on_signal:
             raise InvalidArgument(f"{delay.task_id!r} has no on_signal, so it takes no signal. Give it one.")
-        given = signals[delay.task_id]
-        is_one_per_signal = delay.options.signals > 1 and isinstance(given, list)
-        for data in given if is_one_per_signal else [given]:
-            request = {"key": delay.key, "client_id": delay.client_id, "data": encode_data(data)}
-            actions.steer(ledger, "signal", request, tester)
+        for sent in _signals_in(signals[delay.task_id], delay):
+            request = {"key": delay.key, "client_id": delay.client_id, "data": sent.data, "by": sent.by}
+            actions.steer(ledger, "signal", filtering.read(commands.Signal, request), tester)
 
     def end_now(
         pause: Pause, delay: Delay, data: str, now: datetime, until: datetime, trigger_failed: bool
@@ -125,17 +155,19 @@ def skip_delays(
         delay = queries.get(ledger, delay.id)
         # Firing sets a held row aside. The pause then calls this again, with the hold's end as `until`.
         due_at = until if delay.set_aside_by else delay.scheduled_at
+        # Firing a row at its expiry cancels it.
+        due_at = max(due_at, _expiry_in_throttle(ledger, delay) or due_at)
         reconciling.fire(ledger, [Claim.of(delay)], max(ledger.now(), due_at))
         return pause.resume({})
 
     with TemporaryDirectory() as folder:
         ledger = ledger_connection.own_sqlite_ledger(Path(folder, "delays.db"), observe)
-        # Every caller gets the throwaway ledger. A delayed run needs no target DAG and no keeper, no throttle
-        # keeps a row back, and no task defers.
+        # Every caller gets the throwaway ledger. A delayed run needs no target DAG and no keeper, no row
+        # waits for its turn in a throttle, and no task defers.
         with (
             patch.object(ledger_connection, "_open", lambda *_: ledger),
             patch.object(targets, "require_startable", lambda *_: None),
-            patch.object(throttles, "let_through", lambda _, rows, now: list(rows)),
+            patch.object(throttles, "let_through", _let_through),
             patch.object(Pause, "_wait", end_now),
         ):
             yield records

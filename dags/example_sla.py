@@ -45,9 +45,7 @@ with DAG("example_ticket_changed", doc_md=__doc__, params=CHANGE, max_active_run
             # If the customer never answers, the clock goes on after 14 days.
             hook.hold(key=key, duration="14d", stop_clock=True, reason="It waits for the customer.")
         else:
-            for hold in hook.holds():
-                if hold.key == key:
-                    hook.release(hold.id)
+            hook.release(key=key)
         clocks = hook.list(key=key, status="waiting")
         return clocks[0].remaining.total_seconds() if clocks else None
 

@@ -1,7 +1,7 @@
 """Go on once two of three approvers have agreed. Remind the others, and then escalate. The tasks only print.
 
-Each approver's webhook sends the key `vote/<number>` a signal, with the approver's name as `by` and in the
-data, as in `{"name": "ana"}`. However often it is retried, each approver counts once.
+Each approver's webhook sends the key `vote/<number>` a signal, with the approver's name as `by`. However
+often it is retried, each approver counts once.
 """
 
 from airflow.sdk import DAG, Param, task
@@ -18,8 +18,8 @@ with DAG("example_vote", doc_md=__doc__, params=PARAMS, tags=["example"]):
         print(f"Would ask {APPROVERS} to approve the request {params['request']}.")
 
     @task
-    def remind(votes):
-        silent = [name for name in APPROVERS if name not in {vote["name"] for vote in votes}]
+    def remind(voters):
+        silent = [name for name in APPROVERS if name not in voters]
         print(f"Would remind {silent}.")
         return silent
 
@@ -40,6 +40,6 @@ with DAG("example_vote", doc_md=__doc__, params=PARAMS, tags=["example"]):
 
     ask() >> wait
     approve(wait.output["signals"])
-    remind(wait.output["signals"]) >> wait_again
+    remind(wait.output["signal_senders"]) >> wait_again
     approve.override(task_id="approve_late")(wait_again.output["signals"])
     escalate(wait_again.output["signals"])

@@ -77,8 +77,16 @@ _RESCHEDULE = (_ID, *_flags(commands.Reschedule), *_ASKS)
 _SIGNAL = (_ID, *_flags(commands.Signal), *_ASKS)
 _SCHEDULE = (*_schedule_flags(), _OUTPUT)
 _HOLD = (*_flags(commands.PlaceHold), *_ASKS)
-_RELEASE = (_arg("id", help="The hold's id"), *_flags(commands.Repeatable), *_ASKS)
-_HOLDS = (_arg("--ended", action="store_true", help="Also list those that have ended"), _OUTPUT)
+_RELEASE = (
+    _arg("id", nargs="?", help="The hold's id, unless --key is given"),
+    *_flags(commands.Release),
+    *_ASKS,
+)
+_HOLDS = (
+    _arg("--ended", action="store_true", help="Also list those that have ended"),
+    *_flags(commands.WhichHolds),
+    _OUTPUT,
+)
 _PURGE = (
     _arg("--older-than", metavar="AGE", help="How long ago they closed, such as 90d. Default: any age"),
     _arg("--dry-run", action="store_true", help="Count, and change nothing"),
@@ -119,7 +127,7 @@ def get_cli_commands() -> list[GroupCommand]:
         _command("signal", "Answer the delays that wait on a key", *_SIGNAL),
         _command("schedule", "Start a run of a DAG later", *_SCHEDULE),
         _command("hold", "Keep delays from firing for a time", *_HOLD),
-        _command("release", "End a hold", *_RELEASE),
+        _command("release", "End a hold, or the holds of a key", *_RELEASE),
         _command("holds", "List the holds", *_HOLDS),
         _command("purge", "Delete closed delays and their history, by age or by filter", *_PURGE),
         _db_clean(),

@@ -213,8 +213,8 @@ def schedule(args: Namespace) -> None:
     print_record({"outcome": outcome.value, "repeat": repeat, **shown}, args.output)
 
 
-def _print_hold(answer: hold_commands.HoldOutcome, output: str) -> None:
-    print_record(plain(views.of_hold(answer.hold)) | {"repeat": answer.repeat}, output)
+def _hold_record(answer: hold_commands.HoldOutcome) -> dict[str, Any]:
+    return plain(views.of_hold(answer.hold)) | {"repeat": answer.repeat}
 
 
 @handler
@@ -223,23 +223,37 @@ def hold(args: Namespace) -> None:
     if not args.yes:
         ends = cast(datetime, commands.deadline(given, open_ledger().now()))
         confirm(f"Keep the matching delays from firing until {iso(ends)}?")
-    _print_hold(hold_commands.hold(open_ledger(), given, system_user()), args.output)
+    print_record(_hold_record(hold_commands.hold(open_ledger(), given, system_user())), args.output)
+
+
+def _release_by_key(given: Given, args: Namespace) -> None:
+    if not args.yes:
+        count = len(hold_commands.visible(open_ledger(), EVERYTHING, given))
+        confirm(f"Release every hold with the key {given['key']!r} ({count:,} now)?")
+    released = hold_commands.release_by_key(open_ledger(), given, system_user())
+    print_records([_hold_record(each) for each in released], args.output)
+    if not released:
+        tell("No hold in force has this key, so none was released.")
 
 
 @handler
 def release(args: Namespace) -> None:
+    given = read_flags(commands.Release, args)
+    hold_commands.check_release(args.id, given)
+    if args.id is None:
+        _release_by_key(given, args)
+        return
     hold_id = read_id(args.id, "hold")
     if not args.yes:
         confirm(f"Release hold {hold_id}, so that its delays that are due fire?")
-    _print_hold(
-        hold_commands.release(open_ledger(), hold_id, read_flags(commands.Repeatable, args), system_user()),
-        args.output,
-    )
+    released = hold_commands.release(open_ledger(), hold_id, given, system_user())
+    print_record(_hold_record(released), args.output)
 
 
 @handler
 def holds(args: Namespace) -> None:
-    found = hold_commands.visible(open_ledger(), EVERYTHING, ended=args.ended)
+    which = read_flags(commands.WhichHolds, args)
+    found = hold_commands.visible(open_ledger(), EVERYTHING, which, ended=args.ended)
     print_records([plain(views.of_hold(each)) for each in found], args.output)
     if not found:
         tell("There is no hold.")

@@ -8,7 +8,7 @@ import builtins
 import getpass
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, Unpack, cast
+from typing import Any, Literal, Unpack, cast, overload
 
 from airflow.sdk import BaseHook
 
@@ -160,14 +160,29 @@ class DelayHook(BaseHook):
         """Keep matching delays, also those armed later, from firing for ``duration`` or ``until`` a time."""
         return _answered(hold_commands.hold(open_ledger(), read(commands.PlaceHold, command), self._caller()))
 
-    def release(self, hold_id: int | str, **command: Unpack[commands.Repeatable]) -> AnsweredHold:
-        """End a hold. The delays that fell due meanwhile fire, oldest first."""
-        caller, given = self._caller(), read(commands.Repeatable, command)
+    @overload
+    def release(self, hold_id: int | str, **command: Unpack[commands.Release]) -> AnsweredHold: ...
+
+    @overload
+    def release(self, **command: Unpack[commands.Release]) -> builtins.list[AnsweredHold]: ...
+
+    def release(
+        self, hold_id: int | str | None = None, **command: Unpack[commands.Release]
+    ) -> AnsweredHold | builtins.list[AnsweredHold]:
+        """End the hold with an id and return it, or end the holds of a ``key`` and return a list of them.
+
+        The delays that fell due meanwhile fire, oldest first.
+        """
+        caller, given = self._caller(), read(commands.Release, command)
+        hold_commands.check_release(hold_id, given)
+        if hold_id is None:
+            return [_answered(each) for each in hold_commands.release_by_key(open_ledger(), given, caller)]
         return _answered(hold_commands.release(open_ledger(), hold_id, given, caller, caller.scope))
 
-    def holds(self, *, ended: bool = False) -> builtins.list[Hold]:
+    def holds(self, *, ended: bool = False, **which: Unpack[commands.WhichHolds]) -> builtins.list[Hold]:
         """Return the holds that last, or with ``ended`` all of them."""
-        found = hold_commands.visible(open_ledger(), self._caller().scope, ended=ended)
+        given = read(commands.WhichHolds, which)
+        found = hold_commands.visible(open_ledger(), self._caller().scope, given, ended=ended)
         return [cast(Hold, Record(hold, _HOLD_FIELDS)) for hold in found]
 
 

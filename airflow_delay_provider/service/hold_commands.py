@@ -102,10 +102,17 @@ def _may_apply(hold: Hold, scope: Scope) -> bool:
     return bool(scope.dags if dags is None else scope.dags & dags)
 
 
-def visible(ledger: Ledger, scope: Scope, *, ended: bool = False) -> list[Hold]:
-    """Return, oldest first, the holds that can apply to delays in ``scope``."""
-    found = holds.every(ledger) if ended else holds.active(ledger, ledger.now())
-    return [hold for hold in found if _may_apply(hold, scope)]
+def _chosen(source: Source, which: Given, scope: Scope, active_at: datetime | None) -> list[Hold]:
+    values = {name: which[name] for name in commands.fields_of(commands.WhichHolds) if name in which}
+    return [hold for hold in holds.placed_with(source, values, active_at) if _may_apply(hold, scope)]
+
+
+def visible(ledger: Ledger, scope: Scope, which: Given | None = None, *, ended: bool = False) -> list[Hold]:
+    """Return, oldest first, the holds that can apply to delays in ``scope``.
+
+    :param which: The command ``WhichHolds``.
+    """
+    return _chosen(ledger, which or {}, scope, active_at=None if ended else ledger.now())
 
 
 def covered(ledger: Ledger, coverage: Coverage, within: Filter, *conditions: Condition) -> int:
@@ -136,6 +143,24 @@ def find(source: Source, hold_id: int, sees: Scope) -> Hold:
     return found
 
 
+def _require_right(hold: Hold, caller: Caller) -> None:
+    if not caller.scope.includes(Scope.load(hold.scope)):
+        raise Forbidden(f"hold {hold.id} covers delays that you may not steer.")
+
+
+def _restart_clocks(ledger: Ledger, released: Hold) -> None:
+    if released.stop_clock:
+        stopped_clocks.restart(ledger, released)
+
+
+def check_release(hold_id: object, given: Given) -> None:
+    """Raise unless the command ``Release`` names its holds in exactly one way."""
+    if hold_id is None and "key" not in given:
+        raise InvalidArgument("give a hold's id, or the key with which it was placed.")
+    if hold_id is not None and given.keys() & commands.fields_of(commands.WhichHolds):
+        raise InvalidArgument("give either a hold's id or a key, but not both.")
+
+
 def release(
     ledger: Ledger, hold_id: object, given: Given, caller: Caller, sees: Scope = EVERYTHING
 ) -> HoldOutcome:
@@ -144,14 +169,34 @@ def release(
 
     def end(tx: Transaction) -> dict[str, Any]:
         found = find(tx, number, sees)
-        if not caller.scope.includes(Scope.load(found.scope)):
-            raise Forbidden(f"hold {number} covers delays that you may not steer.")
+        _require_right(found, caller)
         if not holds.release(tx, number, now, caller.actor):
             raise DelayConflict(f"hold {number} has already ended, so nothing was changed.")
         return _receipt(found._replace(ends_at=now))
 
     ticket = callers.ticket(ledger, "release", given | {"hold_id": number}, caller)
     answer = _answer(ledger, *receipts.once(ledger, ticket, 0, end))
-    if answer.hold.stop_clock:
-        stopped_clocks.restart(ledger, answer.hold)
+    _restart_clocks(ledger, answer.hold)
     return answer
+
+
+def release_by_key(ledger: Ledger, given: Given, caller: Caller) -> list[HoldOutcome]:
+    """End the holds that were placed with a key, of which there may be none. ``given`` is a ``Release``."""
+    now = ledger.now()
+
+    def end(tx: Transaction) -> dict[str, Any]:
+        ended = []
+        for found in _chosen(tx, given, caller.scope, active_at=now):
+            _require_right(found, caller)
+            if holds.release(tx, found.id, now, caller.actor):
+                ended.append(_receipt(found._replace(ends_at=now)))
+        return {"holds": ended}
+
+    # A task's retry is no repeat here. If its first try held the key, released it and then failed, the retry
+    # places a new hold, and has to release that one too.
+    ticket = callers.ticket(ledger, "release", given, caller) if "request_id" in given else None
+    receipt, repeat = receipts.once(ledger, ticket, 0, end)
+    answers = [_answer(ledger, each, repeat) for each in receipt["holds"]]
+    for answer in answers:
+        _restart_clocks(ledger, answer.hold)
+    return answers

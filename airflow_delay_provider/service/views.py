@@ -124,15 +124,13 @@ def with_its_firing(delay: Delay, lines: list[Event]) -> list[Event]:
 
 def data(ledger: Ledger, delay: Delay) -> View:
     """Return the data, and that of the signals and the digest, for those who may read them."""
-    signals, collected = (
-        [masked(json.loads(text)) for text in each] for each in item_lists.of(ledger, delay)
-    )
+    items = item_lists.of(ledger, delay)
+    signals = [masked(json.loads(text)) for text in items.signals]
+    collected = [masked(json.loads(text)) for text in items.collected]
     return {
         "data": masked(json.loads(queries.data_of(ledger, [delay.id])[delay.id])),
         "signal": signals[-1] if delay.signalled_at and signals else None,
-        "signal_senders": [masked(item.sender) for item in item_lists.signals_of(ledger, delay)]
-        if delay.on_signal
-        else None,
+        "signal_senders": [masked(sender) for sender in items.senders] if delay.on_signal else None,
         "signals": signals if delay.on_signal else None,
         "collected": collected if delay.digest else None,
     }

@@ -38,7 +38,7 @@ def list_holds(search: Annotated[inputs.HoldSearch, Query()], rights: RightsDep)
 
     For the newest ten, `covers` counts the delays that also match the filter.
     """
-    found = hold_commands.visible(open_ledger(), rights.sees, ended=search.ended)
+    found = hold_commands.visible(open_ledger(), rights.sees, search.which_holds(), ended=search.ended)
     where, counted = search.filter(rights.sees), found[-MOST_COUNTED:]
     shown = [_row(hold, rights, where if hold in counted else None) for hold in found]
     return Holds(holds=shown, may_hold=rights.may(STEER))

@@ -165,6 +165,10 @@ class PageSearch(Search):
 
 class HoldSearch(Search):
     ended: bool = False
+    hold_key: str | None = Field(None, description="Only the holds that were placed with this key.")
+
+    def which_holds(self) -> Given:
+        return filtering.read(commands.WhichHolds, {"key": self.hold_key})
 
 
 class ChartSearch(Search):

@@ -5,7 +5,7 @@ aside. Once the hold has ended, the keeper puts its rows back.
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import NamedTuple
 
@@ -71,8 +71,18 @@ def read(source: Source, condition: Condition, rows: Sequence[Delay] | None = No
     return [Hold._make(row) for row in source.read(query)]
 
 
+def _is_active(now: datetime) -> Condition:
+    return (holds.c.ends_at > now) & holds.c.released_by.is_(None)
+
+
 def active(source: Source, now: datetime, rows: Sequence[Delay] | None = None) -> list[Hold]:
-    return read(source, (holds.c.ends_at > now) & holds.c.released_by.is_(None), rows)
+    return read(source, _is_active(now), rows)
+
+
+def placed_with(source: Source, values: Mapping[str, object], active_at: datetime | None) -> list[Hold]:
+    """Return the holds whose columns have these values. Without ``active_at``, ended ones too."""
+    has_values = [holds.c[name] == value for name, value in values.items()]
+    return read(source, sa.and_(_is_active(active_at) if active_at else sa.true(), *has_values))
 
 
 def every(source: Source, *, hold_id: int | None = None) -> list[Hold]:
@@ -152,7 +162,7 @@ def _catch(tx: Transaction, ids: Collection[int], now: datetime) -> None:
 @transactional
 def release(tx: Transaction, hold_id: int, now: datetime, actor: str) -> bool:
     """End a hold. Return false if it had ended."""
-    is_active = (holds.c.id == hold_id) & (holds.c.ends_at > now) & holds.c.released_by.is_(None)
+    is_active = (holds.c.id == hold_id) & _is_active(now)
     return bool(tx.execute(holds.update().where(is_active).values(ends_at=now, released_by=actor)))
 
 

@@ -64,10 +64,17 @@ def join(tx: Transaction, names: Collection[str], into: str) -> None:
         tx.execute(items.update().where(bulk.among(items.c.list_name, names)).values(list_name=into))
 
 
-def of(source: Source, row: Delay) -> tuple[list[str], list[str]]:
-    """Return the JSON of the row's signals, and of what it has collected, oldest first."""
-    signals, collected = [item.data for item in signals_of(source, row)], []
+class Contents(NamedTuple):
+    """The JSON of a row's signals and of what it has collected, oldest first, and each signal's sender."""
+
+    signals: list[str]
+    collected: list[str]
+    senders: list[str | None]
+
+
+def of(source: Source, row: Delay) -> Contents:
+    signals, collected = signals_of(source, row), []
     if row.digest:
         digest = sa.select(items.c.item_data).where(items.c.list_name == row.digest)
         collected = [text for (text,) in source.read(digest.order_by(items.c.sent_at, items.c.id))]
-    return signals, collected
+    return Contents([item.data for item in signals], collected, [item.sender for item in signals])

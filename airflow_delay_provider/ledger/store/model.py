@@ -266,14 +266,24 @@ class Delay(NamedTuple):
             "delayUnit": self.options.delay_unit,
         }
 
-    def output(self, data: str, signals: Sequence[str] = (), collected: Sequence[str] = ()) -> dict[str, Any]:
-        """Return what the next task or run receives, from the stored JSON of the data and of its items."""
+    def output(
+        self,
+        data: str,
+        signals: Sequence[str] = (),
+        collected: Sequence[str] = (),
+        senders: Sequence[str | None] = (),
+    ) -> dict[str, Any]:
+        """Return what the next task or run receives, from the stored JSON of the data and of its items.
+
+        :param senders: The ``by`` of each of the signals.
+        """
         output = {**json.loads(data), "delayInfo": self._info()}
         if self.digest:
             output["collected"] = [json.loads(item) for item in collected]
         if self.on_signal:
             received = [json.loads(item) for item in signals]
             output.setdefault("signals", received)
+            output.setdefault("signal_senders", list(senders))
             output["signal"] = received[-1] if self.signalled_at and received else None
             output["delayInfo"]["endedBy"] = "signal" if self.signalled_at else "deadline"
         return output

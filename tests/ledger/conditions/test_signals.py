@@ -122,3 +122,20 @@ def test_a_purge_by_age_spares_the_votes_of_a_live_run(ledger):
     assert purging.purge(ledger, Filter(), later, later, oldest_live_run=RUN_AFTER).delays == 0
     assert votes(ledger, wait(ledger, task_id="second")) == (["ana"], False)
     assert purging.purge(ledger, Filter(), later, later).delays == 1
+
+
+@on_sqlite
+def test_the_output_names_the_sender_of_each_signal_also_after_a_reminder(ledger):
+    def senders(row):
+        return queries.output_of(ledger, hook.get(row.id))["signal_senders"]
+
+    first = wait(ledger, signals=3)
+    assert senders(first) == []
+    vote("ana")
+    hook.signal(key="k", data={"from": "nobody"})
+    time_out(ledger, first)
+    second = wait(ledger, task_id="second", signals=3)
+    vote("ana")
+    vote("bob")
+    assert (senders(first), senders(second)) == (["ana", None], [None, "ana", "bob"])
+    assert votes(ledger, second) == (["nobody", "ana", "bob"], True)

@@ -11,6 +11,7 @@ from airflow_delay_provider.ledger.reading.filters import Filter
 from airflow_delay_provider.ledger.store.model import utcnow
 from airflow_delay_provider.ledger.store.options import Rate
 from tests.support import (
+    DAY,
     GRACE,
     OFFICE_HOURS,
     arm,
@@ -182,3 +183,17 @@ def test_racing_firers_of_several_throttles_exceed_no_limit(ledger):
         list(pool.map(lambda row: fire(ledger, row), rows[::-1] + rows))
     keep(ledger, utcnow() + SECOND)
     assert sorted(ids(hook.list(status="executed"))) == ids(rows[:8])
+
+
+@on_sqlite
+def test_with_an_expiry_a_throttle_drops_the_excess_and_counts_from_the_last_that_went(ledger):
+    def offer(at):
+        terms = {"throttle": "offer/17", "rate": Rate(limit=1, per=7 * DAY), "expires_after": 10 * MINUTE}
+        return fire(ledger, arm(ledger, created_at=at, scheduled_at=at, **terms), at)
+
+    start = utcnow()
+    begin_work(ledger, first := offer(start))
+    too_soon = offer(start + 6 * DAY)
+    assert (first.status, too_soon.status) == ("executed", "waiting")
+    assert fire(ledger, too_soon, too_soon.expires_at).status == "cancelled"
+    assert offer(start + 7 * DAY + MINUTE).status == "executed"
