@@ -64,6 +64,15 @@ class DaysOff:
             if not _holidays_of(region, _last_year(region)):
                 raise InvalidWindow(f"The calendar of {region} has no holidays. List the dates yourself.")
 
+    def refuse_unknown_year(self, year: int) -> None:
+        """Raise if a calendar does not know all the holidays of that year."""
+        for region in self.regions:
+            if year > _last_year(region):
+                raise InvalidWindow(
+                    f"The holidays of {region} are known only to {_last_year(region)}, and the deadline is "
+                    f"in {year}. List the dates yourself, in place of {region!r}."
+                )
+
     def gaps(self, year: int) -> list[str]:
         """A sentence for each thing that the calendars leave out, up to ``year``."""
         notes = []

@@ -184,6 +184,7 @@ def plan(rules: TimeRules, *, now: datetime, zone: tzinfo, seed: str) -> Deadlin
     at, jitter_notes = _spread(opening, schedule, jitter, draw)
     stored_window = None
     if schedule:
+        schedule.days_off.refuse_unknown_year(at.astimezone(schedule.zone).year)
         stored_window = _store(StoredWindow(schedule, daily, jitter, draw, bool(rules.business_time)))
     return Deadline(
         at=at,

@@ -129,14 +129,28 @@ def test_a_deadline_moves_to_the_first_open_moment(until, window, expected):
             ("Thursday is Christmas Day", "Only the nationwide holidays of ES are counted"),
         ),
         ("2031-12-24", Window(holidays=["2031-12-24"]), ("Wednesday is a listed holiday (2031-12-24)",)),
-        ("2110-07-04", Window(holidays="US-CA"), ("The holidays of US-CA are known only to 2100",)),
         ("2035-07-04", Window(holidays="IN-DL"), ()),
-        ("2036-07-04", Window(holidays="IN-DL"), ("The holidays of IN-DL are known only to 2035",)),
     ],
 )
 @pytest.mark.filterwarnings("ignore:Requested Holidays")
 def test_the_notes_say_why_a_deadline_moved(until, window, notes):
     assert planned(until=until, window=window).notes == notes
+
+
+@pytest.mark.parametrize(
+    ("until", "region", "last"), [("2110-07-04", "US-CA", 2100), ("2036-01-02", "IN-DL", 2035)]
+)
+@pytest.mark.filterwarnings("ignore:Requested Holidays")
+def test_a_deadline_past_the_end_of_its_calendar_is_refused(until, region, last):
+    with pytest.raises(InvalidWindow, match=f"holidays of {region} are known only to {last}.*List the dates"):
+        planned(until=until, window=Window(holidays=region))
+
+
+@pytest.mark.filterwarnings("ignore:Requested Holidays")
+def test_a_delay_that_slips_past_the_end_of_its_calendar_still_goes_and_says_so():
+    stored = planned(until="2035-12-31", window=Window(days="mon-fri", holidays="IN-DL")).window
+    opening, notes = reopening(stored, local("2036-01-05 12:00"))
+    assert (opening, notes[-1]) == (local("2036-01-07"), "The holidays of IN-DL are known only to 2035")
 
 
 def test_the_longest_list_of_holidays_is_crossed_with_few_notes_and_can_be_stored():
