@@ -120,6 +120,20 @@ def _check_key_and_data(key: str, data: str, wanted: Flow, is_debounced: object)
         parse_shared_key(key)
 
 
+def _refuse_endless_postponing(run: DelayedRun, wanted: Flow) -> None:
+    """Raise for an entry of a whole list whose run could never start.
+
+    With ``duration="3d"``, each night would move the run to three days from then, and the first night that
+    left the entry out would cancel it. A ``debounce`` says that such moves are meant.
+    """
+    is_a_length = run.duration is not None or run.delay_amount is not None
+    if is_a_length and wanted.if_waiting == "replace" and not run.debounce:
+        raise InvalidArgument(
+            "a length of time counts from each call, so a list with cancel_missing would put this run off "
+            "every time. State its time with at, or pass if_waiting='keep'."
+        )
+
+
 @lru_cache(maxsize=256)
 def _options_and_rule(wanted: Flow, is_stated: bool, window: str | None) -> tuple[Options, Rule]:
     """The runs of a list mostly have the same options, which are then built and stored once."""
@@ -137,10 +151,12 @@ class ListReader:
 
     :param zone: That of times without an offset.
     :param if_waiting: The default of the runs that give none.
+    :param is_whole_list: Whether the call has ``cancel_missing``, and so names all its runs again each time.
     """
 
-    def __init__(self, zone: tzinfo, if_waiting: str) -> None:
+    def __init__(self, zone: tzinfo, if_waiting: str, is_whole_list: bool = False) -> None:
         self._zone = zone
+        self._is_whole_list = is_whole_list
         self._usual = flow.read({"if_waiting": if_waiting}, "replace")
         self._client_id = parse_client_id(settings.client_id())
 
@@ -161,6 +177,8 @@ class ListReader:
             is_stated, window, clock_since = True, None, None
         else:
             rules = wait.time_rules(_wait_arguments(vars(run)))
+            if self._is_whole_list:
+                _refuse_endless_postponing(run, wanted)
             # Under "add", each request for "the next 09:00" is one more run, and not a repeat.
             is_daily = _has_only_a_time_of_day(rules) and wanted.if_waiting != "add"
             plan_times = _daily_times if is_daily else _times

@@ -109,7 +109,7 @@ def schedule_runs(
     """Schedule the runs that a task names. Return how many were armed or replaced."""
     assert caller.attempt
     call, counts = ListCall(ledger, caller, request_id), Counter[Outcome]()
-    for one_round in _read_in_rounds(ledger, runs, ListReader(zone, if_waiting)):
+    for one_round in _read_in_rounds(ledger, runs, ListReader(zone, if_waiting, cancel_missing)):
         results = call.write(one_round)
         counts.update(outcome for outcome, _ in results)
         new = [row for outcome, row in results if row and outcome in CHANGING]

@@ -257,3 +257,25 @@ def test_a_mistake_is_named_by_its_position(schedule):
         schedule([run("a"), run(" ")])
     with pytest.raises(DelayError, match=r"^INVALID_ARGUMENT: if_waiting is 'skip'"):
         schedule([run("a")], if_waiting="skip")
+
+
+@on_sqlite
+@pytest.mark.parametrize("length", [{"duration": "3d"}, {"delay_amount": 3, "delay_unit": "days"}])
+def test_a_whole_list_may_not_put_its_run_off_every_night(schedule, length):
+    entry = DelayedRun(dag_id="target", key="k", **length)
+    with pytest.raises(DelayError, match=r"^INVALID_ARGUMENT: run number 1: .* State its time with at"):
+        schedule([entry], cancel_missing=True)
+    assert hook.list() == []
+
+    assert [schedule([entry], cancel_missing=True, if_waiting="keep") for _ in range(2)] == [1, 0]
+    # A call for one event restarts the wait, and so does a list that asks for that.
+    assert schedule([entry]) == 1
+    assert schedule([DelayedRun(dag_id="target", key="k", debounce=True, **length)], cancel_missing=True) == 1
+
+
+@on_sqlite
+def test_an_expiry_keeps_a_first_list_from_starting_runs_for_times_long_past(ledger, schedule):
+    entries = [run("long past", -48, expires_after="1d"), run("just past", -1, expires_after="1d")]
+    assert schedule(entries) == 2
+    assert [row.key for row in start(ledger, *hook.list())] == ["just past"]
+    assert (schedule(entries), hours_of("cancelled"), hours_of()) == (0, [("long past", -48)], [])
