@@ -2,7 +2,8 @@
 
 ``airflow delays purge`` calls this. A purge changes nothing that happens later: no time fires again, no
 cancel is undone and no duplicate gets past ``if_waiting="keep"``. For that it leaves digests behind, in
-``identities`` and ``key_claims``, which hold neither a key nor data.
+``identities`` and ``key_claims``, which hold neither a key nor data. The one exception is the erasure of a
+tenant, which ends the holds on its keys.
 """
 
 from collections.abc import Callable, Collection
@@ -18,6 +19,7 @@ from airflow_delay_provider.ledger.keys import identities, key_claims
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import (
     IS_PAUSE,
+    IS_WAITING,
     LONG_AGO,
     Condition,
     Filter,
@@ -90,7 +92,8 @@ def purge(
     tenant = where.client_id if where.named == {"client_id"} and before is None else None
     tenant_cancel = None if tenant is None else _last_cancel_of_tenant(ledger, tenant)
 
-    is_tenants_by_key = sa.false() if tenant is None else _has_key_of_erased_delays(closed)
+    is_tenants_by_key = sa.false() if tenant is None else _has_key_of_erased_delays(notices, closed)
+    is_tenants_hold_by_key = sa.false() if tenant is None else _has_key_of_erased_delays(holds, closed)
     matching = (_addressed_to(notices, where) | is_tenants_by_key) & (notices.c.created_at < cutoff)
     # A delay meets the notices that were sent since its run was triggered, less its `lookback`. So a notice
     # is needed while a live run, or a future one, could still reach back to it.
@@ -102,8 +105,13 @@ def purge(
         is_needed &= notices.c.created_at >= tenant_cancel
 
     old_notices = _ids(ledger, notices, matching & ~is_needed)
-    is_spent_hold = (holds.c.ends_at <= cutoff) & ~HAS_ROWS & ~OWES_A_RESTART
-    old_holds = _ids(ledger, holds, _addressed_to(holds, where) & is_spent_hold)
+    is_spent_hold = (holds.c.ends_at <= cutoff) & ~OWES_A_RESTART
+    if tenant_cancel and not queries.count(ledger, where, IS_WAITING):
+        # The tenant has no delay left to hold, and no clock to restart. A hold on `cart/ana` would keep that
+        # name in the ledger until its end, so it goes now. A hold on the whole tenant names nobody.
+        is_spent_hold |= holds.c.key.is_not(None) | holds.c.key_prefix.is_not(None)
+    is_matching_hold = _addressed_to(holds, where) | is_tenants_hold_by_key
+    old_holds = _ids(ledger, holds, is_matching_hold & is_spent_hold & ~HAS_ROWS)
     ((spared, last_spared),) = ledger.read(
         sa.select(sa.func.count(), sa.func.max(notices.c.created_at)).where(matching, is_needed)
     )
@@ -113,6 +121,7 @@ def purge(
 
     if tenant is not None:
         _strip_what_stays(ledger, tenant, _ids(ledger, notices, is_tenants_by_key))
+    _end_holds(ledger, old_holds, now)
     _delete(ledger, links, _ids(ledger, links, _is_dead_link(closed, now, is_by_age=bool(before))))
     chosen, deleted = queries.Selection.where(ledger, closed), 0
     for ids in chosen.id_batches():
@@ -121,7 +130,7 @@ def purge(
             progress(deleted, len(chosen))
     for ids in batched(old_notices, BULK_SIZE):
         _delete_notices(ledger, ids)
-    _delete(ledger, holds, old_holds)
+    _delete(ledger, holds, old_holds, ~HAS_ROWS)
     _delete_unused_throttles(ledger)
     _delete_ended_claims(ledger, live_since, tenant, tenant_cancel)
     if before:
@@ -168,15 +177,15 @@ def _is_dead_link(closed: Condition, now: datetime, is_by_age: bool) -> Conditio
     return (links.c.ends_at <= now) | sa.exists().where(*same_wait, closed)
 
 
-def _has_key_of_erased_delays(closed: Condition) -> Condition:
-    """Match the notices that name no client, but whose key only the ``closed`` delays have.
+def _has_key_of_erased_delays(table: sa.Table, closed: Condition) -> Condition:
+    """Match the notices or holds that name no client, but whose key only the ``closed`` delays have.
 
     A cancel of the key ``cart/ana`` need not name client 7. It still belongs to that tenant if every delay
     with this key is one that the erasure deletes.
     """
-    with_key = sa.exists().where(delays.c.key == notices.c.key)
+    with_key = sa.exists().where(delays.c.key == table.c.key)
     is_theirs = with_key.where(closed) & ~with_key.where(sa.case((closed, 0), else_=1) == 1)
-    return notices.c.client_id.is_(None) & is_theirs
+    return table.c.client_id.is_(None) & is_theirs
 
 
 def _last_cancel_of_tenant(ledger: Ledger, tenant: int) -> datetime | None:
@@ -202,6 +211,13 @@ def _strip_what_stays(ledger: Ledger, tenant: int, implied_ids: Collection[int])
         _execute(ledger, notices.update().where(among(notices.c.id, ids)).values(client_id=tenant))
     for table in (notices, holds):
         _execute(ledger, table.update().where(table.c.client_id == tenant).values(reason=None))
+
+
+def _end_holds(ledger: Ledger, ids: Collection[int], now: datetime) -> None:
+    """End those of the holds that are in force, so that no row is set aside for one as it is deleted."""
+    for batch in batched(ids, BULK_SIZE):
+        in_force = holds.update().where(among(holds.c.id, batch), holds.c.ends_at > now)
+        _execute(ledger, in_force.values(ends_at=now, released_by="purge"))
 
 
 def _ids(ledger: Ledger, table: sa.Table, condition: Condition) -> list[int]:

@@ -77,6 +77,10 @@ def test_an_erasure_leaves_no_key_data_or_reason_and_the_cancel_still_holds(ledg
     for name in ("secret/first", "secret/second"):
         book(ledger, key="secret/run", throttle=Throttle(name, 1, "1m"), **run_terms)
     hook.hold(client_id=6, duration="1d", reason="secret")
+    hook.hold(client_id=6, key_prefix="secret/", duration="1d")
+    # These two name no client, but only the tenant's delays have their keys.
+    hook.hold(key="secret/run", duration="1d", stop_clock=True, reason="secret")
+    hook.release(hook.hold(key="secret/fired", duration="1d").id)
 
     hook.cancel(client_id=6, all=True, reason="secret")
     for row in (looking_back, armed_again):
@@ -84,6 +88,7 @@ def test_an_erasure_leaves_no_key_data_or_reason_and_the_cancel_still_holds(ledg
     purged = purging.purge(ledger, Filter(client_id=6), utcnow(), oldest_live_run=live.run_after)
 
     assert (hook.list(), purged.spared, "secret" in everything(ledger)) == ([], 1, False)
+    assert (purged.holds, [(each.client_id, each.key) for each in hook.holds()]) == (3, [(6, None)])
     assert purged.spared_until > utcnow() + 29 * DAY
     assert pause(live, "converted").status == "cancelled"
 
@@ -94,3 +99,21 @@ def test_an_erasure_spares_the_notices_that_no_cancel_of_the_whole_tenant_stands
     hook.cancel(client_id=6, dag_id="other", all=True)
     assert purging.purge(ledger, Filter(client_id=6), utcnow(), oldest_live_run=live.run_after).spared == 2
     assert arm_as_task(ledger, live, client_id=6).status == "cancelled"
+
+
+def test_an_erasure_ends_no_hold_that_a_delay_may_still_need(ledger):
+    def erase():
+        return purging.purge(ledger, Filter(client_id=6), utcnow()).holds
+
+    hook.hold(client_id=6, key="k", duration="1d")
+    assert erase() == 0, "Without a cancel of the tenant, a live run may yet arm that key."
+
+    ours, _ = (arm_as_task(ledger, new_run(f"of {each}"), key="shared", client_id=each) for each in (6, 7))
+    shared = hook.hold(key="shared", duration="1d")
+    hook.cancel(client_id=6, all=True)
+    end_task(ledger, ours)
+    newer = arm_as_task(ledger, new_run("after the cancel"), client_id=6)
+    assert (newer.is_waiting, erase()) == (True, 0)
+
+    end_task(ledger, hook.cancel(client_id=6, all=True)[0])
+    assert (erase(), [each.id for each in hook.holds()]) == (1, [shared.id])
