@@ -22,7 +22,7 @@ from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.store.database import Ledger, Source
 from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.operators.on_worker.pause import Pause, Result
-from airflow_delay_provider.service import actions, filtering, reconciling, targets
+from airflow_delay_provider.service import actions, filtering, reconciling, signal_links, targets
 from airflow_delay_provider.service.callers import Caller
 
 
@@ -91,6 +91,14 @@ def _expiry_in_throttle(source: Source, delay: Delay) -> datetime | None:
 def _let_through(source: Source, rows: Sequence[Delay], now: datetime) -> list[Delay]:
     """Stand in for ``throttles.let_through``: keep back only the rows that would expire in the queue."""
     return [row for row in rows if not _expiry_in_throttle(source, row)]
+
+
+def _base_of_links() -> str:
+    """Return the configured beginning of links. A test needs none, because nobody opens its links."""
+    try:
+        return signal_links.base_url()
+    except InvalidArgument:
+        return "https://airflow.invalid"
 
 
 @contextmanager
@@ -167,6 +175,7 @@ def skip_delays(
         with (
             patch.object(ledger_connection, "_open", lambda *_: ledger),
             patch.object(targets, "require_startable", lambda *_: None),
+            patch.object(signal_links, "base_url", return_value=_base_of_links()),
             patch.object(throttles, "let_through", _let_through),
             patch.object(Pause, "_wait", end_now),
         ):

@@ -31,7 +31,7 @@ class Pressed(Enum):
     TOO_LATE = auto()
 
 
-def _base_url() -> str:
+def base_url() -> str:
     base = settings.link_base_url() or str(conf.get("api", "base_url", fallback="")).strip()
     if not re.match(r"https?://[^/\s]", base, re.IGNORECASE):
         raise InvalidArgument(
@@ -48,7 +48,7 @@ def _unnamed_sender(ledger: Ledger, given: Given, attempt: Attempt) -> str:
 
 def make(ledger: Ledger, given: Given, attempt: Attempt) -> tuple[str, str]:
     """Return the address of a new link to the task's own run, and the token in it."""
-    base = _base_url()
+    base = base_url()
     link = Link(
         dag_id=attempt.dag_id,
         run_id=attempt.run_id,
