@@ -23,7 +23,16 @@ from airflow_delay_provider.ledger.store.schema import delays
 # A delay can be several of these, and is shown as the first. The run of a paused DAG is stalled and overdue.
 DERIVED = ("stalled", "overdue", "throttled", "held")
 ShownStatus = Literal[
-    "stalled", "overdue", "throttled", "held", "expired", "waiting", "executed", "cancelled", "error"
+    "stalled",
+    "overdue",
+    "throttled",
+    "held",
+    "awaiting_window",
+    "expired",
+    "waiting",
+    "executed",
+    "cancelled",
+    "error",
 ]
 
 

@@ -10,7 +10,7 @@ from airflow_delay_provider.ledger.conditions.holds import Hold
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.store import item_lists
 from airflow_delay_provider.ledger.store.database import Ledger, batched
-from airflow_delay_provider.ledger.store.model import Delay, Event, Status
+from airflow_delay_provider.ledger.store.model import WINDOW, Delay, Event, Status
 from airflow_delay_provider.service.standing import Standing, Standings
 from airflow_delay_provider.service.statuses import DERIVED
 from airflow_delay_provider.service.what_next import cap_of_its_burst, waiting_because, what_next
@@ -45,6 +45,8 @@ def _digest(delay: Delay) -> View:
 def _shown_status(delay: Delay, standing: Standing) -> str:
     if standing.derived:
         return standing.derived[0]
+    if delay.is_followed and delay.set_aside_by == WINDOW:
+        return "awaiting_window"
     return "expired" if standing.cause_of_expiry else delay.status
 
 

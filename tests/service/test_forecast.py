@@ -241,6 +241,8 @@ def test_a_task_that_waits_at_the_start_check_has_a_forecast_too(ledger, clock):
         (NINE + 2 * HOUR, False),
         (None, True),
     ]
+    statuses = [view["shown_status"] for view in shown(ledger, *throttled[1:], closed, held)]
+    assert statuses == ["executed", "throttled", "awaiting_window", "held"]
     edges = [NINE - DAY, NINE, NINE + HOUR, NINE + 3 * HOUR, NINE + DAY]
     assert filtering.falling_due(ledger, Filter(), edges) == [0, 1, 1, 1]
     assert ids(hook.list(fires_from=edges[2], fires_before=edges[3])) == [held.id]

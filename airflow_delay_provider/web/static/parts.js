@@ -4,7 +4,7 @@ import { link, logIn } from "./airflow.js";
 import { el, number, plural } from "./dom.js";
 import { INSTANT, stamp } from "./time.js";
 
-export const badge = ({ shown_status }) => el("span", { class: `badge ${shown_status}` }, shown_status);
+export const badge = ({ shown_status }) => el("span", { class: `badge ${shown_status}` }, shown_status.replace("_", " "));
 
 const taskName = (delay) => delay.task_id + (delay.map_index < 0 ? "" : `[${delay.map_index}]`);
 export const clientOf = (delay) => JSON.stringify(delay.client_id);
