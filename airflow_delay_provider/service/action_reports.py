@@ -25,6 +25,7 @@ _CONFLICTS = {
     "timed_out": "has passed its deadline",
     "moved": "has another deadline by now",
     "changed": "is not as the preview showed it",
+    "held": "is under a hold that was placed after the preview",
 }
 
 
@@ -35,7 +36,7 @@ class Report:
     :param changed: The delays that changed, or on a dry run would.
     :param missed: How many matches did not change, by cause: a status that the delay has ended in,
         ``starting``, ``signalled``, ``signal_used``, ``timed_out``, ``resumed``, ``moved``, ``changed``,
-        ``left_filter``, ``out_of_range``, ``takes_no_signal``, ``forbidden`` or ``not_found``.
+        ``held``, ``left_filter``, ``out_of_range``, ``takes_no_signal``, ``forbidden`` or ``not_found``.
     :param missed_ids: The cause for each of the first 500 of those.
     :param remembered: Whether it also reaches delays that earlier runs arm later.
     :param can_be_remembered: Whether it does so when it is no dry run, and is held to no preview.

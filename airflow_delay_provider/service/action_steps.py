@@ -12,7 +12,8 @@ from typing import Any
 
 from airflow_delay_provider.commands import Given
 from airflow_delay_provider.ledger import steering
-from airflow_delay_provider.ledger.conditions import notices, stopped_clocks
+from airflow_delay_provider.ledger.conditions import holds, notices, stopped_clocks
+from airflow_delay_provider.ledger.conditions.coverage import CoverageIndex
 from airflow_delay_provider.ledger.conditions.signals import SentSignal
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import Filter
@@ -46,6 +47,7 @@ class Action:
     shown: Preview | None = None
     _runs_signalled_in_rehearsal: set[str] = field(default_factory=set)
     _stopped_ids: set[int] = field(default_factory=set)
+    _newly_held_ids: set[int] = field(default_factory=set)
 
     def remember(self, source: Source) -> int:
         """Store the cancel or the signal for the delays that earlier runs arm later. Return its id."""
@@ -73,6 +75,7 @@ class Action:
         """Act on a batch. ``left_filter`` has those ids of a preview that no longer match."""
         rows = self._concerned(tx.lock(ids))
         self._note_stopped_clocks(tx, rows, now)
+        self._note_new_holds(tx, rows, now)
         meant = [row for row in rows if self._is_meant(row) and row.id not in left_filter]
         changed = {row.id for row in self._change(tx, meant, now)}
         if len(changed) < len(rows) and self.name == "cancel" and self.notice_id:
@@ -89,6 +92,7 @@ class Action:
         """Return what ``carry_out`` would, the rows that it would change, and those rows after a signal."""
         rows = self._concerned(queries.get_many(ledger, ids))
         self._note_stopped_clocks(ledger, rows, now)
+        self._note_new_holds(ledger, rows, now)
         able = [row for row in rows if self._cause(row, now) is None]
         signalled: list[Delay] = []
         if self.name == "signal" and able:
@@ -109,6 +113,13 @@ class Action:
         """An extension must know them: their deadlines can have passed although they have time left."""
         if isinstance(self.to, timedelta):
             self._stopped_ids = stopped_clocks.stopped_among(source, rows, now)
+
+    def _note_new_holds(self, source: Source, rows: Sequence[Delay], now: datetime) -> None:
+        """A resume overrides holds, but must not override one that its preview could not show."""
+        if self.name == "resume" and self.shown:
+            in_force = holds.active(source, now, rows)
+            new = CoverageIndex(hold for hold in in_force if hold.id not in self.shown.hold_ids)
+            self._newly_held_ids = {row.id for row in rows if any(new.covering(row))}
 
     def _concerned(self, rows: Sequence[Delay]) -> list[Delay]:
         """A signal by key passes by the delays that wait for none, and does not count them as missed."""
@@ -140,7 +151,7 @@ class Action:
 
     def _is_meant(self, row: Delay) -> bool:
         """Tell whether the caller may steer the row, and the row is still what the caller saw."""
-        is_as_shown = self.shown is None or self.shown.shows(row)
+        is_as_shown = self.shown is None or (self.shown.shows(row) and row.id not in self._newly_held_ids)
         return self.caller.scope.covers(row) and is_as_shown and not self._has_moved(row)
 
     def _cause(self, row: Delay, now: datetime) -> str | None:
@@ -149,6 +160,8 @@ class Action:
             return "forbidden"
         if self.name not in row.actions:
             return self._why_it_is_too_late(row)
+        if row.id in self._newly_held_ids:
+            return "held"
         if not self._is_meant(row):
             return "moved" if self._has_moved(row) else "changed"
         if self.to is not None and not steering.new_deadline(row, self.to, now, row.id in self._stopped_ids):

@@ -18,7 +18,7 @@ from airflow_delay_provider import commands
 from airflow_delay_provider.airflow_internals.worker.supervisor import GONE
 from airflow_delay_provider.commands import Given
 from airflow_delay_provider.errors import InvalidArgument, InvalidExecutionTime, LedgerError, StatementRefused
-from airflow_delay_provider.ledger.conditions import notices
+from airflow_delay_provider.ledger.conditions import holds, notices
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import IS_FOLLOWED, IS_PAUSE, Filter, Scope, unindexed
 from airflow_delay_provider.ledger.reading.queries import Selection
@@ -145,7 +145,8 @@ def _dry_run(ledger: Ledger, action: Action, progress: Progress | None) -> Repor
     if "preview" in action.given:
         action.shown = previews.load(ledger, action.given["preview"])
     report = Report(Selection(ledger), can_be_remembered=_can_be_remembered(action), to=action.to)
-    matches, preview = _matches(ledger, action), Preview()
+    preview = Preview(hold_ids=(hold.id for hold in holds.active(ledger, ledger.now())))
+    matches = _matches(ledger, action)
     report.miss("not_found", _unknown_ids(action, matches))
 
     for batch in matches.id_batches():

@@ -1,9 +1,10 @@
 """Placing, listing and releasing holds, for the hook, the REST API and the command line.
 
-This checks the caller's rights and recognises repeats. ``ledger.conditions.holds`` makes the holds work.
+This checks the caller's rights and recognises repeats. A dry run takes the same checks, and ``hold_effects``
+counts for it. ``ledger.conditions.holds`` makes the holds work.
 """
 
-from dataclasses import replace
+import json
 from datetime import datetime
 from itertools import count
 from typing import Any, NamedTuple, cast
@@ -20,14 +21,14 @@ from airflow_delay_provider.errors import (
 from airflow_delay_provider.ledger.conditions import holds, stopped_clocks
 from airflow_delay_provider.ledger.conditions.coverage import Coverage
 from airflow_delay_provider.ledger.conditions.holds import Hold
-from airflow_delay_provider.ledger.reading import queries
-from airflow_delay_provider.ledger.reading.filters import EVERYTHING, Condition, Filter, Scope
+from airflow_delay_provider.ledger.reading.filters import EVERYTHING, Scope
 from airflow_delay_provider.ledger.store import receipts
 from airflow_delay_provider.ledger.store.database import Ledger, Source, Transaction
-from airflow_delay_provider.ledger.store.model import Status, iso
-from airflow_delay_provider.ledger.store.schema import delays
-from airflow_delay_provider.service import callers
+from airflow_delay_provider.ledger.store.model import iso
+from airflow_delay_provider.service import callers, hold_effects, previews
 from airflow_delay_provider.service.callers import Caller
+from airflow_delay_provider.service.hold_effects import HoldEffect, ReleaseEffect
+from airflow_delay_provider.service.previews import Preview
 
 
 class HoldOutcome(NamedTuple):
@@ -57,25 +58,61 @@ def _answer(ledger: Ledger, receipt: dict[str, Any], repeat: bool) -> HoldOutcom
     return HoldOutcome(purged, repeat)
 
 
-def hold(ledger: Ledger, given: Given, caller: Caller) -> HoldOutcome:
-    """Keep the matching delays within the caller's scope from firing, from the moment that this returns."""
-    now = ledger.now()
-    coverage: dict[str, Any] = {name: given.get(name) for name in commands.fields_of(commands.WhoseAndKeys)}
-    if set(coverage.values()) == {None}:
+def _coverage(given: Given, caller: Caller) -> Coverage:
+    fields: dict[str, Any] = {name: given.get(name) for name in commands.fields_of(commands.WhoseAndKeys)}
+    if set(fields.values()) == {None}:
         raise InvalidArgument("a hold needs a client_id, a dag_id, a key or a key_prefix.")
     if caller.scope.dags == frozenset():
         raise Forbidden("you may steer no delays, so you may hold none.")
+    return Coverage(**fields, scope=caller.scope.dump())
+
+
+def _new_hold(source: Source, coverage: Coverage, given: Given, caller: Caller, now: datetime) -> Hold:
+    """Return the hold that a request asks for, which has no id yet."""
+    if (end := cast(datetime, commands.deadline(given, now))) <= now:
+        raise InvalidExecutionTime(f"the hold's end, {iso(end)}, has passed. Choose a later one.")
+    new = Hold(
+        id=0,
+        actor=caller.actor,
+        reason=given.get("reason"),
+        created_at=now,
+        ends_at=end,
+        stop_clock="stop_clock" in given,
+        **coverage._asdict(),
+    )
+    _shown(source, given, new)
+    return new
+
+
+def _summary(hold: Hold) -> str:
+    """Sum up what a preview is of. The coverage includes the sender's rights, which can have grown since."""
+    return receipts.digest(json.dumps([hold.id, hold.coverage, hold.stop_clock]))
+
+
+def _shown(source: Source, given: Given, hold: Hold) -> Preview | None:
+    """Return the preview that a request is held to, if it gives one. Raise if that is of another hold."""
+    if "preview" not in given:
+        return None
+    preview = previews.load(source, given["preview"])
+    if preview.outcome != _summary(hold):
+        raise DelayConflict(
+            "the preview was of another hold, or your rights have changed. Make a new one with a dry run."
+        )
+    return preview
+
+
+def preview_hold(ledger: Ledger, given: Given, caller: Caller) -> tuple[Hold, HoldEffect, str]:
+    """Return the hold that ``hold`` would place, what it would do, and the id of this preview."""
+    new = _new_hold(ledger, _coverage(given, caller), given, caller, ledger.now())
+    return new, hold_effects.of_placing(ledger, new), previews.save(ledger, Preview(_summary(new)))
+
+
+def hold(ledger: Ledger, given: Given, caller: Caller) -> HoldOutcome:
+    """Keep the matching delays within the caller's scope from firing, from the moment that this returns."""
+    now, coverage = ledger.now(), _coverage(given, caller)
 
     def place(tx: Transaction) -> dict[str, Any]:
-        if (end := cast(datetime, commands.deadline(given, now))) <= now:
-            raise InvalidExecutionTime(f"the hold's end, {iso(end)}, has passed. Choose a later one.")
-        sender: dict[str, Any] = {
-            "scope": caller.scope.dump(),
-            "actor": caller.actor,
-            "reason": given.get("reason"),
-            "stop_clock": "stop_clock" in given,
-        }
-        return _receipt(holds.insert(tx, Hold(id=0, created_at=now, ends_at=end, **sender, **coverage)))
+        return _receipt(holds.insert(tx, _new_hold(tx, coverage, given, caller, now)))
 
     ticket = callers.ticket(ledger, "hold", given, caller)
     for part in count():
@@ -115,27 +152,6 @@ def visible(ledger: Ledger, scope: Scope, which: Given | None = None, *, ended: 
     return _chosen(ledger, which or {}, scope, active_at=None if ended else ledger.now())
 
 
-def covered(ledger: Ledger, coverage: Coverage, within: Filter, *conditions: Condition) -> int:
-    """Count the waiting delays that a hold matches, among those of a filter."""
-    # Only the first filter can choose an index, so `within` comes first if it names any field.
-    first, second = (within, coverage.filter()) if within.named else (coverage.filter(), within)
-    return queries.count(
-        ledger, replace(first, status=Status.WAITING.value), *second.conditions(), *conditions
-    )
-
-
-def after_release(ledger: Ledger, hold: Hold, sees: Scope) -> dict[str, int]:
-    """Count the hold's delays: all, those that fire at once without it, and those that other holds keep."""
-    now, within = ledger.now(), Filter(scope=sees)
-    others = [each for each in holds.active(ledger, now) if each.id != hold.id]
-    is_kept = holds.is_held(others, past_its_deadline=True)
-    return {
-        "covers": covered(ledger, hold.coverage, within),
-        "due": covered(ledger, hold.coverage, within, delays.c.scheduled_at <= now, ~is_kept),
-        "kept": covered(ledger, hold.coverage, within, is_kept),
-    }
-
-
 def find(source: Source, hold_id: int, sees: Scope) -> Hold:
     found = next((hold for hold in holds.every(source, hold_id=hold_id) if _may_apply(hold, sees)), None)
     if found is None:
@@ -161,6 +177,40 @@ def check_release(hold_id: object, given: Given) -> None:
         raise InvalidArgument("give either a hold's id or a key, but not both.")
 
 
+def _already_ended(hold_id: int) -> DelayConflict:
+    return DelayConflict(f"hold {hold_id} has already ended, so nothing was changed.")
+
+
+def _to_release(
+    source: Source, hold_id: int, given: Given, caller: Caller, sees: Scope, now: datetime
+) -> Hold:
+    """Return the hold that a release is for, or raise why it may not be released."""
+    found = find(source, hold_id, sees)
+    _require_right(found, caller)
+    if found.released_by is not None or found.ends_at <= now:
+        raise _already_ended(hold_id)
+    # Delays that are armed or come due after the preview are no conflict. Some do in every second of an
+    # outage, so its hold could never be released.
+    shown = _shown(source, given, found)
+    if shown and hold_effects.is_left_alone_with_a_delay(source, found, shown.hold_ids, now):
+        raise DelayConflict(
+            "another hold has ended since the preview, so this release would let more delays go. "
+            "Make a new one with a dry run."
+        )
+    return found
+
+
+def preview_release(
+    ledger: Ledger, hold_id: object, given: Given, caller: Caller, sees: Scope
+) -> tuple[ReleaseEffect, str]:
+    """Return what ``release`` would do, and the id of this preview."""
+    now = ledger.now()
+    found = _to_release(ledger, commands.read_id(hold_id, "hold"), given, caller, sees, now)
+    others = hold_effects.holds_beside(ledger, found, now)
+    preview = Preview(_summary(found), hold_ids=(each.id for each in others))
+    return hold_effects.of_releasing(ledger, found, others, sees), previews.save(ledger, preview)
+
+
 def release(
     ledger: Ledger, hold_id: object, given: Given, caller: Caller, sees: Scope = EVERYTHING
 ) -> HoldOutcome:
@@ -168,10 +218,9 @@ def release(
     number, now = commands.read_id(hold_id, "hold"), ledger.now()
 
     def end(tx: Transaction) -> dict[str, Any]:
-        found = find(tx, number, sees)
-        _require_right(found, caller)
+        found = _to_release(tx, number, given, caller, sees, now)
         if not holds.release(tx, number, now, caller.actor):
-            raise DelayConflict(f"hold {number} has already ended, so nothing was changed.")
+            raise _already_ended(number)
         return _receipt(found._replace(ends_at=now))
 
     ticket = callers.ticket(ledger, "release", given | {"hold_id": number}, caller)

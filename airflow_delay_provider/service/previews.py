@@ -1,8 +1,8 @@
 """Previews: what a dry run would change, kept so that the request itself can be held to it.
 
 A dry run answers with the id of its preview. A request that gives this id as ``preview`` changes only the
-delays that the dry run would have changed, and none that has changed since. ``actions`` and ``scheduling``
-make and obey previews, and the page's dialogs and the command line's question use them.
+delays that the dry run would have changed, and none that has changed since. ``actions``, ``scheduling`` and
+``hold_commands`` make and obey previews, and the page's dialogs and the command line's question use them.
 
 A preview can name a million delays, which no request could carry, so it is kept among the ledger's receipts.
 """
@@ -41,11 +41,13 @@ def _mark(row: Delay) -> int:
 class Preview:
     """The delays that a dry run would change, in the order of their ids, each as it was then.
 
-    :param outcome: What a dry run of scheduling would do, such as ``replaced``.
+    :param outcome: What a dry run of scheduling would do, such as ``replaced``. For a hold or a release, a
+        digest that names the hold.
+    :param hold_ids: The holds that were in force. A resume overrides no other, and a release counts on these.
     """
 
-    def __init__(self, outcome: str | None = None) -> None:
-        self.outcome = outcome
+    def __init__(self, outcome: str | None = None, hold_ids: Iterable[int] = ()) -> None:
+        self.outcome, self.hold_ids = outcome, frozenset(hold_ids)
         self.ids, self.marks = array("q"), array("q")
 
     def add(self, rows: Iterable[Delay]) -> None:
@@ -91,7 +93,8 @@ def save(ledger: Ledger, preview: Preview) -> str:
             part,
             {"ids": preview.ids[share].tolist(), "marks": preview.marks[share].tolist()},
         )
-    _write(ledger, preview_id, 0, {"outcome": preview.outcome, "parts": len(starts)})
+    head = {"outcome": preview.outcome, "hold_ids": sorted(preview.hold_ids), "parts": len(starts)}
+    _write(ledger, preview_id, 0, head)
     return preview_id
 
 
@@ -109,7 +112,7 @@ def require(source: Source, preview_id: str) -> None:
 
 def load(source: Source, preview_id: str) -> Preview:
     head = _read(source, preview_id, 0)
-    preview = Preview(head["outcome"])
+    preview = Preview(head["outcome"], head["hold_ids"])
     for part in range(1, head["parts"] + 1):
         share = _read(source, preview_id, part)
         preview.ids.extend(share["ids"])

@@ -13,6 +13,7 @@ import sqlalchemy as sa
 
 from airflow_delay_provider import settings
 from airflow_delay_provider.ledger.conditions import blocked_targets, holds
+from airflow_delay_provider.ledger.conditions.holds import Hold
 from airflow_delay_provider.ledger.conditions.stopped_clocks import Stops
 from airflow_delay_provider.ledger.reading.filters import IS_FOLLOWED, Condition, State, unindexed
 from airflow_delay_provider.ledger.store.bulk import among
@@ -40,6 +41,18 @@ def overdue_before(now: datetime) -> datetime:
     return now - settings.grace()
 
 
+def is_held_by(found: Sequence[Hold]) -> Condition:
+    """Whether one of these holds keeps a row past its deadline, or has stopped its clock."""
+    if not found:
+        return sa.false()
+    last_end = max(hold.ends_at for hold in found)
+    # The first part follows from the second, and is there so that the index of deadlines is used.
+    is_kept = (delays.c.scheduled_at < last_end) & holds.is_held(found, past_its_deadline=True)
+    if stops := [hold for hold in found if hold.stop_clock]:
+        return is_kept | (delays.c.clock_since.is_not(None) & holds.is_held(stops))
+    return is_kept
+
+
 class Situation:
     """What bears on every delay at one moment: the time, the holds and the blocked targets."""
 
@@ -51,13 +64,7 @@ class Situation:
 
     @cached_property
     def is_held(self) -> Condition:
-        """Whether a hold keeps a waiting row past its deadline, or has stopped its clock."""
-        last_end = max((hold.ends_at for hold in self.holds), default=self.now)
-        # The first part follows from the second, and is there so that the index of deadlines is used.
-        is_kept = (delays.c.scheduled_at < last_end) & holds.is_held(self.holds, past_its_deadline=True)
-        if stops := [hold for hold in self.holds if hold.stop_clock]:
-            return is_kept | (delays.c.clock_since.is_not(None) & holds.is_held(stops))
-        return is_kept
+        return is_held_by(self.holds)
 
     @cached_property
     def states(self) -> dict[str, State]:

@@ -10,10 +10,20 @@ from airflow_delay_provider.errors import Forbidden
 from airflow_delay_provider.ledger.conditions.coverage import Coverage
 from airflow_delay_provider.ledger.conditions.holds import Hold
 from airflow_delay_provider.ledger.reading.filters import Filter, Scope
-from airflow_delay_provider.service import hold_commands, views
+from airflow_delay_provider.service import hold_commands, hold_effects, views
+from airflow_delay_provider.service.hold_effects import Covered
 from airflow_delay_provider.web import inputs
 from airflow_delay_provider.web.inputs import RequestId
-from airflow_delay_provider.web.outputs import HoldAnswer, HoldPreview, HoldRow, Holds, ReleasePreview
+from airflow_delay_provider.web.outputs import (
+    HoldAnswer,
+    HoldCount,
+    HoldPreview,
+    HoldRow,
+    Holds,
+    ReleaseCounts,
+    ReleasePreview,
+    rows,
+)
 from airflow_delay_provider.web.problems import problems
 from airflow_delay_provider.web.rights import START, STEER, Rights, RightsDep
 
@@ -27,7 +37,7 @@ def _row(hold: Hold, rights: Rights, within: Filter | None) -> HoldRow:
     """The delays that it covers are counted ``within`` a filter, if there is one."""
     lasts = hold.released_by is None and hold.ends_at > open_ledger().now()
     may_release = lasts and rights.caller.scope.includes(Scope.load(hold.scope))
-    covers = hold_commands.covered(open_ledger(), hold.coverage, within) if lasts and within else None
+    covers = Covered(hold.coverage, within).count(open_ledger()) if lasts and within else None
     more = {"covers": covers, "actions": ["release"] if may_release else []}
     return HoldRow.model_validate(views.of_hold(hold) | more)
 
@@ -45,17 +55,19 @@ def list_holds(search: Annotated[inputs.HoldSearch, Query()], rights: RightsDep)
 
 
 @router.get("/holds/preview")
-def preview_hold(search: Annotated[inputs.Reach, Query()], rights: RightsDep) -> HoldPreview:
-    """What a hold would cover if the caller placed it now."""
+def preview_hold(search: Annotated[inputs.Reach, Query()], rights: RightsDep) -> HoldCount:
+    """How many delays a hold would cover if the caller placed it now."""
     coverage = Coverage(**search.read(), scope=rights.caller.scope.dump())
-    return HoldPreview(covers=hold_commands.covered(open_ledger(), coverage, Filter()))
+    return HoldCount(covers=Covered(coverage, Filter()).count(open_ledger()))
 
 
 @router.get("/holds/{hold_id}/preview", responses=problems(404))
-def preview_release(hold_id: int, rights: RightsDep) -> ReleasePreview:
+def preview_release(hold_id: int, rights: RightsDep) -> ReleaseCounts:
     """What becomes of a hold's delays without it."""
-    hold = hold_commands.find(open_ledger(), read_id(max(hold_id, 0), "hold"), rights.sees)
-    return ReleasePreview(**hold_commands.after_release(open_ledger(), hold, rights.sees))
+    ledger = open_ledger()
+    hold = hold_commands.find(ledger, read_id(max(hold_id, 0), "hold"), rights.sees)
+    others = hold_effects.holds_beside(ledger, hold, ledger.now())
+    return ReleaseCounts(**hold_effects.of_releasing(ledger, hold, others, rights.sees)._asdict())
 
 
 def _answer(action: str, answer: hold_commands.HoldOutcome, body: inputs.Body, rights: Rights) -> HoldAnswer:
@@ -65,19 +77,28 @@ def _answer(action: str, answer: hold_commands.HoldOutcome, body: inputs.Body, r
 
 
 @router.post("/holds", responses=problems(409, 413))
-def place_hold(rights: RightsDep, body: inputs.NewHold, key: RequestId = None) -> HoldAnswer:
+def place_hold(rights: RightsDep, body: inputs.NewHold, key: RequestId = None) -> HoldAnswer | HoldPreview:
     """Keep the matching delays that the caller may steer from firing, also those that are armed later."""
     given = body.read(key)
     # Such a hold would be acknowledged, and hold nothing.
     if (dag_id := given.get("dag_id")) and not (rights.may(STEER, dag_id) or rights.may(START, dag_id)):
         raise Forbidden(f"this hold needs the right to edit the task instances of {dag_id}.")
+    if "dry_run" in given:
+        hold, effect, preview_id = hold_commands.preview_hold(open_ledger(), given, rights.caller)
+        more = {"preview": preview_id, "ends_at": hold.ends_at, "delays": rows(effect.delays, rights)}
+        return HoldPreview.model_validate(effect._asdict() | more)
     return _answer("hold", hold_commands.hold(open_ledger(), given, rights.caller), body, rights)
 
 
 @router.post("/holds/{hold_id}/release", responses=problems(404, 409))
 def release_hold(
     hold_id: int, rights: RightsDep, body: inputs.Release = _NOTHING_MORE, key: RequestId = None
-) -> HoldAnswer:
+) -> HoldAnswer | ReleasePreview:
     """End a hold. The delays that fell due meanwhile fire, oldest first."""
-    answer = hold_commands.release(open_ledger(), max(hold_id, 0), body.read(key), rights.caller, rights.sees)
-    return _answer("release", answer, body, rights)
+    given = body.read(key)
+    request = open_ledger(), max(hold_id, 0), given, rights.caller, rights.sees
+    if "dry_run" in given:
+        effect, preview_id = hold_commands.preview_release(*request)
+        more = {"preview": preview_id, "delays": rows(effect.delays, rights)}
+        return ReleasePreview.model_validate(effect._asdict() | more)
+    return _answer("release", hold_commands.release(*request), body, rights)

@@ -129,6 +129,14 @@ def _body(command: Any) -> Any:
     return model
 
 
+class PlaceHold(commands.PlaceHold, commands.Previewed, total=False):
+    """Give ``duration`` or ``until``, and a ``key``, a ``key_prefix``, a ``client_id`` or a ``dag_id``."""
+
+
+class ReleaseHold(commands.Repeatable, commands.Previewed, total=False):
+    """End a hold."""
+
+
 # A type checker cannot follow models that are made at run time.
 if TYPE_CHECKING:
     Search = Body
@@ -150,11 +158,7 @@ else:
         _body(commands.Signal),
         _body(commands.ScheduleRun),
     )
-    Reach, NewHold, Release = (
-        _body(commands.WhoseAndKeys),
-        _body(commands.PlaceHold),
-        _body(commands.Repeatable),
-    )
+    Reach, NewHold, Release = _body(commands.WhoseAndKeys), _body(PlaceHold), _body(ReleaseHold)
 
 
 class PageSearch(Search):

@@ -214,13 +214,30 @@ class Queues(BaseModel):
     throttles: list[Queue] = Field(description="The 20 with the longest queues.")
 
 
-class HoldPreview(BaseModel):
-    covers: int = Field(description="How many waiting delays the hold matches.")
+class HoldCount(BaseModel):
+    covers: int = Field(description="How many delays the hold matches that wait, or whose work is to start.")
 
 
-class ReleasePreview(HoldPreview):
-    due: int = Field(description="How many of them fire at once without it.")
+class ReleaseCounts(HoldCount):
+    due: int = Field(description="How many of them are due without it.")
     kept: int = Field(description="How many of them another hold keeps.")
+
+
+class HoldPreview(HoldCount):
+    """What a hold would do to the delays that exist. It is the answer to a dry run."""
+
+    preview: str = Field(description="The id that holds the request itself to this.")
+    ends_at: datetime
+    fired: int = Field(description="How many of them have fired, while their work has yet to start.")
+    keeps: int = Field(description="How many of them it keeps past their deadlines, or stops the clocks of.")
+    delays: list[DelayRow] = Field(description="The first 10 that it matches.")
+
+
+class ReleasePreview(ReleaseCounts):
+    """What a release would do. It is the answer to a dry run."""
+
+    preview: str = Field(description="The id that holds the request itself to this.")
+    delays: list[DelayRow] = Field(description="The first 10 that are due.")
 
 
 class HoldRow(BaseModel):
@@ -235,7 +252,7 @@ class HoldRow(BaseModel):
     created_at: datetime
     ends_at: datetime
     released_by: str | None
-    covers: int | None = Field(description="How many waiting delays it matches. Null unless it is counted.")
+    covers: int | None = Field(description="How many delays it applies to. Null unless it is counted.")
     actions: list[Literal["release"]] = Field(description="What the caller may do.")
 
 

@@ -218,3 +218,30 @@ def test_scheduling_warns_of_a_wrong_dag_of_a_past_time_and_of_overwriting(
     open_schedule(page, "2020-03-04T09:00")
     page.get_by_label("If a run with this key waits").select_option("add")
     expect(dialog).to_contain_text(f"this overwrites the data and options of #{row.id}")
+
+
+def test_a_resume_does_not_override_a_hold_that_came_after_its_preview(ledger, page, visit, told, hold, key):
+    row = arm(ledger, key=key)
+    visit(f"key={key}")
+    button(page, "Resume").click()
+    confirm = previewed(page, "Resume delay")
+    hold(key=key)
+    confirm.click()
+    expect(told("warning")).to_contain_text(f"#{row.id} had been put on hold since the preview.")
+    assert current(ledger, row) == [row]
+
+
+def test_a_release_asks_again_if_the_hold_that_it_counted_on_has_ended(
+    airflow, ledger, page, visit, dialog, told, hold, key
+):
+    row = arm(ledger, seconds=-1, key=key)
+    wide, narrow = hold(key_prefix=key), hold(key=key)
+    visit(f"key={key}")
+    page.locator(f"#release-{wide}").click()
+    expect(dialog).to_contain_text("1 kept by another hold")
+    airflow.steer(f"/holds/{narrow}/release")
+    button(page, "Release hold").click()
+    expect(dialog).to_contain_text("Another hold has ended since the preview")
+    expect(dialog).to_contain_text(f"1 due now, to fire oldest first.#{row.id}")
+    button(page, "Release hold").click()
+    expect(told("good")).to_contain_text(f"Hold #{wide} released")

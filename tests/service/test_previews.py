@@ -13,6 +13,7 @@ from airflow_delay_provider.ledger.store import schema
 from airflow_delay_provider.ledger.store.model import utcnow
 from airflow_delay_provider.service import filtering, previews, scheduling
 from airflow_delay_provider.service.callers import Caller
+from tests.live.web import failed_run
 from tests.support import HOUR, arm, arm_many, attempt, book, end, fire, ids, on_sqlite, steer
 
 hook = DelayHook("admin")
@@ -60,8 +61,25 @@ def test_an_action_on_a_status_accounts_for_what_was_shown_and_touches_nothing_e
     others = queries.get_many(ledger, ids([moved, held, ended, newcomer]))
 
     changed = getattr(hook, action)(**request, preview=preview)
-    assert (ids(changed), changed.missed) == ([same.id], {"changed": 1, "left_filter": 1, "executed": 1})
+    cause_of_held = "held" if action == "resume" else "left_filter"
+    assert (ids(changed), changed.missed) == ([same.id], {"changed": 1, cause_of_held: 1, "executed": 1})
     assert queries.get_many(ledger, ids(others)) == others
+
+
+@on_sqlite
+def test_a_resume_overrides_only_the_holds_that_were_there_at_its_preview(ledger):
+    known, newly_held, free = (arm(ledger, key="k", client_id=n) for n in range(3))
+    failed = failed_run(ledger, "k")
+    hook.hold(key="k", duration="1d")
+    preview = hook.resume(ids=ids([known, newly_held, free, failed]), dry_run=True).preview
+    hook.hold(client_id=1, duration="1h")
+    hook.hold(dag_id="remind", duration="1h")
+
+    with pytest.raises(DelayConflict, match="a hold that was placed after the preview"):
+        hook.resume(newly_held.id, preview=preview)
+    changed = hook.resume(ids=ids([known, newly_held, free, failed]), preview=preview)
+    assert (ids(changed), changed.missed) == (ids([known, free]), {"held": 2})
+    assert (hook.get(newly_held.id), hook.get(failed.id).status) == (newly_held, "error")
 
 
 @on_sqlite

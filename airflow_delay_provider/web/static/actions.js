@@ -110,10 +110,9 @@ define("matching", ({ action, isRetry, where, noun, firstDeadline }) => {
     label: job.labelFor(`all ${noun}`),
     values: { until: forInput(firstDeadline) },
     preview: async (entered) => {
-      const [shown, counts] = await Promise.all([
-        dryRun(action, { ...target, ...entered }, NAMED_OF_MATCHES),
-        action === "resume" && get("counts", where),
-      ]);
+      const shown = await dryRun(action, { ...target, ...entered }, NAMED_OF_MATCHES);
+      // Counted after the dry run, so that it includes every hold that the resume may override.
+      const counts = action === "resume" && (await get("counts", where));
       const lines = [caution(counts.held > 0 && `This overrides the holds on ${plural(counts.held, "delay")}.`), ...shown.lines];
       return { ...shown, lines, label: job.labelFor(`all ${number(shown.answer.count)} ${noun}`) };
     },

@@ -1,12 +1,14 @@
-// The holds that last, and placing and releasing one.
+// The holds that last, and placing and releasing one. Each dialog shows a dry run, and sends its preview.
 
 import { zone } from "./airflow.js";
 import { get, post } from "./api.js";
 import { ask, define } from "./dialog.js";
 import { byId, el, number, plural, show } from "./dom.js";
-import { clientOf } from "./parts.js";
+import { clientOf, line } from "./parts.js";
 import { countdown, stamp } from "./time.js";
 import { namesInView, scope, view } from "./view.js";
+
+const MOST_NAMED = 3;
 
 function covered(hold) {
   const parts = [
@@ -18,7 +20,22 @@ function covered(hold) {
   return parts.filter(Boolean).join(", ");
 }
 
-const coverage = (covers) => (covers ? `It covers ${plural(covers, "waiting delay")}.` : "It covers no delay now. Check the spelling, unless it is for later ones.");
+function coverage(covers, includesFired) {
+  if (!covers) return "It covers no delay now. Check the spelling, unless it is for later ones.";
+  return `It covers ${plural(covers, includesFired ? "delay" : "waiting delay")}.`;
+}
+
+/** Name the first few of `total` delays. */
+function named(delays, total) {
+  const first = delays.slice(0, MOST_NAMED);
+  const state = (delay) => (delay.executed_at ? "It has fired, but its work has not started." : `Due ${stamp(delay.scheduled_at)}`);
+  return [...first.map((delay) => line(delay, el("p", {}, state(delay)))), total > first.length && `… and ${number(total - first.length)} more.`];
+}
+
+function withIt({ covers, fired, keeps, ends_at }, stopsClocks) {
+  const kept = `It keeps ${number(keeps)} of them ${stopsClocks ? "waiting for longer" : "past the deadline"}.`;
+  return [`It lasts until ${stamp(ends_at)}. ${coverage(covers, fired)}`, covers > 0 && ` ${kept}`];
+}
 
 function withoutIt({ covers, due, kept }) {
   const later = covers - due - kept;
@@ -30,37 +47,39 @@ function withoutIt({ covers, due, kept }) {
   return covers ? `Of its ${plural(covers, "delay")}: ${parts.filter(Boolean).join("; ")}.` : "It covers no delay.";
 }
 
-define("release", (hold) => {
-  const countLeft = () => get(`holds/${hold.id}/preview`);
-  return {
-    label: "Release hold",
-    effect: hold.stop_clock ? "The hold ends now, and each delay has as long left as it had." : "The hold ends now.",
-    preview: async () => ({ lines: [el("b", {}, `Hold #${hold.id} on ${covered(hold)}`), withoutIt(await countLeft())] }),
-    run: async (fields) => {
-      // Counted first, because the delays that are due fire at once.
-      const left = await countLeft();
-      const ended = await post(`holds/${hold.id}/release`, fields).then(() => "released", (problem) => {
-        if (problem.status !== 409) throw problem;
-        return "had already ended";
-      });
-      return [left.kept ? "warning" : "good", el("strong", {}, `Hold #${hold.id} ${ended}`), left.covers > 0 && withoutIt(left)];
-    },
-  };
-});
+define("release", (hold) => ({
+  label: "Release hold",
+  effect: hold.stop_clock
+    ? "The hold ends now, and each delay has as long left as it had."
+    : "The hold ends now. Delays that come due before you confirm go too.",
+  preview: async () => {
+    const plan = await post(`holds/${hold.id}/release`, { dry_run: true });
+    return { plan, lines: [[el("b", {}, `Hold #${hold.id} on ${covered(hold)}`), el("p", {}, withoutIt(plan))], ...named(plan.delays, plan.due)] };
+  },
+  run: async (fields, { plan }) => {
+    // Counted again, because more can have come due. And counted first, because those fire at once.
+    const left = await get(`holds/${hold.id}/preview`);
+    await post(`holds/${hold.id}/release`, { ...fields, preview: plan.preview });
+    return [left.kept ? "warning" : "good", el("strong", {}, `Hold #${hold.id} released`), left.covers > 0 && withoutIt(left)];
+  },
+}));
+
+const place = ({ held_key: key, stop_clock, ...fields }) => post("holds", { ...fields, key, stop_clock: Boolean(stop_clock) });
 
 define("hold", () => ({
   label: "Hold delays",
   effect: "No delay that matches all the fields you fill in fires until the hold ends. That includes delays armed later.",
   fields: ["of-any-key", "of-prefix", "of-client", "of-dag", "when", "clock", "why"],
   values: { client_id: view.client_id, dag_id: namesInView().dag_id, held_key: view.key, key_prefix: view.key_prefix, how: "from_now" },
-  unpreviewed: ["stop_clock"],
-  preview: async ({ held_key: key, key_prefix, client_id, dag_id }) => {
-    if (!(key || key_prefix || client_id || dag_id)) return { lines: ["Fill in at least one of these fields."], isPointless: true };
-    return { lines: [coverage((await get("holds/preview", { key, key_prefix, client_id, dag_id })).covers)] };
+  preview: async (fields) => {
+    const { held_key, key_prefix, client_id, dag_id } = fields;
+    if (!(held_key || key_prefix || client_id || dag_id)) return { lines: ["Fill in at least one of these fields."], isPointless: true };
+    const plan = await place({ ...fields, dry_run: true });
+    return { plan, lines: [withIt(plan, fields.stop_clock), ...named(plan.delays, plan.covers)] };
   },
-  run: async ({ held_key: key, stop_clock, ...fields }) => {
-    const { id, ends_at, covers } = await post("holds", { ...fields, key, stop_clock: Boolean(stop_clock) });
-    return [covers ? "good" : "warning", el("strong", {}, `Hold #${id} placed`), `It lasts until ${stamp(ends_at)}. ${coverage(covers)}`];
+  run: async (fields, { plan }) => {
+    const { id, ends_at, covers } = await place({ ...fields, preview: plan.preview });
+    return [covers ? "good" : "warning", el("strong", {}, `Hold #${id} placed`), `It lasts until ${stamp(ends_at)}. ${coverage(covers, plan.fired)}`];
   },
 }));
 

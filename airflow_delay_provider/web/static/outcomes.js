@@ -18,6 +18,7 @@ const CAUSES = {
   ...TOO_LATE,
   starting: "had begun to start",
   changed: "had changed since the preview",
+  held: "had been put on hold since the preview",
   left_filter: "had left the filter",
   signal_used: "will go on waiting, because another wait of the same run takes the signal",
   out_of_range: "would still be due in the past, or else in over 100 years",
