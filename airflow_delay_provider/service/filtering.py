@@ -76,6 +76,16 @@ def counts(ledger: Ledger, where: Filter) -> dict[str, int]:
     return queries.counts(ledger, where, parts)
 
 
+def chart(ledger: Ledger, given: Given, scope: Scope, edges: Sequence[datetime]) -> list[int]:
+    """Count as ``falling_due`` does, for a filter as a command gives it."""
+    # The `fires_` fields only cut the buckets short. As part of the filter, they would take a second
+    # forecast.
+    start, end = given.get("fires_from", edges[0]), given.get("fires_before", edges[-1])
+    others = {name: value for name, value in given.items() if name not in ("fires_from", "fires_before")}
+    cut_edges = [min(max(edge, start), end) for edge in edges]
+    return falling_due(ledger, resolve(ledger, others, scope), cut_edges)
+
+
 def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> list[int]:
     """Count the matches by their ``fires_at``, from each edge up to, but not at, the next."""
     fires_at, waiting, at_the_start_check = Forecast(Situation(ledger)).displacements(where, edges[-1])

@@ -77,8 +77,8 @@ def _while_it_waits(delay: Delay, standing: Standing) -> str:
 
 
 def _what_it_waits_for(delay: Delay, standing: Standing) -> str:
-    fires_at, will_expire, place = standing.prospect
-    if will_expire:
+    fires_at, place = standing.prospect.fires_at, standing.prospect.place
+    if standing.prospect.will_expire:
         return _expires_first(delay, standing)
     if hold := standing.hold:
         then = f", and then goes at about {iso(fires_at)}" if fires_at and fires_at > hold.ends_at else ""
@@ -103,9 +103,11 @@ def _its_turn(delay: Delay, standing: Standing) -> str:
     fires_at = standing.prospect.fires_at
     if fires_at is None:
         return "Its turn is over 100 years away. Resume it to jump the queue."
+    if standing.prospect.has_its_turn:
+        return "Its turn has come."
     if fires_at > delay.scheduled_at:
         return f"It goes at about {iso(fires_at)}. Resume it to jump the queue."
-    return "Its turn has come." if standing.prospect.place else "It is passed until its task asks again."
+    return "It is passed until its task asks again."
 
 
 def _later_than_its_deadline(delay: Delay, standing: Standing) -> str:

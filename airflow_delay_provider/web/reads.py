@@ -66,7 +66,7 @@ def chart_delays(search: Annotated[inputs.ChartSearch, Query()], rights: RightsD
     if abs(start - now) > MAX_SPAN:
         raise InvalidExecutionTime("start is over 100 years away. Give a nearer time.")
     edges = chart.edges(search.span, start, zone)
-    numbers = filtering.falling_due(open_ledger(), search.filter(rights.sees), edges)
+    numbers = filtering.chart(open_ledger(), search.read(), rights.sees, edges)
     buckets = zip(pairwise(edges), numbers, strict=True)
     return Chart(buckets=[Bucket(due_from=since, due_before=end, waiting=n) for (since, end), n in buckets])
 

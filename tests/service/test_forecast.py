@@ -12,7 +12,7 @@ from airflow_delay_provider.ledger.conditions import blocked_targets, holds, sto
 from airflow_delay_provider.ledger.conditions.blocked_targets import Cause
 from airflow_delay_provider.ledger.lifecycle import firing, following, pauses, starts
 from airflow_delay_provider.ledger.reading import queries
-from airflow_delay_provider.ledger.reading.filters import IS_UNSEEN, Filter
+from airflow_delay_provider.ledger.reading.filters import EVERYTHING, IS_UNSEEN, Filter
 from airflow_delay_provider.ledger.store.options import Rate
 from airflow_delay_provider.ledger.store.schema import delays
 from airflow_delay_provider.service import filtering, throttle_queues, views
@@ -161,6 +161,9 @@ def test_the_chart_the_filters_and_a_single_row_all_have_the_lists_forecast(ledg
         assert filtering.falling_due(ledger, Filter(**narrowing), edges) == list(map(len, spans))
         for (start, end), expected in zip(pairwise(edges), spans, strict=True):
             assert set(ids(hook.list(fires_from=start, fires_before=end, **narrowing))) == expected
+        from_second_to_fourth = {"fires_from": edges[1], "fires_before": edges[3], **narrowing}
+        in_chart = filtering.chart(ledger, from_second_to_fourth, EVERYTHING, edges)
+        assert in_chart == [0, len(spans[1]), len(spans[2]), 0, 0]
         later = set(ids(hook.list(fires_from=edges[2], **narrowing)))
         sooner = set(ids(hook.list(fires_before=edges[2], status="waiting", **narrowing)))
         assert (later, sooner) == (set().union(*spans[2:]), {view["id"] for view in matches} - later)
@@ -211,6 +214,19 @@ def test_a_queue_has_its_whole_length_under_any_filter(ledger, clock):
     assert throttle_queues.of(ledger, Filter(key="k0")) == []
 
 
+@on_sqlite
+def test_the_chart_counts_the_throttled_delays_whose_turn_has_come(ledger, clock):
+    rows = [arm(ledger, scheduled_at=NINE - 49 * SECOND, **MAIL) for _ in range(5)]
+    edges = [NINE + minutes * MINUTE for minutes in range(4)]
+    assert filtering.falling_due(ledger, Filter(), edges) == [2, 2, 1]
+    assert ids(hook.list(fires_from=NINE, fires_before=edges[1])) == ids(rows[:2])
+    (second,) = shown(ledger, rows[1])
+    assert (second["fires_at"], second["what_next"]) == (
+        NINE,
+        "2nd in the throttle `mail`. Its turn has come.",
+    )
+
+
 def test_a_rate_is_said_in_words():
     rates = [Rate(limit=1500, per=per) for per in (SECOND, HOUR, 10 * MINUTE, DAY + HOUR)]
     expected = ["1,500 a second", "1,500 an hour", "1,500 every 10 minutes", "1,500 every 1 day 1 hour"]
@@ -247,6 +263,8 @@ def test_a_task_that_waits_at_the_start_check_has_a_forecast_too(ledger, clock):
     assert filtering.falling_due(ledger, Filter(), edges) == [0, 1, 1, 1]
     assert ids(hook.list(fires_from=edges[2], fires_before=edges[3])) == [held.id]
     assert throttle_queues.of(ledger, Filter())[0].empty_at == turn
+    clock[0] = turn + SECOND
+    assert filtering.falling_due(ledger, Filter(), [clock[0], clock[0] + MINUTE]) == [1]
 
 
 @on_sqlite

@@ -15,6 +15,7 @@ from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import IS_PAUSE, IS_WAITING, Condition, Filter
 from airflow_delay_provider.ledger.store import receipts, schema
 from airflow_delay_provider.ledger.store.bulk import among
+from airflow_delay_provider.ledger.store.database import BATCH_SIZE
 from airflow_delay_provider.ledger.store.schema import Instant, delays
 from airflow_delay_provider.service.statuses import Situation
 
@@ -68,7 +69,8 @@ def _select(situation: Situation, is_match: Condition, before: datetime | None) 
 def _read(situation: Situation, query: sa.Select[Any]) -> list[QueueRow]:
     with situation.ledger.connect() as connection:
         # Plain tuples, which the garbage collector stops tracking. Kept as `Row`s, they set off full sweeps.
-        return list(map(tuple, connection.execute(query)))
+        # To fetch them in batches takes a quarter less time than one by one.
+        return [tuple(row) for batch in connection.execute(query).partitions(BATCH_SIZE) for row in batch]
 
 
 def _is_passed(situation: Situation) -> Condition:

@@ -40,11 +40,13 @@ class Prospect(NamedTuple):
     """What will become of one delay.
 
     :param place: In its throttle's queue, from 1, if it is in that queue now and will get a turn.
+    :param has_its_turn: Whether its throttle has room for it now.
     """
 
     fires_at: datetime | None = None
     will_expire: bool = False
     place: int | None = None
+    has_its_turn: bool = False
 
 
 @dataclass
@@ -64,6 +66,10 @@ class ThrottleForecast:
 
     def answers_for(self, delay_id: int) -> bool:
         return self.is_whole or delay_id in self.outcome.fires_at or delay_id in self.outcome.expires_at
+
+    def prospect(self, delay_id: int) -> Prospect:
+        found = _prospect(delay_id, self.outcome)
+        return found._replace(place=self.places.get(delay_id), has_its_turn=found.fires_at == self.now)
 
     @cached_property
     def _queued(self) -> set[int]:
@@ -122,7 +128,7 @@ class Forecast:
         prospects = {}
         for delay_id, name in throttled.items():
             if (queue := self._played.get(name)) and delay_id in queue.ready_at:
-                prospects[delay_id] = _prospect(delay_id, queue.outcome, queue.places.get(delay_id))
+                prospects[delay_id] = queue.prospect(delay_id)
         others = [row for row in rows if row.id not in prospects]
         outcome = self._without_turns(others)
         return prospects | {row.id: _prospect(row.id, outcome) for row in others}
@@ -226,10 +232,11 @@ class Forecast:
         # Nobody knows when the fault is mended that keeps a delay overdue, so its window is not judged.
         entrants = [each if each.ready_at > self._now else each._replace(window=None) for each in entrants]
         outcome = Simulation(self._now, settings.grace()).run(entrants)
-        # A task whose turn has just come is on its way. The deadline, long past, would be no forecast.
+        # A task whose turn has come is on its way, so it goes now. A stalled one keeps the time of its turn.
         for row in rows:
             if row.is_followed and row.expected_at and row.id in outcome.fires_at:
-                outcome.fires_at[row.id] = max(outcome.fires_at[row.id], row.expected_at)
+                earliest = row.expected_at if row.error_message else self._now
+                outcome.fires_at[row.id] = max(outcome.fires_at[row.id], earliest)
         return outcome
 
     @staticmethod
@@ -253,5 +260,5 @@ class Forecast:
         return {name for (name,) in found if name is not None}
 
 
-def _prospect(delay_id: int, outcome: Outcome, place: int | None = None) -> Prospect:
-    return Prospect(outcome.fires_at.get(delay_id), delay_id in outcome.expires_at, place)
+def _prospect(delay_id: int, outcome: Outcome) -> Prospect:
+    return Prospect(outcome.fires_at.get(delay_id), delay_id in outcome.expires_at)

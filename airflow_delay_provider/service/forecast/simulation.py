@@ -154,8 +154,9 @@ class Simulation:
         elif opening:
             self._move(entrant, opening)
         else:
-            # A delay that may go this very moment keeps its deadline, which shows how late it is.
-            self._outcome.fires_at[delay_id] = deadline if clock == self._now else clock
+            # An overdue delay keeps its deadline, which shows how late it is. A throttled one is not late.
+            is_overdue = clock == self._now and not self._rate
+            self._outcome.fires_at[delay_id] = deadline if is_overdue else clock
             self._turns.append(clock)
         if followers:
             self._call_next(followers)
