@@ -59,7 +59,7 @@ def _with_forecast(situation: Situation, where: Filter) -> Filter:
         return moment is not None and (start is None or start <= moment) and (end is None or moment < end)
 
     at_any_time = replace(where, fires_from=None, fires_before=None)
-    fires_at, waiting, at_the_start_check = Forecast(situation).displacements(at_any_time, end)
+    fires_at, waiting, at_the_start_check = Forecast(situation).displacements(at_any_time, start, end)
     moved_in, moved_out = {}, []
     for delay_id, deadline in (waiting | at_the_start_check).items():
         goes_then, is_due_then = is_in_span(fires_at.get(delay_id)), is_in_span(deadline)
@@ -88,7 +88,8 @@ def chart(ledger: Ledger, given: Given, scope: Scope, edges: Sequence[datetime])
 
 def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> list[int]:
     """Count the matches by their ``fires_at``, from each edge up to, but not at, the next."""
-    fires_at, waiting, at_the_start_check = Forecast(Situation(ledger)).displacements(where, edges[-1])
+    forecast = Forecast(Situation(ledger))
+    fires_at, waiting, at_the_start_check = forecast.displacements(where, edges[0], edges[-1])
     forecasts = [fires_at[each] for each in (*waiting, *at_the_start_check) if each in fires_at]
     # The database counts every waiting delay at its deadline. Those with a forecast then change buckets.
     by_deadline = queries.falling_due(ledger, where, edges)

@@ -173,6 +173,29 @@ def test_the_chart_the_filters_and_a_single_row_all_have_the_lists_forecast(ledg
         assert shown(ledger, hook.get(view["id"])) == [view]
 
 
+@on_each_kind
+@pytest.mark.parametrize("minutes", [3, 6])
+def test_the_head_of_a_queue_answers_for_a_short_span_as_the_whole_queue_does(
+    ledger, clock, monkeypatch, minutes
+):
+    mixed_queue(ledger, seed=7)
+    run(ledger, clock, until=NINE + 30 * SECOND)
+    start, end = NINE + MINUTE, NINE + minutes * MINUTE
+    spans = [{"fires_before": end}, {"fires_from": start, "fires_before": end}]
+
+    def answers():
+        found = [
+            ids(hook.list(**span, **narrowing)) for span in spans for narrowing in ({}, {"client_id": 0})
+        ]
+        return found, filtering.falling_due(ledger, Filter(), [start, start + MINUTE, end])
+
+    of_the_whole = answers()
+    # The first heads end before the span does, and the later ones reach past it.
+    for head in range(9, 36, 6):
+        monkeypatch.setattr(reading, "_HEAD", head)
+        assert answers() == of_the_whole
+
+
 @on_sqlite
 def test_a_delay_that_is_not_due_yet_promises_no_time_that_its_throttle_cannot_keep(ledger, clock):
     rows = [arm(ledger, scheduled_at=NINE + HOUR, next_module="send", **MAIL) for _ in range(5)]

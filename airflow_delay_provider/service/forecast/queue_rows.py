@@ -31,10 +31,24 @@ def throttled(
 ) -> list[QueueRow]:
     """Return the first ``most`` rows that keep a turn and are due ``before``, by throttle and deadline."""
     query = _select(situation, sa.and_(sa.true(), *where.conditions()), before)
-    query = query.where(among(delays.c.throttle, names), IS_WAITING, ~_is_passed(situation))
-    query = query.with_hint(delays, "FORCE INDEX (ix_workflow_delays_by_throttle)", "mysql")
+    query = _keeping_a_turn(situation, query, names)
     in_order = query.order_by(delays.c.throttle, delays.c.status, delays.c.scheduled_at, delays.c.id)
     return _read(situation, in_order.limit(most))
+
+
+def deadlines(
+    situation: Situation, names: Collection[str], where: Filter, span: Filter
+) -> dict[int, datetime]:
+    """Return the deadlines, by id, of the matches that queue in these throttles and are due in a span."""
+    query = sa.select(delays.c.id, queries.quick_to_read(situation.ledger, delays.c.scheduled_at))
+    jumps_no_queue = delays.c.resumed_at.is_(None) & delays.c.lease_until.is_(None)
+    query = query.where(*where.conditions(), *span.conditions(), jumps_no_queue)
+    return dict(situation.ledger.read(_keeping_a_turn(situation, query, names)))
+
+
+def _keeping_a_turn(situation: Situation, query: sa.Select[Any], names: Collection[str]) -> sa.Select[Any]:
+    query = query.where(among(delays.c.throttle, names), IS_WAITING, ~_is_passed(situation))
+    return query.with_hint(delays, "FORCE INDEX (ix_workflow_delays_by_throttle)", "mysql")
 
 
 def only_held(situation: Situation, where: Filter, before: datetime | None) -> list[QueueRow]:

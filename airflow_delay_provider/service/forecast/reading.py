@@ -67,6 +67,10 @@ class ThrottleForecast:
     def answers_for(self, delay_id: int) -> bool:
         return self.is_whole or delay_id in self.outcome.fires_at or delay_id in self.outcome.expires_at
 
+    def answers_up_to(self, moment: datetime) -> bool:
+        """Tell whether it has every delay that fires before this moment."""
+        return self.is_whole or max(self.outcome.fires_at.values(), default=self.now) > moment
+
     def prospect(self, delay_id: int) -> Prospect:
         found = _prospect(delay_id, self.outcome)
         return found._replace(place=self.places.get(delay_id), has_its_turn=found.fires_at == self.now)
@@ -133,10 +137,14 @@ class Forecast:
         outcome = self._without_turns(others)
         return prospects | {row.id: _prospect(row.id, outcome) for row in others}
 
-    def displacements(self, where: Filter, before: datetime | None = None) -> Displacements:
-        """Forecast the matches that may not go at their deadlines, of those that are due ``before`` then."""
+    def displacements(self, where: Filter, start: datetime | None, before: datetime | None) -> Displacements:
+        """Forecast the matches that may not go at their deadlines, of those that are due or go in a span."""
         found = Displacements({}, {}, {})
-        in_throttles = self.throttles(self._throttles_matching(where), where, before)
+        in_throttles = self._throttles_up_to(self._throttles_matching(where), where, before)
+        if cut_short := [name for name, queue in in_throttles.items() if not queue.is_whole]:
+            # Their later delays go after the span, but some can be due within it.
+            span = Filter(due_from=start, due_before=before)
+            found.waiting.update(queue_rows.deadlines(self._situation, cut_short, where, span))
         for queue in (*in_throttles.values(), self._only_held(where, before)):
             found.fires_at.update(queue.outcome.fires_at)
             found.waiting.update(queue.matches)
@@ -145,6 +153,23 @@ class Forecast:
             found.fires_at.update(self._without_turns(rows).fires_at)
             found.at_the_start_check.update((row.id, row.scheduled_at) for row in rows)
         return found
+
+    def _throttles_up_to(
+        self, names: Collection[str], where: Filter, before: datetime | None
+    ) -> dict[str, ThrottleForecast]:
+        """Play throttles out at least until ``before``.
+
+        At 2 a minute, a day has 2,880 turns. The head of the queue then answers, however long the rest is.
+        """
+        played = {}
+        if before and self._turns_until(before, names) < _HEAD:
+            heads = self.throttles(names, where, before, most=_HEAD)
+            played = {name: queue for name, queue in heads.items() if queue.answers_up_to(before)}
+        return played | self.throttles(set(names) - played.keys(), where, before)
+
+    def _turns_until(self, moment: datetime, names: Collection[str]) -> float:
+        rates = [throttle.rate for throttle in turns.named(self._ledger, set(names)).values()]
+        return sum(rate.limit * (1 + (moment - self._now) / rate.per) for rate in rates)
 
     def _only_held(self, where: Filter, before: datetime | None) -> ThrottleForecast:
         """Play out the held matches that need no turn, as if they were in a throttle without a limit."""
