@@ -18,7 +18,7 @@ from airflow_delay_provider.ledger.reading.filters import IS_FOLLOWED, Condition
 from airflow_delay_provider.ledger.store import schema
 from airflow_delay_provider.ledger.store.bulk import among
 from airflow_delay_provider.ledger.store.database import Ledger, Source
-from airflow_delay_provider.ledger.store.model import Delay, Status
+from airflow_delay_provider.ledger.store.model import WINDOW, Delay, Status
 from airflow_delay_provider.ledger.store.schema import delays
 from airflow_delay_provider.service.statuses import is_held_by
 
@@ -43,7 +43,7 @@ class HoldEffect(NamedTuple):
 class ReleaseEffect(NamedTuple):
     """What becomes of a hold's delays without it.
 
-    :param due: How many go at once, as far as their windows and throttles let them.
+    :param due: How many are due, and go as soon as their windows and throttles let them.
     :param kept: How many another hold keeps.
     :param delays: The first few that are due.
     """
@@ -105,7 +105,8 @@ def of_releasing(ledger: Ledger, hold: Hold, others: Sequence[Hold], sees: Scope
 
 
 def _has_no_time_left(hold: Hold, now: datetime) -> Condition:
-    is_due = delays.c.scheduled_at <= now
+    # Work that waits for its window at the start check goes at the opening, with or without the hold.
+    is_due = (delays.c.scheduled_at <= now) & (delays.c.set_aside_by + 0 != WINDOW)
     if not hold.stop_clock:
         return is_due
     # A deadline that has passed while the clock was stopped moves on when the hold ends.

@@ -3,7 +3,8 @@
 import pytest
 
 from airflow_delay_provider.ledger.conditions import holds
-from airflow_delay_provider.ledger.store.model import utcnow
+from airflow_delay_provider.ledger.store.model import WINDOW, utcnow
+from airflow_delay_provider.ledger.store.schema import delays
 from tests.support import HOUR, arm, fire, ids, on_each_kind, on_sqlite
 from tests.web.rest import Rest
 
@@ -87,6 +88,15 @@ def test_a_release_lets_nothing_go_that_its_preview_showed_as_kept(ledger, rest)
     for is_repeat in (False, True):
         assert answer(rest.post(release, preview=plan["preview"], request_id="r"))["repeat"] is is_repeat
     assert (in_force(ledger), rest.post(release, dry_run=True).status_code) == ([], 409)
+
+
+@on_sqlite
+def test_work_that_waits_for_its_window_is_not_due(ledger, rest):
+    due, put_off = (fire(ledger, arm(ledger, seconds=-1, key="k")) for _ in range(2))
+    with ledger.connect() as connection:
+        connection.execute(delays.update().where(delays.c.id == put_off.id).values(set_aside_by=WINDOW))
+    plan = answer(rest.post(f"/holds/{hold(rest, key='k')}/release", dry_run=True))
+    assert (plan["covers"], plan["due"], named(plan)) == (2, 1, [due.id])
 
 
 @on_sqlite

@@ -22,7 +22,7 @@ const LABELS = {
   " Send it again with the same request_id to go on.": "",
   "this request_id was used for another": "your first try went through, and this is another",
   "Give each request its own id": "Close this dialog, and look at what has changed",
-  "Make a new one with a dry run": "Nothing was changed. Check the new one, and confirm again",
+  "Make a new one with a dry run": "Nothing was changed. Check the new preview, and confirm again",
   "so nothing was scheduled.": "so nothing was scheduled. Check the new preview, and confirm again.",
   "Give less, or give a Unix time as until": "Give less",
   "Give it as until": "Choose “At a time”",

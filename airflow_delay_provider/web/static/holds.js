@@ -4,7 +4,7 @@ import { zone } from "./airflow.js";
 import { get, post } from "./api.js";
 import { ask, define } from "./dialog.js";
 import { byId, el, number, plural, show } from "./dom.js";
-import { clientOf, line } from "./parts.js";
+import { clientOf } from "./parts.js";
 import { countdown, stamp } from "./time.js";
 import { namesInView, scope, view } from "./view.js";
 
@@ -28,8 +28,9 @@ function coverage(covers, includesFired) {
 /** Name the first few of `total` delays. */
 function named(delays, total) {
   const first = delays.slice(0, MOST_NAMED);
-  const state = (delay) => (delay.executed_at ? "It has fired, but its work has not started." : `Due ${stamp(delay.scheduled_at)}`);
-  return [...first.map((delay) => line(delay, el("p", {}, state(delay)))), total > first.length && `… and ${number(total - first.length)} more.`];
+  const state = (delay) => (delay.executed_at ? "fired, but not started" : `due ${stamp(delay.scheduled_at)}`);
+  const brief = (delay) => [el("b", {}, `#${delay.id}`), ` ${delay.key ?? delay.dag_id}, `, el("span", { class: "muted" }, state(delay))];
+  return [...first.map(brief), total > first.length && `… and ${number(total - first.length)} more.`];
 }
 
 function withIt({ covers, fired, keeps, ends_at }, stopsClocks) {
