@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import nullcontext
 from dataclasses import replace
 from datetime import datetime
+from itertools import pairwise
 from typing import Any
 
 import sqlalchemy as sa
@@ -225,8 +226,8 @@ def _tallies(
     return where.parts(query.select_from(delays).where(*conditions))
 
 
-def _read_counts(ledger: Ledger, queries: Sequence[sa.Select[Any]]) -> Sequence[Any]:
-    """Read in one statement, so that the numbers are of one moment."""
+def read_by_index(ledger: Ledger, queries: Sequence[sa.Select[Any]]) -> Sequence[Any]:
+    """Read queries of statuses and deadlines in one statement, so that the answers are of one moment."""
     if ledger.kind != "postgresql":
         return ledger.read(sa.union_all(*queries))
     with ledger.connect() as live, atomic(live):
@@ -238,7 +239,7 @@ def _read_counts(ledger: Ledger, queries: Sequence[sa.Select[Any]]) -> Sequence[
 
 def _add_up(ledger: Ledger, tallies: Sequence[sa.Select[Any]]) -> Counter[Any]:
     found = Counter[Any]()
-    for group, number in _read_counts(ledger, tallies):
+    for group, number in read_by_index(ledger, tallies):
         found[group] += number
     return found
 
@@ -266,7 +267,7 @@ def counts(ledger: Ledger, where: Filter, states: Mapping[str, Sequence[Filter]]
     for name, filters in states.items():
         for part in filters:
             queries += tallies(part, {name: sa.func.count()})
-    rows = _read_counts(ledger, queries)
+    rows = read_by_index(ledger, queries)
     totals = [sum(column) for column in zip(*rows, strict=True)]
     return dict(zip(names, totals, strict=True))
 
@@ -277,18 +278,26 @@ def count_by_throttle(ledger: Ledger, where: Filter) -> Counter[str]:
 
 def falling_due(ledger: Ledger, where: Filter, edges: Sequence[datetime]) -> list[int]:
     """Count the waiting delays whose deadlines lie from each edge up to, but not at, the next."""
-    due = delays.c.scheduled_at
-
-    def bucket(first: int, end: int) -> sa.ColumnElement[int]:
-        # Nested CASEs find a deadline's bucket by binary search. Date arithmetic would differ in each
-        # database.
-        if (middle := (first + end) // 2) == first:
-            return sa.literal_column(str(first))
-        return sa.case((due < edges[middle], bucket(first, middle)), else_=bucket(middle, end))
-
-    buckets = range(len(edges) - 1)
+    due, buckets = delays.c.scheduled_at, range(len(edges) - 1)
     if where.status not in (None, Status.WAITING):
         return [0 for _ in buckets]
     waiting = widened(ledger, replace(where, status=Status.WAITING.value))
-    found = _add_up(ledger, _tallies(waiting, bucket(0, len(buckets)), due >= edges[0], due < edges[-1]))
-    return [found[position] for position in buckets]
+    if waiting.is_narrow or waiting.state or waiting.scope.dags:
+        # These filters are too costly to repeat for each bucket. A scope, for one, can list 2,000 DAGs.
+        tallies = _tallies(waiting, _bucket(edges, buckets), due >= edges[0], due < edges[-1])
+    else:
+        # To count each bucket's range of the index is two to four times as fast as to group the rows.
+        tallies = []
+        for position, (start, end) in enumerate(pairwise(edges)):
+            tallies += _tallies(waiting, str(position), due >= start, due < end)
+    found = _add_up(ledger, tallies)
+    return [found[str(position)] for position in buckets]
+
+
+def _bucket(edges: Sequence[datetime], buckets: range) -> sa.ColumnElement[str]:
+    """Name a deadline's bucket by binary search. Date arithmetic would differ in each database."""
+    if len(buckets) == 1:
+        return sa.literal_column(f"'{buckets[0]}'")
+    earlier, later = buckets[: len(buckets) // 2], buckets[len(buckets) // 2 :]
+    is_earlier = delays.c.scheduled_at < edges[later[0]]
+    return sa.case((is_earlier, _bucket(edges, earlier)), else_=_bucket(edges, later))

@@ -55,7 +55,8 @@ def only_held(situation: Situation, where: Filter, before: datetime | None) -> l
     """Return the matches that are due ``before``, are held, and keep no turn in a throttle."""
     query = _select(situation, sa.true(), before).where(delays.c.throttle.is_(None) | _is_passed(situation))
     held = where.narrowed({"waiting": situation.is_held}) if situation.holds else []
-    return [row for each in held for part in each.parts(query) for row in _read(situation, part)]
+    parts = [part for each in held for part in each.parts(query)]
+    return list(map(tuple, queries.read_by_index(situation.ledger, parts))) if parts else []
 
 
 def _select(situation: Situation, is_match: Condition, before: datetime | None) -> sa.Select[Any]:
