@@ -6,7 +6,7 @@ import secrets
 import subprocess
 import sys
 from base64 import urlsafe_b64encode
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -39,6 +39,9 @@ class Airflow:
     :param settings: Options such as ``core.parallelism``, and plain environment variables.
     :param python: The interpreter of the environment that Airflow is installed in.
     """
+
+    # Each look at a task or a run is a request to the API server.
+    seconds_between_looks = 0.25
 
     def __init__(
         self,
@@ -193,11 +196,14 @@ class Run:
         def has_state() -> bool:
             return self.airflow.state_of_task(self, name) in states
 
-        wait_until(has_state, f"{self.path} {name} to be {states}", timeout)
+        self._await(has_state, f"{name} to be {states}", timeout)
 
     def await_end(self, timeout: float = 120) -> str:
-        wait_until(lambda: self.airflow.state_of_run(self) in FINISHED, f"{self.path} to end", timeout)
+        self._await(lambda: self.airflow.state_of_run(self) in FINISHED, "to end", timeout)
         return self.airflow.state_of_run(self)
+
+    def _await(self, condition: Callable[[], bool], what: str, timeout: float) -> None:
+        wait_until(condition, f"{self.path} {what}", timeout, self.airflow.seconds_between_looks)
 
     def xcom(self, task_id: str, key: str = "return_value") -> Any:
         response = self.airflow.api.get(f"/api/v2{self.path}/taskInstances/{task_id}/xcomEntries/{key}")

@@ -181,7 +181,7 @@ class Race:
     """Starts two calls so that they collide: whichever wins gets less of a head start the next time."""
 
     def __init__(self):
-        self._dice, self._lead = random.Random(1), 0.0
+        self._dice, self._lead, self._step = random.Random(1), 0.0, 0.0
         self.winners = set()
 
     def run(self, first, second):
@@ -196,4 +196,7 @@ class Race:
 
     def note(self, *, first_won):
         self.winners.add("first" if first_won else "second")
-        self._lead += -0.001 if first_won else 0.001
+        # The step grows while one side keeps winning, so a few rounds find the lead at which they collide.
+        step = -0.001 if first_won else 0.001
+        self._step = self._step + step if self._step * step > 0 else step
+        self._lead += self._step

@@ -85,7 +85,8 @@ def stop_an_airflow_of_no_use(request, shared_airflow):
 def airflow(request, shared_airflow):
     """The Airflow that the module's mark ``shared_airflow`` names, with its DAG files parsed.
 
-    Components that an earlier module has killed are up again, and what it has configured is undone.
+    Components that an earlier module has killed are up again, its runs have ended, and what it has configured
+    is undone.
     """
     setup, *dag_files = request.node.get_closest_marker("shared_airflow").args
     airflow = shared_airflow.get(setup)
@@ -95,6 +96,7 @@ def airflow(request, shared_airflow):
     settings = dict(airflow.env)
     yield airflow
     airflow.env = settings
+    airflow.end_every_run()
 
 
 @pytest.fixture(scope="session")

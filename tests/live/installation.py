@@ -30,6 +30,8 @@ DAGS = Path(__file__).parent / "dags"
 class Installation(Airflow):
     # Those that ``revive`` starts.
     components = COMPONENTS
+    # Here a look is one small query.
+    seconds_between_looks = 0.1
 
     def __exit__(self, *error):
         super().__exit__(*error)
@@ -151,6 +153,10 @@ class Installation(Airflow):
         """Start whichever of the components is not running."""
         if down := [name for name in self.components if name not in self.children]:
             self.start(*down)
+
+    def end_every_run(self):
+        """The scheduler looks at each run in every loop, which for 20 that wait takes half a core."""
+        self.sql("UPDATE dag_run SET state = 'failed' WHERE state IN ('queued', 'running')")
 
     def trigger_logs(self, run):
         return sorted((self.home / f"logs/dag_id={run.dag_id}/run_id={run.run_id}").rglob("*.trigger.*.log"))

@@ -26,10 +26,10 @@ from tests.live.late_cancels import (
     set_gate,
     view,
 )
-from tests.support import ADD, ROOT, arm, lease, request_for, steer
+from tests.support import ADD, arm, lease, request_for, steer
 
 pytestmark = pytest.mark.shared_airflow(
-    "on_mariadb", "handoff.py", "plain.py", "gated.py", "targets.py", ROOT / "dags/delay_monitor.py"
+    "on_mariadb", "handoff.py", "plain.py", "gated.py", "targets.py", "daily_monitor.py"
 )
 
 

@@ -19,12 +19,12 @@ def test_a_run_pauses_without_a_worker_and_resumes_with_its_data(install, reques
             airflow.ledger.engine.dispose()
         airflow.start()
         airflow.await_dag("bystander")
-        run = airflow.park(amount=10)
+        run = airflow.park(amount=6)
         row = airflow.row(run)
         assert row.status == "waiting"
         assert (row.workflow_id, row.delay_node_id) == (f"plain/{run.run_id}", "wait")
-        assert (row.scheduled_at - row.created_at).total_seconds() == 10
-        info = {"scheduledAt": iso(row.scheduled_at), "delayAmount": 10, "delayUnit": "seconds"}
+        assert (row.scheduled_at - row.created_at).total_seconds() == 6
+        info = {"scheduledAt": iso(row.scheduled_at), "delayAmount": 6, "delayUnit": "seconds"}
         assert run.xcom("wait", "delay") == {
             "nextModule": None,
             "_stopflowprocess": True,

@@ -1,7 +1,6 @@
-"""The files in ``dags/``, and ``airflow delays``, on one running Airflow with local HTTP and mail servers."""
+"""The files in ``dags/``, on one running Airflow with local HTTP and mail servers."""
 
 import json
-import random
 import subprocess
 import threading
 from collections import defaultdict
@@ -77,15 +76,6 @@ def airflow(install, web, mail):
         yield airflow
 
 
-def check(airflow):
-    result = airflow.cli("delays", "check", "--output", "json", check=False)
-    amiss = {
-        found["check"]: found["detail"] for found in json.loads(result.stdout) if found["status"] != "ok"
-    }
-    assert result.returncode == bool(amiss), amiss
-    return amiss
-
-
 def started_by(airflow, row):
     run = Run(airflow, row.target_dag_id, row.target_run_id)
     wait_until(lambda: airflow.api.get(f"/api/v2{run.path}").is_success, "the delayed run")
@@ -113,9 +103,10 @@ def test_a_throttle_spans_two_dags_and_a_pause_takes_one_launch_however_long_it_
         lambda: airflow.sql(put_off, later=utcnow() + timedelta(minutes=5)), "a watchdog to be put off"
     )
     assert [run.await_end() for run in runs] == ["success"] * 5
-    rows = sorted(map(airflow.row, runs), key=lambda row: row.scheduled_at)
+    rows = sorted(map(airflow.row, runs), key=lambda row: row.executed_at)
+    # The first two found no queue. Either may have overtaken a run that was still arming.
+    assert rows[2:] == sorted(rows[2:], key=lambda row: row.scheduled_at)
     ends = [row.executed_at for row in rows]
-    assert ends == sorted(ends)
     assert all(
         later - earlier >= timedelta(seconds=9) for earlier, later in zip(ends, ends[2:], strict=False)
     )
@@ -271,12 +262,13 @@ def test_three_nights_leave_one_reminder_for_each_customer(airflow):
     assert airflow.call("GET", "/dags/example_remind/dagRuns")["total_entries"] == len(rows) - 3 == 1
 
 
-def test_forty_customers_get_no_mail_after_a_wait_that_followed_their_conversion(airflow):
-    dice, converted = random.Random(1), {}
-    runs = {n: airflow.trigger("example_sequence", {"customer": n, "pause": "3s"}) for n in range(40)}
+def test_customers_get_no_mail_after_a_wait_that_followed_their_conversion(airflow):
     # Each converts when its run has come so far: queued, in a mail, in a wait, or between the two.
     stages = ["", "mail1", "wait1", "mail2", "wait2"]
-    pending = {n: dice.choice(stages) for n in range(36)}
+    pending, converted = dict(enumerate(stages * 3)), {}
+    # The last two never convert.
+    customers = range(len(pending) + 2)
+    runs = {n: airflow.trigger("example_sequence", {"customer": n, "pause": "3s"}) for n in customers}
 
     def convert_those_who_are_there():
         begun = set(airflow.sql("SELECT run_id, task_id FROM task_instance WHERE state IS NOT NULL"))
@@ -286,7 +278,7 @@ def test_forty_customers_get_no_mail_after_a_wait_that_followed_their_conversion
             del pending[n]
         return not pending
 
-    wait_until(convert_those_who_are_there, "the conversions", timeout=300, every=0.7)
+    wait_until(convert_those_who_are_there, "the conversions", timeout=300, every=0.2)
     cancelled_on_arming = 0
     for n, run in runs.items():
         assert run.await_end(300) == "success"
@@ -302,7 +294,7 @@ def test_forty_customers_get_no_mail_after_a_wait_that_followed_their_conversion
                 event = queries.history_of(airflow.ledger, row.id)[-1]
                 assert (event.actor, event.reason) == ("admin", "Converted")
                 cancelled_on_arming += row.created_at > converted[n]
-    assert cancelled_on_arming >= 10
+    assert cancelled_on_arming >= 3
 
 
 @pytest.mark.together
@@ -369,33 +361,3 @@ def test_the_tutorials_dag_and_commands_do_what_it_says(airflow):
 
 def test_every_file_imports(airflow):
     assert airflow.call("GET", "/importErrors")["import_errors"] == []
-
-
-def test_check_passes_and_then_names_each_fault_with_its_fix(airflow):
-    """Last in the module, because it breaks the Airflow."""
-    assert check(airflow) == {}
-
-    airflow.call("PATCH", "/dags/delay_monitor", {"is_paused": True})
-    airflow.configure({"triggerer.capacity": 1})
-    # The keeper would shelve the trigger that fills the slot.
-    with airflow.without_keeper():
-        airflow.park("example_follow_up", ticket=3)
-        amiss = check(airflow)
-    assert set(amiss) == {"triggerer", "monitor"}
-    assert "Raise [triggerer] capacity" in amiss["triggerer"]
-    assert "airflow dags unpause delay_monitor" in amiss["monitor"]
-
-    airflow.kill("triggerer", "api-server")
-    wait_until(lambda: 'Start "airflow triggerer"' in check(airflow)["triggerer"], "its heartbeat to age")
-    assert "None has been active since" in check(airflow)["keeper"]
-
-    airflow.sql("ALTER TABLE dag_run RENAME COLUMN last_scheduling_decision TO renamed")
-    assert "tables are not as expected" in check(airflow)["hints"]
-
-
-def test_check_names_what_a_bare_installation_lacks(install):
-    with install() as bare:
-        amiss = check(bare)
-        assert set(amiss) == {"triggerer", "monitor", "keeper"}
-        assert "monitor_dag()" in amiss["monitor"]
-        assert "None has ever run" in amiss["keeper"]

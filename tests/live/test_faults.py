@@ -20,21 +20,25 @@ from tests.support import steer
 UNHURRIED = 4
 
 
-@pytest.fixture(scope="module")
-def airflow(install, mariadb):
-    ledger = mariadb.airflow_connection(mariadb.create_database())
-    with install("plain.py", "crashes.py", ledger=ledger) as airflow:
-        airflow.start()
-        yield airflow
+pytestmark = pytest.mark.shared_airflow("on_mariadb", "plain.py", "crashes.py", "daily_monitor.py")
+
+
+def cancel_what_waits(airflow):
+    waiting = queries.search(airflow.ledger, Filter(status="waiting"))
+    steer(airflow.ledger, "cancel", *waiting)
+    return waiting
+
+
+@pytest.fixture(scope="module", autouse=True)
+def nothing_left_by_other_modules(airflow):
+    cancel_what_waits(airflow)
 
 
 @pytest.fixture(autouse=True)
 def all_up_and_nothing_left_waiting(airflow):
     airflow.revive()
     yield
-    waiting = queries.search(airflow.ledger, Filter(status="waiting"))
-    steer(airflow.ledger, "cancel", *waiting)
-    assert waiting == []
+    assert cancel_what_waits(airflow) == []
 
 
 @pytest.fixture
@@ -50,15 +54,17 @@ def monitor(airflow):
 
 
 @pytest.mark.together
-def test_the_monitor_runs_as_soon_as_airflow_starts(airflow):
-    airflow.await_dag("delay_monitor")
-    (run,) = wait_until(lambda: airflow.call("GET", "/dags/delay_monitor/dagRuns")["dag_runs"], "a run")
+def test_the_monitor_runs_as_soon_as_airflow_has_its_file(airflow):
+    def scheduled_runs():
+        return airflow.call("GET", "/dags/delay_monitor/dagRuns", run_type="scheduled")["dag_runs"]
+
+    (run,) = wait_until(scheduled_runs, "a run")
     assert Run(airflow, "delay_monitor", run["dag_run_id"]).await_end() == "success"
 
 
 def test_a_killed_triggerer_comes_back_after_one_deadline_and_before_another(airflow, no_keeper):
     # Without a watchdog, only the new triggerer can end these.
-    runs = early, late = airflow.park_all("faulty", *({"amount": n, "fault": "no watchdog"} for n in (6, 22)))
+    runs = early, late = airflow.park_all("faulty", *({"amount": n, "fault": "no watchdog"} for n in (5, 14)))
     airflow.kill("triggerer")
     armed = [airflow.row(run) for run in runs]
     airflow.await_time(armed[0].scheduled_at, 1)
@@ -72,7 +78,7 @@ def test_a_killed_triggerer_comes_back_after_one_deadline_and_before_another(air
 
 
 def test_every_component_is_down_while_the_deadline_passes(airflow):
-    run, cancelled = airflow.park_all("plain", {"amount": 8}, {"amount": 12})
+    run, cancelled = airflow.park_all("plain", {"amount": 6}, {"amount": 7})
     airflow.kill(*COMPONENTS)
     airflow.act("cancel", cancelled)
     airflow.await_time(airflow.row(cancelled).scheduled_at)

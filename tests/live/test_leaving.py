@@ -47,8 +47,8 @@ def test_waiting_runs_and_delayed_runs_go_on_after_the_provider_is_removed(insta
         wait_until(lambda: len(airflow.sql(shelved)) == 4, "the triggers to be shelved")
 
         # Long enough for two commands, a parse and a restart. The test holds however long these take.
-        deadline = utcnow() + 45 * SECOND
-        airflow.steer("/holds", key_prefix=held.run_id, until=(deadline + 5 * SECOND).isoformat())
+        deadline = utcnow() + 25 * SECOND
+        airflow.steer("/holds", key_prefix=held.run_id, until=(deadline + 3 * SECOND).isoformat())
         moved = [airflow.move(airflow.row(run), deadline) for run in (plain, held)]
         reminders = [
             arm(airflow.ledger, target_dag_id="stays_a_target", continuation_data=json.dumps({"name": name}))
@@ -79,7 +79,7 @@ def test_waiting_runs_and_delayed_runs_go_on_after_the_provider_is_removed(insta
         for run in (plain, held, *targets):
             assert run.await_end() == "success"
             (record,) = airflow.records(run)
-            assert record["at"] >= (deadline + 5 * SECOND if run is held else deadline)
+            assert record["at"] >= (deadline + 3 * SECOND if run is held else deadline)
         assert [airflow.records(run)[0]["value"] for run in targets] == ["ana", "bo"]
         assert [run.states()["wait"] for run in (far, signalled)] == ["deferred"] * 2
         triggers = airflow.sql("SELECT classpath, queue FROM trigger")

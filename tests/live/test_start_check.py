@@ -70,7 +70,7 @@ def test_a_throttle_limits_the_starts_of_a_backlog(airflow):
 
 @pytest.mark.together
 def test_work_does_not_start_after_its_window_has_closed(airflow):
-    closing = (utcnow() + 80 * SECOND).replace(second=0, microsecond=0)
+    closing = (utcnow() + 75 * SECOND).replace(second=0, microsecond=0)
     hours = f"{closing - timedelta(hours=1):%H:%M}-{closing:%H:%M}"
     window = json.dumps(json.loads(OFFICE_HOURS) | {"days": "mon-sun", "hours": hours})
     work = [

@@ -1,9 +1,7 @@
 """Delays that wait in an earlier release end in this one: once, on time, with their data and history."""
 
-import io
 import json
 import subprocess
-import tarfile
 
 import pytest
 
@@ -52,8 +50,7 @@ def test_an_airflow_is_upgraded_with_delays_in_every_state(
     install, mariadb, tmp_path, commit, revision, leasing
 ):
     archive = subprocess.check_output(["git", "archive", commit, "airflow_delay_provider"], cwd=ROOT)
-    with tarfile.open(fileobj=io.BytesIO(archive)) as release:
-        release.extractall(tmp_path, filter="data")
+    subprocess.run(["tar", "-x"], input=archive, cwd=tmp_path, check=True)
     # Airflow goes by the entry points of the installed release, and one of them names this module.
     (tmp_path / "airflow_delay_provider/policy.py").touch()
     ledger = mariadb.airflow_connection(mariadb.create_database())
@@ -68,7 +65,7 @@ def test_an_airflow_is_upgraded_with_delays_in_every_state(
         signalled, edited = (airflow.trigger("gates", run_id=name) for name in ("signalled", "edited"))
         handed = {name: airflow.trigger("hand_off", {"amount": 3600}, name) for name in ("pending", "leased")}
         assert [run.await_end() for run in handed.values()] == ["success"] * 2
-        runs["waiting"] = airflow.trigger("plain", {"amount": 30}, "waiting")
+        runs["waiting"] = airflow.trigger("plain", {"amount": 22}, "waiting")
         for run in (*runs.values(), signalled, edited):
             run.await_task("wait", "deferred")
         airflow.kill(*COMPONENTS)

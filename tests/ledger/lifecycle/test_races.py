@@ -10,12 +10,12 @@ from airflow_delay_provider import DelayHook
 from airflow_delay_provider.errors import DelayConflict
 from airflow_delay_provider.ledger.lifecycle import starts
 from airflow_delay_provider.ledger.store.model import utcnow
-from tests.support import GRACE, Race, arm, arm_as_task, attempt, fire
+from tests.support import GRACE, MODEL_EXAMPLES, Race, arm, arm_as_task, attempt, fire
 
 # Too slow for `make quick`, on SQLite too.
 pytestmark = pytest.mark.server
 
-ROUNDS = 200
+ROUNDS = 2 * MODEL_EXAMPLES
 hook = DelayHook("admin")
 
 

@@ -4,8 +4,6 @@ from airflow.sdk import DAG
 from crashing import FaultyDelay
 from recording import after, recorder
 
-from airflow_delay_provider import monitor_dag
-
 ARGUMENTS = {
     "delay_amount": "{{ dag_run.conf.amount }}",
     "delay_unit": "{{ dag_run.conf.get('unit', 'seconds') }}",
@@ -27,8 +25,5 @@ with DAG("faulty_window"):
     window = {"hours": "{{ dag_run.conf.hours }}", "timezone": "UTC"}
     after(FaultyDelay(task_id="wait", window=window, **ARGUMENTS).output)
 
-with DAG("timing_out", dagrun_timeout=timedelta(seconds=8)):
+with DAG("timing_out", dagrun_timeout=timedelta(seconds=5)):
     after(FaultyDelay(task_id="wait", **ARGUMENTS).output)
-
-# It runs once when Airflow starts. After that the tests start its runs.
-monitor_dag(timedelta(days=1))

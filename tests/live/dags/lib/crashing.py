@@ -60,7 +60,7 @@ class FaultyDelay(DelayOperator):
         elif self.fault == "early watchdog":
             timeout = 1
         elif self.fault == "late watchdog":
-            timeout = 20
+            timeout = 15
         elif self.fault == "no watchdog":
             timeout = None
         super().defer(trigger=trigger, timeout=timeout, **kwargs)
