@@ -198,7 +198,9 @@ def test_the_rows_of_ended_and_deleted_tasks_are_closed_and_a_live_one_is_not(ai
     timed_out.await_end()
     if by == "monitor":
         counts = monitor(airflow)
-        assert (counts["error"], counts["alive"], counts["backfilled"]) == (1, 1, 0)
+        assert (counts["error"], counts["backfilled"], airflow.row(alive).status) == (1, 0, "waiting")
+        # It also counts the tasks of earlier tests that have yet to follow their rows.
+        assert counts["alive"] >= 1
     assert "marked as failed" in airflow.await_status(failed, "cancelled").error_message
     assert "no longer exists" in airflow.await_status(deleted, "error").error_message
     assert "timed out" in airflow.await_status(timed_out, "cancelled").error_message

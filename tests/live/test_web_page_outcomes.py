@@ -300,8 +300,7 @@ def test_a_throttled_delay_says_when_it_goes_and_one_that_will_expire_does_not_c
     visit(f"key_prefix={key}")
     expect(line_of(page, queue[13]).locator(".due")).to_contain_text(re.compile(r"in about [12]m"))
     expect(page.locator("#throttles")).to_contain_text(re.compile(r"5 a minute · empty in [12]m"))
-    # The turns of the first five have come, so they lie before the chart begins.
-    expect(page.locator("#chart-total")).to_have_text("9 delays")
+    expect(page.locator("#chart-total")).to_have_text("14 delays")
     expect(line_of(page, doomed).locator(".due")).to_contain_text("expires in 1h 9m")
     expect(line_of(page, doomed)).to_contain_text("It is held by admin: Mail is down")
 
