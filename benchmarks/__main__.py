@@ -3,16 +3,18 @@
 import argparse
 import os
 import platform
+import sys
 import tempfile
+import time
+import traceback
 from importlib import import_module
 from importlib.metadata import version
 
 # Each case is a function. This gives its module, which is imported only once AIRFLOW_HOME is set.
 CASES = {
+    "at_rest": "at_rest",
     "one": "waits",
     "together": "keeper",
-    "parked": "keeper",
-    "at_rest": "at_rest",
     "due_together": "at_rest",
     "hundred_thousand": "at_rest",
     "without_triggerer": "keeper",
@@ -46,5 +48,15 @@ print("Each line: median (range, samples), and the ratio to the first line.\n")
 with tempfile.TemporaryDirectory() as home:
     # This process imports Airflow too, and must not write to the user's own.
     os.environ |= {"AIRFLOW_HOME": home, "AIRFLOW__LOGGING__LOGGING_LEVEL": "WARNING"}
+    failed = []
     for name in names:
-        getattr(import_module(f"benchmarks.{CASES[name]}"), name)()
+        began = time.monotonic()
+        try:
+            getattr(import_module(f"benchmarks.{CASES[name]}"), name)()
+        except Exception:
+            # One case that fails should not cost the figures of the others.
+            traceback.print_exc()
+            failed.append(name)
+        print(f"({name} took {time.monotonic() - began:.0f} s.)\n", flush=True)
+if failed:
+    sys.exit(f"These cases failed: {', '.join(failed)}")

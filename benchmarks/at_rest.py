@@ -8,9 +8,9 @@ from datetime import timedelta
 from statistics import median
 
 from airflow_delay_provider.ledger.store.model import utcnow
-from benchmarks.keeper import GAP, SHORT, Results, await_rest, short_delays, task_to_task
+from benchmarks.keeper import API, GAP, SHORT, Results, api_p95, await_rest, short_delays, task_to_task
 from benchmarks.report import show
-from benchmarks.rig import SIDES, Rig, cpu_seconds, running_rig
+from benchmarks.rig import ENOUGH_WORKERS, SIDES, Rig, cpu_seconds, running_rig
 from devtools.processes import wait_until
 
 OTHER = "Another DAG's deferred task on default capacity: deadline to next task, s"
@@ -21,9 +21,6 @@ IDLE = (
 LAUNCH = "CPU for arming and ending one delay, all components and the databases, s"
 DAY = "All CPU for one delay of a day: that, and its share of the idle CPU, s"
 EMPTY = "none waiting"
-# A worker of Airflow 3.4 often lingers for 5 s after its task. With only four, tasks would queue behind
-# those.
-_ENOUGH_WORKERS = {"core.parallelism": 16}
 _COUNTED = ("triggerer", "api-server", "databases")
 _IN_A_TRIGGERER = "SELECT count(*) FROM trigger WHERE triggerer_id IS NOT NULL"
 
@@ -51,6 +48,7 @@ def _measure_idle(rig: Rig, results: Results, side: str, seconds: float = 30) ->
 def _measure_neighbours(rig: Rig, results: Results, side: str) -> None:
     results[GAP][side] = task_to_task(rig, 7)
     results[SHORT][side] = short_delays(rig, 9)
+    results[API][side] = [api_p95(rig)]
 
 
 def _launch_cpu(rig: Rig, dag_id: str, idle: dict[str, float]) -> float:
@@ -116,7 +114,7 @@ def at_rest(count: int = 10_000) -> None:
     """10,000 runs that each wait for a day, beside as many stock sensors."""
     results: Results = defaultdict(dict)
     idle = {}
-    with running_rig(_ENOUGH_WORKERS) as rig:
+    with running_rig(ENOUGH_WORKERS) as rig:
         empty = _measure_idle(rig, results, EMPTY)
         _measure_neighbours(rig, results, EMPTY)
         # Ours wait 35 s, so that they are shelved and handed back. A stock sensor does the same at any
@@ -151,7 +149,7 @@ def at_rest(count: int = 10_000) -> None:
 def hundred_thousand() -> None:
     """Ours alone, with ten times as many."""
     results: Results = defaultdict(dict)
-    with running_rig(_ENOUGH_WORKERS) as rig:
+    with running_rig(ENOUGH_WORKERS) as rig:
         _measure_idle(rig, results, EMPTY, 15)
         results["Until the keeper has them all at rest, s"]["ours"] = [_park_ours(rig, 100_000)]
         _age_stamps(rig)

@@ -20,7 +20,7 @@ from benchmarks.ledger import DAY, milliseconds, new_results, new_run, show_all
 from benchmarks.seed import DATABASES, empty_ledger, refresh_statistics, seed
 
 # How many delays are in the throttle's queue, the digest or the key's past. Signals stop at their limit.
-SIZES = (100, 1_000)
+SIZES = (30, 500)
 SAMPLES = 25
 FEATURES: dict[str, dict[str, Any]] = {
     "plain": {},

@@ -62,14 +62,14 @@ def pending() -> None:
     results: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     gap, rate = "Another DAG, task to task, s", "500 due together: runs created a second"
     with running_rig({"delay.max_queued_runs": 10_000, "TARGET_RUNS": 0}) as rig:
-        results[gap]["empty ledger"] = task_to_task(rig, 4 * REPEATS)
+        results[gap]["empty ledger"] = task_to_task(rig, 7)
         results[rate]["bare loop"] = [_rate(rig, "bare loop") for _ in range(REPEATS)]
         seed(rig.ledger, 1_000_000, target_dag_id="target")
         size = "1,000,000 pending"
-        results[gap][size] = task_to_task(rig, 4 * REPEATS)
+        results[gap][size] = task_to_task(rig, 7)
         results["One due row: deadline to run created, s"][size] = _one_due(rig)
         results[rate][size] = [_rate(rig, "keeper") for _ in range(REPEATS)]
-        results[CPU][size] = [idle_cpu(rig) for _ in range(REPEATS)]
+        results[CPU][size] = [idle_cpu(rig)]
     for case, samples in results.items():
         show(case, samples)
 

@@ -1,4 +1,4 @@
-"""What parked runs do to the rest of an Airflow on default settings, and what the keeper costs."""
+"""Delays that the keeper ends, and the measures of how well the rest of an Airflow fares beside ours."""
 
 import random
 import time
@@ -10,14 +10,13 @@ import psutil
 
 from airflow_delay_provider.ledger.store.model import utcnow
 from benchmarks.report import REPEATS, show
-from benchmarks.rig import SIDES, Rig, running_rig
+from benchmarks.rig import ENOUGH_WORKERS, SIDES, Rig, running_rig
 from devtools.airflow import Run
 from devtools.processes import wait_until
 
 Results = dict[str, dict[str, list[float]]]
 GAP = "Another DAG, task to task, s"
 SHORT = "A short delay: deadline to next task, s"
-BACKFILL = "A backfill of 10 runs, s"
 API = "Airflow's own API, p95 of 100 requests, ms"
 CPU = "API server's CPU with no requests, % of a core"
 
@@ -40,18 +39,7 @@ def short_delays(rig: Rig, count: int, side: str = "ours") -> list[float]:
     return [rig.lateness(run, deadline) for run, deadline in runs]
 
 
-def _backfill(rig: Rig) -> float:
-    began = utcnow()
-    dates = {"from_date": "2026-01-01T00:00:00Z", "to_date": "2026-01-10T00:00:00Z"}
-    made = rig.airflow.call("POST", "/backfills", {"dag_id": "daily", **dates})
-    ends = "SELECT end_date FROM dag_run WHERE backfill_id = :id"
-    wait_until(lambda: all(end for (end,) in rig.sql(ends, id=made["id"])), "the backfill", 300)
-    took = (max(rig.sql(ends, id=made["id"]))[0] - began).total_seconds()
-    rig.sql("DELETE FROM backfill_dag_run; DELETE FROM dag_run WHERE dag_id = 'daily'; DELETE FROM backfill")
-    return took
-
-
-def _api_p95(rig: Rig) -> float:
+def api_p95(rig: Rig) -> float:
     times = []
     for _ in range(100):
         began = time.perf_counter()
@@ -68,53 +56,9 @@ def idle_cpu(rig: Rig, seconds: float = 8) -> float:
     return 100 * (sum(server.cpu_times()[:2]) - before) / seconds
 
 
-def _measure(rig: Rig, results: Results, name: str, *, backfill: bool = True) -> None:
-    results[CPU][name] = [idle_cpu(rig) for _ in range(REPEATS)]
-    results[API][name] = [_api_p95(rig) for _ in range(REPEATS)]
-    results[GAP][name] = task_to_task(rig, 4 * REPEATS)
-    results[SHORT][name] = short_delays(rig, 3 * REPEATS)
-    if backfill:
-        results[BACKFILL][name] = [_backfill(rig) for _ in range(REPEATS)]
-
-
 def await_rest(rig: Rig, count: int) -> None:
     query = "SELECT count(*) FROM dag_run WHERE last_scheduling_decision > now()"
     wait_until(lambda: rig.one(query) >= count - 20, "the runs to be sent to the back", 600, every=1)
-
-
-def _park_by_workers(rig: Rig, results: Results, count: int) -> None:
-    began, working = time.monotonic(), []
-    for _ in range(count):
-        rig.airflow.call("POST", "/dags/long_ours/dagRuns", {"logical_date": None})
-    query = """SELECT count(*) FILTER (WHERE t.state = 'deferred'), count(*) FROM dag_run r
-        JOIN task_instance t USING (dag_id, run_id)
-        WHERE dag_id = 'long_ours' AND r.state = 'running' AND task_id = 'wait'"""
-
-    def have_arrived() -> bool:
-        deferred, running = rig.sql(query)[0]
-        working.append(running - deferred)
-        return bool(deferred == count)
-
-    wait_until(have_arrived, "every run to reach its delay", 1800, every=1)
-    results[f"{count:,} runs of a DAG with no settings"] = {
-        "seconds until all wait": [time.monotonic() - began],
-    }
-    results["Runs that worked at once meanwhile"] = {"each second": working}
-
-
-def parked() -> None:
-    """1,000 runs that workers have parked, and then 9,000 more by SQL."""
-    results: Results = defaultdict(dict)
-    with running_rig({"core.parallelism": 16}) as rig:
-        _measure(rig, results, "idle")
-        _park_by_workers(rig, results, 1000)
-        await_rest(rig, 1000)
-        _measure(rig, results, "1,000 parked")
-        rig.park_copies("ours", 9000, utcnow() + timedelta(days=1))
-        await_rest(rig, 10_000)
-        _measure(rig, results, "10,000 parked", backfill=False)
-    for case, samples in results.items():
-        show(case, samples)
 
 
 def _arm_together(rig: Rig, side: str, count: int, deadline: datetime) -> Run:
@@ -127,20 +71,19 @@ def _arm_together(rig: Rig, side: str, count: int, deadline: datetime) -> Run:
     return run
 
 
-def together() -> None:
-    """Each side once for each size, since arming 1,000 takes minutes."""
-    with running_rig({"core.parallelism": 16}) as rig:
+def together(count: int = 500) -> None:
+    """Each side once, since workers take minutes to arm so many."""
+    with running_rig(ENOUGH_WORKERS) as rig:
         began = utcnow()
         _arm_together(rig, "ours", 100, began + timedelta(hours=1))
         each = (utcnow() - began) / 100
         rig.forget_runs("together_ours")
-        for count in (500, 1000):
-            late = {}
-            for side in SIDES:
-                deadline = utcnow() + timedelta(seconds=10) + count * each * 1.1
-                late[side] = [rig.lateness(_arm_together(rig, side, count, deadline), deadline)]
-                rig.forget_runs(f"together_{side}")
-            show(f"{count:,} due together: deadline to next task started, s", late)
+        late = {}
+        for side in SIDES:
+            deadline = utcnow() + timedelta(seconds=10) + count * each * 1.1
+            late[side] = [rig.lateness(_arm_together(rig, side, count, deadline), deadline)]
+            rig.forget_runs(f"together_{side}")
+    show(f"{count:,} due together: deadline to next task started, s", late)
 
 
 def without_triggerer() -> None:

@@ -22,7 +22,6 @@ from airflow_delay_provider.ledger.store.schema import delays
 from benchmarks.report import show
 from benchmarks.seed import empty_ledger, refresh_statistics, seed
 
-ROWS = 1_000_000
 DAY = timedelta(days=1)
 Results = dict[str, dict[str, list[float]]]
 
@@ -96,7 +95,7 @@ def one_night(ledger: Ledger, runs: int, shift: Callable[[int], int]) -> None:
         )
 
 
-def nightly(runs: int = ROWS) -> None:
+def nightly(runs: int = 100_000) -> None:
     """Three nights, each of which names ``runs`` customers."""
     nights = {"First write": lambda _: 0, "1% changed": lambda n: n % 100 == 0, "All moved": lambda _: 2}
     results = new_results()
@@ -153,7 +152,7 @@ def held_back(ledger: Ledger, kind: str, results: Results, rows: int = 200_000) 
     results["After a release: putting back 2,000 rows, ms"][kind] = rounds
 
 
-def purge(rows: int = 500_000) -> None:
+def purge(rows: int = 200_000) -> None:
     """On SQLite, which has one lock, with another writer that arms a delay five times a second."""
     with empty_ledger("SQLite") as (ledger, connection), ThreadPoolExecutor(1) as pool:
         seed(ledger, rows, percent={"executed": 100}, with_history=True)

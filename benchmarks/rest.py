@@ -1,4 +1,4 @@
-"""Every read and action through a real API server, with 100,000 and 1,000,000 rows on each database.
+"""Every read and action through a real API server, with 10,000 and 1,000,000 rows on each database.
 
 Six rows in ten are pauses, spread over 2,500 DAGs. The others are delayed runs of one DAG. Three in ten wait.
 The largest ledger then gets 50,000 more that are queued in one throttle, and each read is timed again.
@@ -30,9 +30,9 @@ from benchmarks.ledger import (
 from benchmarks.seed import DAGS, DATABASES, USUAL, empty_ledger, seed, seed_backlog
 from devtools.airflow import Airflow
 
-SIZES = (100_000, 1_000_000)
+SIZES = (10_000, 1_000_000)
 THROTTLED = 50_000
-REPEATS = 5
+REPEATS = 3
 _TARGET = 'from airflow.sdk import DAG\n\ndag = DAG("remind")\n'
 
 # Each is timed as a first page, as counts, as a chart and as throttles' queues.
@@ -132,12 +132,12 @@ def _actions(airflow: Airflow, ledger: Ledger) -> Iterator[tuple[str, list[float
 
 def _cancel_many(airflow: Airflow, ledger: Ledger, kind: str, results: Results) -> None:
     server = max(airflow.children["api-server"].family(), key=lambda process: process.memory_info().rss)
-    for rows in (20_000, 100_000):
-        seed(ledger, rows, target_dag_id=f"many_{rows}")
-        cancel = partial(_change, airflow, "/delays/cancel", {"dag_id": f"many_{rows}", "all": True}, rows)
-        seconds, growth = with_memory(cancel, server)
-        results[f"Cancel {rows:,} delayed runs, s"][kind] = [seconds]
-        results[f"Cancel {rows:,} delayed runs: the API server's growth, MB"][kind] = [growth]
+    rows = 100_000
+    seed(ledger, rows, target_dag_id="many")
+    cancel = partial(_change, airflow, "/delays/cancel", {"dag_id": "many", "all": True}, rows)
+    seconds, growth = with_memory(cancel, server)
+    results[f"Cancel {rows:,} delayed runs, s"][kind] = [seconds]
+    results[f"Cancel {rows:,} delayed runs: the API server's growth, MB"][kind] = [growth]
 
 
 @contextmanager

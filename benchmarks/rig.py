@@ -31,6 +31,9 @@ from devtools.processes import Child, wait_until
 from devtools.servers import MariaDB, Postgres
 
 SIDES = ("stock", "ours")
+# A worker of Airflow 3.4 often lingers for 5 s after its task. With only four, tasks would queue behind
+# those, and that queue is not what is measured.
+ENOUGH_WORKERS = {"core.parallelism": 16}
 
 
 def cpu_seconds(*children: Child) -> float:

@@ -7,7 +7,6 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
 
@@ -18,7 +17,6 @@ from airflow_delay_provider.ledger.store.model import utcnow
 from benchmarks.rig import Rig
 from benchmarks.soak_flow import FlowSoak
 from devtools.airflow import COMPONENTS, Airflow, Run
-from devtools.processes import wait_until
 from devtools.servers import MariaDB, Postgres
 
 # Airflow's recovery from a dead scheduler or worker takes minutes by default.
@@ -29,6 +27,9 @@ SETTINGS = {
     "scheduler.task_queued_timeout": 90,
     "scheduler.task_queued_timeout_check_interval": 15,
     "triggerer.capacity": 20,
+    # A worker often lingers this long after its task, and the default of 5 s would keep most of them idle.
+    "workers.min_heartbeat_interval": 1,
+    "core.parallelism": 6,
 }
 WAVE = 50
 
@@ -182,8 +183,9 @@ def main() -> int:
                         soak.race_starts(1)
                 print(f"{len(soak.keys)} started, {soak.unfinished()} rows and runs unfinished", flush=True)
             # What is still unfinished after this counts as lost.
-            with suppress(TimeoutError):
-                wait_until(lambda: not soak.unfinished(), "the last delays", 600, every=2)
+            end = time.monotonic() + 600
+            while soak.unfinished() and time.monotonic() < end:
+                soak.race_starts(2)
             counts, of_flow = soak.verdict(records), flow.verdict(Path(f"{records}.flow"))
     print(f"{len(soak.keys)} delays, {len(soak.shelved)} of them seen shelved.")
     print(f"Beside them, {len(flow.mails)} throttled delays and {len(flow.comments)} items of digests.")

@@ -17,7 +17,7 @@ from airflow_delay_provider.ledger.store.schema import delays
 from benchmarks.keeper import SHORT, Results, short_delays
 from benchmarks.ledger import DAY, milliseconds, new_run
 from benchmarks.report import show
-from benchmarks.rig import Rig, cpu_seconds, running_rig
+from benchmarks.rig import ENOUGH_WORKERS, Rig, cpu_seconds, running_rig
 from benchmarks.seed import refresh_statistics
 from devtools.processes import wait_until
 
@@ -81,7 +81,7 @@ def _share_of_rate(rig: Rig, name: str, count: int, rate: Rate) -> list[float]:
 def full_throttle() -> None:
     """The rate at which real tasks start: behind a throttle that is full, and out of a backlog."""
     rate, shares = Rate(limit=5, per=timedelta(seconds=5)), {}
-    with running_rig() as rig:
+    with running_rig(ENOUGH_WORKERS) as rig:
         rig.airflow.trigger("throttled_ours")
         shares["pauses"] = _share_of_rate(rig, "pauses", 25, rate)
         _queue(rig, 25, ["runs"], rate, target="checked_target")

@@ -1,7 +1,6 @@
 """A bystander, and the DAGs around delayed runs."""
 
 import os
-from datetime import UTC, datetime
 from uuid import uuid4
 
 from airflow.providers.standard.operators.empty import EmptyOperator
@@ -33,11 +32,3 @@ with DAG("bare_loop"):
 
 with DAG("target", max_active_runs=int(os.environ.get("TARGET_RUNS", 16))):
     EmptyOperator(task_id="receive")
-
-with DAG(
-    "daily",
-    schedule="@daily",
-    start_date=datetime(2026, 1, 1, tzinfo=UTC),
-    end_date=datetime(2026, 1, 10, tzinfo=UTC),
-):
-    step.override(task_id="first")() >> step.override(task_id="second")()
