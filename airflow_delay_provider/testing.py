@@ -23,6 +23,7 @@ from airflow_delay_provider.ledger.store.database import Ledger, Source
 from airflow_delay_provider.ledger.store.model import Delay
 from airflow_delay_provider.operators.on_worker.pause import Pause, Result
 from airflow_delay_provider.service import actions, filtering, reconciling, signal_links, targets
+from airflow_delay_provider.service.action_reports import Report
 from airflow_delay_provider.service.callers import Caller
 
 
@@ -40,7 +41,7 @@ class SkippedDelay:
 
     :param duration: How long it would have waited.
     :param output: What the next task, or the run of ``trigger_dag_id``, receives.
-    :param status: ``executed`` or ``cancelled``. A delayed run that would start is ``waiting``.
+    :param status: ``executed`` or ``cancelled``. A delayed run that nobody has cancelled is ``waiting``.
     """
 
     dag_id: str
@@ -119,7 +120,7 @@ def skip_delays(
     records: list[SkippedDelay] = []
     signalled: set[int] = set()
     positions: dict[int, int] = {}
-    tester = Caller("skip_delays")
+    tester, steer = Caller("skip_delays"), actions.steer
 
     def record_armed(delay: Delay) -> None:
         position = positions.get(delay.id)
@@ -145,6 +146,14 @@ def skip_delays(
                 record_armed(delay)
             elif outcome != "started":
                 record_ended(delay, outcome)
+
+    def steer_and_record(*arguments: Any, **options: Any) -> Report:
+        """Stand in for ``actions.steer``. The ledger tells its observer nothing of a deadline that moves."""
+        report = steer(*arguments, **options)
+        for delay in queries.get_many(ledger, list(positions)):
+            if delay.is_waiting:
+                records[positions[delay.id]] = _record(ledger, delay)
+        return report
 
     def send_signals(delay: Delay) -> None:
         if not delay.on_signal:
@@ -177,6 +186,7 @@ def skip_delays(
             patch.object(targets, "require_startable", lambda *_: None),
             patch.object(signal_links, "base_url", return_value=_base_of_links()),
             patch.object(throttles, "let_through", _let_through),
+            patch.object(actions, "steer", steer_and_record),
             patch.object(Pause, "_wait", end_now),
         ):
             yield records

@@ -56,6 +56,14 @@ def test_runs_scheduled_in_bulk_are_recorded(dags):
     assert recorded == [("example_remind", number) for number in "123"]
 
 
+def test_the_record_of_a_delayed_run_follows_an_extension(dags):
+    with skip_delays() as delays:
+        dags["example_close_account"].test()
+        (before,) = delays
+        DelayHook().reschedule(key=before.key, duration="4h", extend=True)
+        assert [each.scheduled_at - before.scheduled_at for each in delays] == [timedelta(hours=4)]
+
+
 def test_a_named_delay_is_cancelled(dags):
     with skip_delays(cancel=["wait2"]) as delays:
         run = dags["example_sequence"].test()

@@ -347,10 +347,12 @@ def test_an_approval_takes_the_right_branch_when_answered_early_in_time_never_or
 def test_the_tutorials_dag_and_commands_do_what_it_says(airflow):
     (airflow.dags / "welcome.py").write_text(code_blocks("docs/guide/tutorial.md")[0])
     airflow.await_dag("welcome")
+    unanswered, answered = (Run(airflow, "welcome", run_id) for run_id in ("ana", "bo"))
     for commands in code_blocks("docs/guide/tutorial.md", "sh"):
+        if "delays resume" in commands:
+            unanswered.await_task("wait", "deferred")
         if commands.startswith("airflow "):
             subprocess.run(["sh", "-ec", commands], env=airflow.env, cwd=airflow.home, check=True)
-    unanswered, answered = (Run(airflow, "welcome", run_id) for run_id in ("ana", "bo"))
     assert [run.await_end() for run in (unanswered, answered)] == ["success"] * 2
     assert [(run.states()["thank"], run.states()["remind"]) for run in (unanswered, answered)] == [
         ("skipped", "success"),

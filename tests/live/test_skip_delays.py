@@ -31,4 +31,4 @@ def test_a_users_tests_and_the_manuals_pass_without_the_configured_ledger(instal
             command, cwd=suite, env=airflow.env, capture_output=True, text=True, timeout=300
         )
     assert result.returncode == 0, result.stdout + result.stderr
-    assert "14 passed" in result.stdout
+    assert "15 passed" in result.stdout
