@@ -1,4 +1,4 @@
-"""The Airflows that several test modules share, because a start takes 15 seconds.
+"""The Airflows that several test modules share, because a start takes 10 seconds.
 
 A module names one with ``pytestmark = pytest.mark.shared_airflow("default", "plain.py")``, and the fixture
 ``airflow`` in ``conftest.py`` then gives it that Airflow with those DAG files. Each set-up here takes a
