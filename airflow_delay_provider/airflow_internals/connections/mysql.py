@@ -1,12 +1,15 @@
 """MySQL and MariaDB connections, through the MySQL provider's hook.
 
-``connection`` loads this for a Connection of the type ``mysql``. It needs the extra of that name.
+``ledger_connection`` loads this for a Connection of the type ``mysql``. It needs the extra of that name.
 """
 
 from typing import Any
 
 from airflow.providers.mysql.hooks.mysql import MySqlHook
-from MySQLdb import connect as connect_to_server
+
+# `MySQLdb.connect` would import both at its first call, which comes in each forked worker.
+from MySQLdb.connections import Connection as MySQLConnection
+from MySQLdb.converters import conversions
 
 DIALECT = "mysql+mysqldb"
 
@@ -17,4 +20,4 @@ def connect(connection: Any) -> Any:
     # The Connection may have extras for its other users, such as a cursor of dicts or another charset.
     config.pop("cursorclass", None)
     config.update(charset="utf8mb4", connect_timeout=5)
-    return connect_to_server(**config)
+    return MySQLConnection(conv=conversions, **config)

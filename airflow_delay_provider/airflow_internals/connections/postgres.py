@@ -1,6 +1,6 @@
 """Postgres connections, through the Postgres provider's hook.
 
-``connection`` loads this for a Connection of the type ``postgres``. It needs the extra of that name.
+``ledger_connection`` loads this for a Connection of the type ``postgres``. It needs the extra of that name.
 """
 
 import json
