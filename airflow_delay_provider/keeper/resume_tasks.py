@@ -75,8 +75,9 @@ def follow(ledger: Ledger, delays: Sequence[Delay], now: datetime) -> None:
     outdated = pause_tasks.edited_since_launch(prepared) | pause_tasks.without_their_xcoms(prepared)
     up_to_date = {str(wait.ti_id) for wait in prepared if wait.ti_id not in outdated}
     ending = _may_end(ledger, [delay for delay in paused if delay.ti_id in up_to_date], now)
-    pause_tasks.succeed([wait for wait in prepared if str(wait.ti_id) in ending])
+    succeeded = pause_tasks.succeed([wait for wait in prepared if str(wait.ti_id) in ending])
     pause_tasks.send_to_worker(resuming + [wait for wait in prepared if str(wait.ti_id) not in ending])
+    states = {**states, **{delay.id: "success" for delay in paused if delay.ti_id in succeeded}}
     reconciling.close_ended(ledger, delays, states, now, "keeper")
     if settings.scheduler_hints():
         scheduler.wake([delay for delay in paused if delay.id not in waiting], utcnow())

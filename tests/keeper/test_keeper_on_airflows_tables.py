@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 import sqlalchemy as sa
 from airflow import settings as airflow_settings
-from airflow.models import DagRun, Log, Trigger
+from airflow.models import DagRun, Log, TaskReschedule, Trigger
 from airflow.models.dagbundle import DagBundleModel
 from airflow.models.team import Team
 from airflow.serialization.definitions.dag import SerializedDAG
@@ -17,9 +17,10 @@ from airflow.utils.session import create_session
 
 from airflow_delay_provider import DelayHook
 from airflow_delay_provider.airflow_internals import compat
-from airflow_delay_provider.airflow_internals.metadata import airflow_db, pause_tasks
+from airflow_delay_provider.airflow_internals.metadata import airflow_db, pause_tasks, reschedules
 from airflow_delay_provider.keeper import backfills, resume_tasks, start_runs
 from airflow_delay_provider.ledger.conditions import blocked_targets
+from airflow_delay_provider.ledger.lifecycle import pauses
 from airflow_delay_provider.ledger.store.model import utcnow
 from airflow_delay_provider.triggers.delay import DelayTrigger
 from devtools.processes import wait_until
@@ -77,13 +78,16 @@ def create_run(session, run_id, **arguments):
     )
 
 
-def defer(ledger, run_id, stored_kwargs=None):
+def defer(ledger, run_id, stored_kwargs=None, is_prepared=False):
     """Return a pause that is due, and whose task is deferred."""
     with create_session() as session:
         ti = create_run(session, run_id).get_task_instances(session=session)[0]
         row = arm(ledger, attempt(dag_id="dag", run_id=run_id, task_id="wait", ti_id=str(ti.id)), seconds=-5)
         tags = {"dag_id": "dag", "task_id": "wait"}
         ours = DelayTrigger(row.id, row.ti_id, row.scheduled_at.isoformat(), metric_tags=tags)
+        if is_prepared:
+            ours.dag_version_id, ti.queued_dttm = str(ti.dag_version_id), utcnow()
+            ti.xcom_push("delay", {}, session=session)
         session.add(trigger := Trigger.from_object(ours))
         trigger.encrypted_kwargs = stored_kwargs or trigger.encrypted_kwargs
         session.flush()
@@ -131,6 +135,33 @@ def test_a_trigger_that_cannot_be_decrypted_holds_up_neither_its_batch_nor_its_o
     resume_tasks.Resumer().work()
     assert [hook.get(row.id).status for row in rows] == ["executed"] * 3
     assert list(pause_tasks.states(rows).values()) == ["scheduled"] * 3
+
+
+def test_the_round_that_ends_a_task_also_settles_its_row(ledger):
+    row = defer(ledger, "prepared", is_prepared=True)
+    resume_tasks.follow(ledger, [row], ledger.now())
+    assert pause_tasks.states([row]) == {row.id: "success"}
+    assert (hook.get(row.id).status, pauses.changed(ledger)) == ("executed", [])
+
+
+@pytest.mark.parametrize(
+    ("put_off_ago", "asked_for_in", "comes_back_in"), [(60, 600, 0), (1, 600, 8), (1, 7, 7), (60, -5, -5)]
+)
+def test_a_task_is_not_woken_while_its_last_worker_may_linger(
+    ledger, put_off_ago, asked_for_in, comes_back_in
+):
+    now = utcnow()
+    put_off_at, asked_for = now - timedelta(seconds=put_off_ago), now + timedelta(seconds=asked_for_in)
+    with create_session() as session:
+        ti_id = (
+            create_run(session, f"put_off_{put_off_ago}_{asked_for_in}")
+            .get_task_instances(session=session)[0]
+            .id
+        )
+        session.add(TaskReschedule(ti_id, put_off_at, put_off_at, asked_for))
+    reschedules.bring_forward([ti_id])
+    ((date,),) = airflow_db.read(sa.select(TaskReschedule.reschedule_date).filter_by(ti_id=ti_id))
+    assert now <= date - timedelta(seconds=comes_back_in) <= utcnow()
 
 
 LISTENER = """

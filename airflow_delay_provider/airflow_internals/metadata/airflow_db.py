@@ -8,7 +8,7 @@ import json
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import datetime, timedelta
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -116,14 +116,12 @@ class DagRow(NamedTuple):
         return parsed_at is None or not self.serialized_at < parsed_at < self.serialized_at + interval
 
 
-def dags(dag_ids: Collection[str]) -> dict[str, DagRow]:
-    """Return those of the DAGs that Airflow has serialized."""
+@cache
+def _dags_query() -> sa.Select[Any]:
     from airflow.models.dag import DagModel
     from airflow.models.dag_version import DagVersion
     from airflow.models.serialized_dag import SerializedDagModel
 
-    if not dag_ids:
-        return {}
     versions = sa.orm.aliased(DagVersion)
     latest = sa.select(sa.func.max(versions.version_number)).where(versions.dag_id == DagModel.dag_id)
     columns: list[Any] = [
@@ -140,14 +138,21 @@ def dags(dag_ids: Collection[str]) -> dict[str, DagRow]:
         SerializedDagModel.dag_hash,
         SerializedDagModel.last_updated,
     ]
-    query = (
+    return (
         sa.select(*columns)
         .select_from(DagModel)
         .join(DagVersion, DagVersion.dag_id == DagModel.dag_id)
         .join(SerializedDagModel, SerializedDagModel.dag_version_id == DagVersion.id)
-        .where(DagModel.dag_id.in_(dag_ids), DagVersion.version_number == latest.scalar_subquery())
+        .where(DagModel.dag_id.in_(sa.bindparam("ids", expanding=True)))
+        .where(DagVersion.version_number == latest.scalar_subquery())
     )
-    return {row.dag_id: DagRow._make(row) for row in read(query)}
+
+
+def dags(dag_ids: Collection[str]) -> dict[str, DagRow]:
+    """Return those of the DAGs that Airflow has serialized."""
+    if not dag_ids:
+        return {}
+    return {row.dag_id: DagRow._make(row) for row in read(_dags_query(), ids=list(dag_ids))}
 
 
 class DagDefinition(NamedTuple):

@@ -10,6 +10,7 @@ without a worker, provided that its DAG has not changed and its XComs are still 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from datetime import datetime
+from functools import cache
 from typing import Any, NamedTuple
 from uuid import UUID
 
@@ -111,10 +112,9 @@ def _states_of_newer_tries(delays: Sequence[Delay]) -> dict[int, str | None]:
     return found
 
 
-def deferrals(delays: Collection[Delay]) -> dict[str, Deferral]:
-    """Return, by task instance id, those owners of the delays that are deferred."""
-    if not delays:
-        return {}
+# The joins of this module are built once. For one delay, building one costs more than running it.
+@cache
+def _deferrals_query() -> sa.Select[Any]:
     columns: list[Any] = [
         TaskInstance.id,
         Trigger.id,
@@ -132,16 +132,22 @@ def deferrals(delays: Collection[Delay]) -> dict[str, Deferral]:
         Trigger.classpath,
         Trigger.encrypted_kwargs,
     ]
-    query = (
+    return (
         sa.select(*columns)
         .select_from(TaskInstance)
         .join(Trigger, Trigger.id == TaskInstance.trigger_id)
         .join(DagRun, (DagRun.dag_id == TaskInstance.dag_id) & (DagRun.run_id == TaskInstance.run_id))
         .join(DagModel, DagModel.dag_id == TaskInstance.dag_id)
-        .where(TaskInstance.id.in_(_owner_ids(delays)), TaskInstance.state == "deferred")
+        .where(TaskInstance.id.in_(sa.bindparam("ids", expanding=True)), TaskInstance.state == "deferred")
     )
+
+
+def deferrals(delays: Collection[Delay]) -> dict[str, Deferral]:
+    """Return, by task instance id, those owners of the delays that are deferred."""
+    if not delays:
+        return {}
     found = {}
-    for *fields, stored_kwargs in airflow_db.read(query):
+    for *fields, stored_kwargs in airflow_db.read(_deferrals_query(), ids=_owner_ids(delays)):
         # Without its kwargs a task counts as not prepared, and goes to a worker, which needs only the row.
         deferral = Deferral._make([*fields, airflow_db.trigger_kwargs(stored_kwargs) or {}])
         found[str(deferral.ti_id)] = deferral
@@ -153,24 +159,28 @@ class _VersionFacts(NamedTuple):
     written_at: datetime
 
 
+@cache
+def _version_facts_query() -> sa.Select[Any]:
+    versions = sa.orm.aliased(DagVersion)
+    latest = sa.select(sa.func.max(versions.version_number)).where(versions.dag_id == DagVersion.dag_id)
+    return (
+        sa.select(DagVersion.id, DagVersion.version_number == latest.scalar_subquery())
+        .add_columns(DagVersion.last_updated, SerializedDagModel.last_updated, DagCode.last_updated)
+        .join(SerializedDagModel, SerializedDagModel.dag_version_id == DagVersion.id)
+        .join(DagCode, DagCode.dag_version_id == DagVersion.id)
+        .where(DagVersion.id.in_(sa.bindparam("ids", expanding=True)))
+    )
+
+
 def _version_facts(version_ids: Collection[UUID]) -> dict[UUID, _VersionFacts]:
     """Tell of each version of a DAG whether it is the latest, and when any part of it was last written.
 
     Airflow can rewrite a version in place. It also stores a file's new source at once, when the edit makes no
     new version, or makes it only after ``min_serialized_dag_update_interval``. So three tables are asked.
     """
-    versions = sa.orm.aliased(DagVersion)
-    latest = sa.select(sa.func.max(versions.version_number)).where(versions.dag_id == DagVersion.dag_id)
-    query = (
-        sa.select(DagVersion.id, DagVersion.version_number == latest.scalar_subquery())
-        .add_columns(DagVersion.last_updated, SerializedDagModel.last_updated, DagCode.last_updated)
-        .join(SerializedDagModel, SerializedDagModel.dag_version_id == DagVersion.id)
-        .join(DagCode, DagCode.dag_version_id == DagVersion.id)
-        .where(DagVersion.id.in_(version_ids))
-    )
     return {
         version_id: _VersionFacts(is_latest, max(times))
-        for version_id, is_latest, *times in airflow_db.read(query)
+        for version_id, is_latest, *times in airflow_db.read(_version_facts_query(), ids=list(version_ids))
     }
 
 
@@ -247,10 +257,13 @@ def _audit_success(session: Session, ended: Sequence[Deferral], now: datetime) -
     session.execute(table.insert().values(event="success", dttm=now), lines)
 
 
-def succeed(prepared: Sequence[Deferral]) -> None:
-    """End tasks as a worker would, with their line in the audit log and their metrics."""
+def succeed(prepared: Sequence[Deferral]) -> set[str]:
+    """End tasks as a worker would, with their line in the audit log and their metrics.
+
+    Return the ids of the task instances that this has ended. One that has moved on meanwhile is left alone.
+    """
     if not prepared:
-        return
+        return set()
     with airflow_db.writing() as session:
         now = utcnow()
         ended = _lock_still_deferred(session, prepared)
@@ -260,6 +273,7 @@ def succeed(prepared: Sequence[Deferral]) -> None:
             _audit_success(session, ended, now)
     for each in ended:
         task_metrics.report_success(each.operator, each.kwargs["metric_tags"], each.seconds_until(now))
+    return {str(each.ti_id) for each in ended}
 
 
 def send_to_worker(resuming: Sequence[Deferral]) -> None:

@@ -15,7 +15,7 @@ from airflow.sdk.exceptions import AirflowFailException, AirflowRescheduleExcept
 from airflow_delay_provider import settings
 from airflow_delay_provider.airflow_internals import graph
 from airflow_delay_provider.airflow_internals.connections.ledger_connection import open_ledger
-from airflow_delay_provider.airflow_internals.worker import supervisor
+from airflow_delay_provider.airflow_internals.worker import relaunch, supervisor
 from airflow_delay_provider.airflow_internals.worker.operator import is_item_for_item, succeed_without_running
 from airflow_delay_provider.errors import LedgerError
 from airflow_delay_provider.ledger.lifecycle import starts
@@ -26,15 +26,11 @@ from airflow_delay_provider.ledger.store.model import THROTTLE, WINDOW, Delay, S
 
 log = logging.getLogger("airflow.task")
 
-# Going back to Airflow and being launched again takes a few seconds, so a shorter wait is spent on the
-# worker.
-_WAIT_ON_THE_WORKER = timedelta(seconds=3)
 # A task asks to be launched this much ahead of its time, because the scheduler is at least that late.
 _LEAD = timedelta(seconds=1)
 # The keeper wakes a task whose wait ends early. In case there is none, the task also comes back by itself,
 # after this long at first and then less and less often.
 _FIRST_RETURN = timedelta(minutes=10)
-_FIRST_PAUSE_IN_AN_OUTAGE = timedelta(seconds=5)
 _LONGEST_PAUSE_IN_AN_OUTAGE = timedelta(minutes=10)
 
 
@@ -42,6 +38,11 @@ def _clock_of(ledger: Ledger) -> Callable[[], datetime]:
     """Read the ledger's clock once, and let it run on here."""
     read, read_at = ledger.now(), time.monotonic()
     return lambda: read + timedelta(seconds=time.monotonic() - read_at)
+
+
+def _come_back_after(pause: timedelta) -> NoReturn:
+    """Hand the task back to Airflow. It takes a length, because Airflow's clock is not the ledger's."""
+    raise AirflowRescheduleException(utcnow() + max(pause, relaunch.shortest_gap()))
 
 
 def _why_it_waits(delay: Delay) -> str:
@@ -127,7 +128,8 @@ class StartCheck:
 
     def _ask(self, ledger: Ledger, ids: Sequence[int]) -> None:
         clock = _clock_of(ledger)
-        leave_worker_at = clock() + _WAIT_ON_THE_WORKER
+        # A task that went back to Airflow could not return any sooner, so a shorter wait is spent here.
+        leave_worker_at = clock() + relaunch.shortest_gap()
         while True:
             cancelled, waiting = starts.ask(ledger, ids, clock, settings.grace(), self.dag_run.run_after)
             if cancelled:
@@ -153,15 +155,14 @@ class StartCheck:
         log.info("Delay %d %s, so this task is put off until %s.", delay.id, _why_it_waits(delay), iso(until))
         next_return = now + max(_FIRST_RETURN, now - delay.scheduled_at)
         back_at = min(until - _LEAD, next_return, delay.expires_at or until)
-        # The ledger's clock has set these times, and Airflow goes by its own.
-        raise AirflowRescheduleException(utcnow() + (back_at - now))
+        _come_back_after(back_at - now)
 
     def _wait_for_ledger(self, error: LedgerError) -> None:
         if self._has_other_work_succeeded():
             log.warning("%s The work after the delay has started before, so this task goes on.", error)
             return
         doublings = min(self.context.get("task_reschedule_count") or 0, 10)
-        pause = min(_FIRST_PAUSE_IN_AN_OUTAGE * 2**doublings, _LONGEST_PAUSE_IN_AN_OUTAGE)
+        pause = min(relaunch.shortest_gap() * 2**doublings, _LONGEST_PAUSE_IN_AN_OUTAGE)
         log.warning(
             "%s This task follows a delay that may have been cancelled, so it asks again in %d seconds. "
             "If the workers of the queue %r have no way to the ledger, list it in [delay] unchecked_queues.",
@@ -169,7 +170,7 @@ class StartCheck:
             pause.total_seconds(),
             self.task.queue,
         )
-        raise AirflowRescheduleException(utcnow() + pause)
+        _come_back_after(pause)
 
     def _has_other_work_succeeded(self) -> bool:
         """Tell from Airflow alone whether all the task's delays are over. A mapped one cannot be told."""
