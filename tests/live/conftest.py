@@ -14,7 +14,7 @@ from devtools.airflow import Airflow
 from devtools.servers import Postgres
 from tests.live import together
 from tests.live.installation import DAGS, Installation
-from tests.live.setups import SharedAirflow
+from tests.live.setups import SETUPS, SharedAirflow
 from tests.support import ROOT
 
 GRACE_SECONDS = 5
@@ -40,32 +40,40 @@ def code_blocks(page, language="python"):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
+def setup_of(node):
+    """Return the name of the shared set-up that a test or a module runs on, if any."""
+    shared = node.get_closest_marker("shared_airflow")
+    return shared and shared.args[0]
+
+
 def pytest_collection_modifyitems(items):
-    """Put the modules that share an Airflow side by side, and a module's ``together`` tests first in it."""
+    """Put the tests that share an Airflow side by side, and their ``together`` tests first."""
 
     def place(item):
-        shared = item.get_closest_marker("shared_airflow")
-        return shared.args[0] if shared else "", item.path, not together.is_marked(item)
+        setup = [None, *SETUPS].index(setup_of(item))
+        return setup, not together.is_marked(item), together.runs_on_a_thread(item), item.path
 
     live = [item for item in items if item.path.is_relative_to(DAGS.parent)]
     others = [item for item in items if not item.path.is_relative_to(DAGS.parent)]
-    items[:] = others + sorted(live, key=place)
-    for item in filter(together.is_marked, live):
-        item.fixturenames.insert(0, "outcomes_together")
-
-
-@pytest.fixture(scope="module")
-def outcomes_together(request, stop_an_airflow_of_no_use):
-    return together.run_all(request)
+    # Live tests come first, so that those which run among the others have done their work when it is needed.
+    items[:] = sorted(live, key=place) + others
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    """A ``together`` test has run already. Raise what it raised, and tell pytest not to call it again."""
-    if not together.is_marked(pyfuncitem):
+    """A test of the pool has run already. Raise what it raised, and tell pytest not to call it again."""
+    if not together.runs_on_a_thread(pyfuncitem):
         return None
-    pyfuncitem.funcargs["outcomes_together"][pyfuncitem].result()
+    pyfuncitem.funcargs["airflow"].pool.raise_failure_of(pyfuncitem)
     return True
+
+
+@pytest.fixture(autouse=True)
+def await_the_pool(request):
+    """Keep a test and its own fixtures from disturbing the pool, unless it is meant to run beside it."""
+    is_beside_the_pool = together.is_marked(request.node) and not together.runs_on_a_thread(request.node)
+    if setup_of(request.node) and not is_beside_the_pool:
+        request.getfixturevalue("airflow").pool.finish()
 
 
 @pytest.fixture(scope="session")
@@ -77,7 +85,7 @@ def shared_airflow(request):
 
 @pytest.fixture(scope="module", autouse=True)
 def stop_an_airflow_of_no_use(request, shared_airflow):
-    if not request.node.get_closest_marker("shared_airflow"):
+    if not setup_of(request.node):
         shared_airflow.stop()
 
 
@@ -88,15 +96,14 @@ def airflow(request, shared_airflow):
     Components that an earlier module has killed are up again, its runs have ended, and what it has configured
     is undone.
     """
-    setup, *dag_files = request.node.get_closest_marker("shared_airflow").args
-    airflow = shared_airflow.get(setup)
-    airflow.add_dag_files(*dag_files)
+    setup = setup_of(request.node)
+    airflow = shared_airflow.get(setup, [item for item in request.session.items if setup_of(item) == setup])
     airflow.revive()
-    airflow.await_dag_files()
     settings = dict(airflow.env)
     yield airflow
     airflow.env = settings
-    airflow.end_every_run()
+    if not airflow.pool.is_running:
+        airflow.end_every_run()
 
 
 @pytest.fixture(scope="session")

@@ -38,10 +38,9 @@ class Installation(Airflow):
         self._metadata.dispose()
 
     def add_dag_files(self, *files):
-        """Copy files, each a name in ``tests/live/dags`` or a path, unless an earlier module has done so."""
+        """Copy files, each a name in ``tests/live/dags`` or a path."""
         for file in files:
-            if not (self.dags / Path(file).name).exists():
-                shutil.copy(DAGS / file, self.dags)
+            shutil.copy(DAGS / file, self.dags)
 
     def edit_dag_file(self, name, old, new):
         """Replace text in one step, since another test's task may be reading the file."""

@@ -1,8 +1,9 @@
 """Cancels that come after the firing. They lean on Airflow's internals, so every version runs them."""
 
+from datetime import datetime
+
 from airflow.utils.db import DBLocks
 
-from airflow_delay_provider.ledger.conditions import blocked_targets
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.service import views
 from devtools.airflow import Run
@@ -10,11 +11,12 @@ from devtools.processes import wait_until
 from tests.support import arm, ids, steer
 
 
-def set_gate(airflow, slots):
-    airflow.api.post("/api/v2/pools", json={"name": "gate", "slots": slots})
+def set_slots(airflow, pool, slots):
+    airflow.api.post("/api/v2/pools", json={"name": pool, "slots": slots})
     # On psycopg 3, Airflow's scheduler crashes when it meets a locked pool, so take its own lock first.
     airflow.sql(
-        "UPDATE slot_pool SET slots = :slots FROM pg_advisory_xact_lock(:lock) WHERE pool = 'gate'",
+        "UPDATE slot_pool SET slots = :slots FROM pg_advisory_xact_lock(:lock) WHERE pool = :pool",
+        pool=pool,
         slots=slots,
         lock=DBLocks.SCHEDULER_CRITICAL_SECTION.value,
     )
@@ -37,6 +39,18 @@ def await_rows(airflow, rows, what, is_done):
     wait_until(lambda: all(map(is_done, queries.get_many(airflow.ledger, ids(rows)))), what)
 
 
+def assert_started_once(airflow, *rows):
+    for row in rows:
+        wait_until(
+            lambda row=row: reload(airflow, row).status == "executed", f"delay {row.id} to be executed"
+        )
+        row, run = reload(airflow, row), run_of(airflow, row)
+        assert run.await_end() == "success"
+        (record,) = airflow.records(run)
+        assert record["value"] == row.output(queries.data_of(airflow.ledger, [row.id])[row.id])
+        assert datetime.fromisoformat(run.info()["logical_date"]) >= row.scheduled_at
+
+
 def view(airflow, row):
     return next(views.of_delays(airflow.ledger, [reload(airflow, row)]))
 
@@ -57,7 +71,7 @@ def item_of(airflow, run, index):
 
 
 def assert_late_cancels_stop_work_behind_a_full_pool(airflow):
-    set_gate(airflow, 0)
+    set_slots(airflow, "gate", 0)
     airflow.await_dag("gated_target")
     plain = airflow.trigger("gated")
     expanded, waiting, group = (
@@ -74,12 +88,11 @@ def assert_late_cancels_stop_work_behind_a_full_pool(airflow):
 
     assert cancel(airflow, airflow.row(plain), queued) == sorted(ids([airflow.row(plain), queued]))
     rows = [running, *(item_of(airflow, run, 1) for run in (expanded, waiting, group))]
-    with airflow.without_keeper():
-        assert cancel(airflow, *rows) == sorted(ids(rows))
+    assert cancel(airflow, *rows) == sorted(ids(rows))
     for row in queries.get_many(airflow.ledger, ids([*rows, queued, airflow.row(plain)])):
         assert (row.status, bool(row.executed_at)) == ("cancelled", True)
 
-    set_gate(airflow, 9)
+    set_slots(airflow, "gate", 9)
     steer(airflow.ledger, "resume", item_of(airflow, waiting, 2))
     targets = [run_of(airflow, row) for row in (running, queued)]
     assert {run.await_end() for run in (plain, expanded, waiting, group, *targets)} == {"success"}
@@ -94,16 +107,3 @@ def assert_late_cancels_stop_work_behind_a_full_pool(airflow):
     plain.clear("all_done")
     assert (plain.await_end(), plain.states()["all_done"]) == ("success", "skipped")
     assert not any(airflow.records(run, name) for run in (plain, *targets) for name in ("after", "all_done"))
-
-
-def assert_a_draining_target_gets_no_runs(airflow):
-    """For Airflow 3.4. A DAG drains until its last run has ended, so one is kept from ending."""
-    set_gate(airflow, 0)
-    airflow.trigger("racing_target").await_task("after", "scheduled")
-    airflow.call("PATCH", "/dags/racing_target", {"scheduling_state": "draining"})
-    row = arm(airflow.ledger, seconds=0, target_dag_id="racing_target")
-    obstacle = wait_until(
-        lambda: blocked_targets.current(airflow.ledger).get("racing_target"), "the obstacle"
-    )
-    assert obstacle.reason == "Its DAG `racing_target` is draining. Unpause it."
-    assert reload(airflow, row).is_waiting

@@ -4,9 +4,11 @@ from datetime import timedelta
 
 import pytest
 
+from airflow_delay_provider.ledger.conditions import blocked_targets
 from devtools.airflow import Run
 from devtools.processes import wait_until
-from tests.live import late_cancels
+from tests.live.late_cancels import reload, set_slots
+from tests.support import arm
 
 pytestmark = pytest.mark.shared_airflow("default", "loops.py", "handoff.py", "gated.py")
 
@@ -14,7 +16,7 @@ pytestmark = pytest.mark.shared_airflow("default", "loops.py", "handoff.py", "ga
 @pytest.mark.together
 def test_each_pass_of_a_loop_waits(airflow):
     looping = airflow.trigger("looping")
-    assert looping.await_end() == "success"
+    assert looping.await_end(300) == "success"
     waits, hand_offs = (
         [row for row in airflow.rows(looping) if name in row.task_id] for name in ("wait", "hand_off")
     )
@@ -30,4 +32,13 @@ def test_each_pass_of_a_loop_waits(airflow):
 
 @pytest.mark.together
 def test_a_draining_target_gets_no_runs(airflow):
-    late_cancels.assert_a_draining_target_gets_no_runs(airflow)
+    """A DAG drains until its last run has ended, so one is kept from ending."""
+    set_slots(airflow, "drain", 0)
+    airflow.trigger("draining_target").await_task("after", "scheduled")
+    airflow.call("PATCH", "/dags/draining_target", {"scheduling_state": "draining"})
+    row = arm(airflow.ledger, seconds=0, target_dag_id="draining_target")
+    obstacle = wait_until(
+        lambda: blocked_targets.current(airflow.ledger).get("draining_target"), "the obstacle"
+    )
+    assert obstacle.reason == "Its DAG `draining_target` is draining. Unpause it."
+    assert reload(airflow, row).is_waiting

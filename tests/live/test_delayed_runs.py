@@ -4,7 +4,7 @@ import json
 import shutil
 import signal
 from contextlib import suppress
-from datetime import datetime, timedelta
+from datetime import timedelta
 
 import psutil
 import pytest
@@ -17,13 +17,14 @@ from devtools.processes import Child, wait_until
 from tests.live.installation import DAGS
 from tests.live.late_cancels import (
     assert_late_cancels_stop_work_behind_a_full_pool,
+    assert_started_once,
     await_rows,
     await_stall,
     cancel,
     fired,
     reload,
     run_of,
-    set_gate,
+    set_slots,
     view,
 )
 from tests.support import ADD, arm, lease, request_for, steer
@@ -39,18 +40,6 @@ def schedule(airflow, seconds, target="target", **data):
 
 def runs_of(airflow, dag_id):
     return airflow.call("GET", f"/dags/{dag_id}/dagRuns", limit=100)["dag_runs"]
-
-
-def assert_started_once(airflow, *rows):
-    for row in rows:
-        wait_until(
-            lambda row=row: reload(airflow, row).status == "executed", f"delay {row.id} to be executed"
-        )
-        row, run = reload(airflow, row), run_of(airflow, row)
-        assert run.await_end() == "success"
-        (record,) = airflow.records(run)
-        assert record["value"] == row.output(queries.data_of(airflow.ledger, [row.id])[row.id])
-        assert datetime.fromisoformat(run.info()["logical_date"]) >= row.scheduled_at
 
 
 @pytest.mark.together
@@ -173,16 +162,18 @@ def test_with_no_scheduler_work_stalls_can_be_cancelled_and_a_backlog_goes_oldes
     await_rows(airflow, [*rows, airflow.row(run)], "the stalls to end", lambda row: not row.error_message)
 
 
+@pytest.mark.together
 def test_late_cancels_stop_work_behind_a_full_pool(airflow):
     assert_late_cancels_stop_work_behind_a_full_pool(airflow)
 
 
+@pytest.mark.together(first=True)
 def test_work_that_does_not_start_says_why_or_expires(airflow):
-    set_gate(airflow, 0)
-    runs = [airflow.trigger(dag_id) for dag_id in ("joined", "racing", "limited", "expiring")]
-    running, queued = schedule(airflow, -2, "gated_target"), schedule(airflow, -1, "gated_target")
+    set_slots(airflow, "stall", 0)
+    runs = [airflow.trigger(dag_id) for dag_id in ("joined", "stalling", "limited", "expiring")]
+    running, queued = schedule(airflow, -2, "stalling_target"), schedule(airflow, -1, "stalling_target")
     expiring_run = arm(
-        airflow.ledger, seconds=0, target_dag_id="racing_target", expires_after=timedelta(seconds=6)
+        airflow.ledger, seconds=0, target_dag_id="expiring_target", expires_after=timedelta(seconds=6)
     )
     # More runs than max_queued_runs, which never end.
     span = {"from_date": "2026-01-02T00:00:00Z", "to_date": "2026-01-09T00:00:00Z"}
@@ -191,8 +182,8 @@ def test_work_that_does_not_start_says_why_or_expires(airflow):
     joined, pooled, limited, expiring = (fired(airflow, run) for run in runs)
 
     for row in (pooled, running):
-        await_stall(airflow, row, "The pool `gate` of its task `after` is full. Give it more slots.")
-    await_stall(airflow, queued, "Its DAG `gated_target` has reached max_active_runs.")
+        await_stall(airflow, row, "The pool `stall` of its task `after` is full. Give it more slots.")
+    await_stall(airflow, queued, "Its DAG `stalling_target` has reached max_active_runs.")
     await_stall(
         airflow, limited, "Its task `after` is held back by max_active_tis_per_dag in the DAG `limited`."
     )
@@ -205,7 +196,7 @@ def test_work_that_does_not_start_says_why_or_expires(airflow):
 
     await_rows(airflow, [expiring, expiring_run], "the expiries", lambda row: row.status == "cancelled")
     assert len(cancel(airflow, joined, limited, beside_a_backfill)) == 3
-    set_gate(airflow, 9)
+    set_slots(airflow, "stall", 9)
     await_rows(airflow, [pooled, running, queued], "the work", lambda row: not row.is_followed)
     for row, run in [(expiring, runs[-1]), (expiring_run, run_of(airflow, expiring_run))]:
         assert (run.await_end(), airflow.records(run)) == ("success", [])
@@ -213,21 +204,22 @@ def test_work_that_does_not_start_says_why_or_expires(airflow):
         assert reload(airflow, row).error_message.startswith("It expired")
 
 
+@pytest.mark.together
 def test_of_a_cancel_and_a_start_that_race_one_wins(airflow):
-    set_gate(airflow, 0)
+    set_slots(airflow, "race", 0)
     runs = [airflow.trigger("racing") for _ in range(5)]
     rows = {run: fired(airflow, run) for run in runs}
     rows |= {run_of(airflow, row): row for row in (schedule(airflow, 0, "racing_target") for _ in range(5))}
     await_rows(airflow, rows.values(), "the runs", lambda row: row.executed_at)
     for run in rows:
         run.await_task("after", "scheduled")
-    set_gate(airflow, 1)
+    set_slots(airflow, "race", 1)
     # Each cancel comes as its task is queued, or once that has started, whichever is seen first.
-    taken = "SELECT run_id FROM task_instance WHERE pool = 'gate' AND state <> 'scheduled'"
+    taken = "SELECT run_id FROM task_instance WHERE pool = 'race' AND state <> 'scheduled'"
     left, won = {run.run_id: run for run in rows}, set()
     while left:
         seen = wait_until(
-            lambda: left.keys() & {name for (name,) in airflow.sql(taken)}, "a task", every=0.01
+            lambda: left.keys() & {name for (name,) in airflow.sql(taken)}, "a task", every=0.03
         )
         run = left.pop(min(seen))
         if not left:
@@ -267,7 +259,8 @@ def test_a_task_that_is_queued_skips_itself_after_a_late_cancel(airflow):
 
 
 @pytest.mark.together
-def test_a_slow_run_and_a_failing_database_lose_nothing_and_hold_up_no_other_target(airflow, postgres):
+@pytest.mark.usefixtures("postgres")
+def test_a_slow_run_and_a_failing_database_lose_nothing_and_hold_up_no_other_target(airflow):
     airflow.sql(
         """CREATE FUNCTION migrating() RETURNS trigger LANGUAGE plpgsql
         AS 'BEGIN RAISE undefined_column; END';
@@ -334,11 +327,3 @@ def test_a_hold_keeps_delays_of_both_kinds_until_it_is_released(airflow):
     airflow.steer(f"/holds/{hold['id']}/release")
     assert_started_once(airflow, row)
     airflow.assert_resumed_once(run)
-
-
-def test_the_ledger_is_down_across_the_deadline(airflow, mariadb):
-    row = schedule(airflow, 3)
-    mariadb.kill()
-    airflow.await_time(row.scheduled_at, 1)
-    mariadb.start()
-    assert_started_once(airflow, row)

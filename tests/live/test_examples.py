@@ -1,4 +1,4 @@
-"""The files in ``dags/``, on one running Airflow with local HTTP and mail servers."""
+"""The files in ``dags/``, with local HTTP and mail servers. ``test_start_check`` has that of a throttle."""
 
 import json
 import subprocess
@@ -22,6 +22,7 @@ from tests.live.conftest import code_blocks
 from tests.support import DAY, ROOT
 
 EXAMPLES = sorted((ROOT / "dags").glob("*.py"))
+pytestmark = [pytest.mark.shared_airflow("default", *EXAMPLES), pytest.mark.together]
 SHORT = {"delay_amount": 2, "delay_unit": "seconds"}
 
 
@@ -45,35 +46,26 @@ class Inbox(list):
 
 
 @pytest.fixture(scope="module")
-def web():
+def web(airflow):
     with ThreadingHTTPServer(("127.0.0.1", 0), Endpoint) as server:
         server.calls, server.refusals = defaultdict(list), {}
         threading.Thread(target=server.serve_forever).start()
+        address = {"conn_type": "http", "host": "127.0.0.1", "port": server.server_port}
+        airflow.call("POST", "/connections", {"connection_id": "example_http", **address})
         yield server
+        airflow.call("DELETE", "/connections/example_http")
         server.shutdown()
 
 
-@pytest.fixture(scope="module")
-def mail():
+@pytest.fixture
+def mail(airflow):
     server = Controller(Inbox(), hostname="127.0.0.1", port=free_port())
     server.start()
+    extra = json.dumps({"disable_tls": True, "disable_ssl": True, "from_email": "support@example.com"})
+    address = {"conn_type": "smtp", "host": "127.0.0.1", "port": server.port}
+    airflow.call("POST", "/connections", {"connection_id": "example_smtp", "extra": extra, **address})
     yield server
     server.stop()
-
-
-@pytest.fixture(scope="module")
-def airflow(install, web, mail):
-    extra = {"disable_tls": True, "disable_ssl": True, "from_email": "support@example.com"}
-    smtp = {"conn_type": "smtp", "host": "127.0.0.1", "port": mail.port, "extra": extra}
-    settings = {
-        "AIRFLOW_CONN_EXAMPLE_HTTP": f"http://127.0.0.1:{web.server_port}",
-        "AIRFLOW_CONN_EXAMPLE_SMTP": json.dumps(smtp),
-        "dag_processor.refresh_interval": 3,
-    }
-    with install(*EXAMPLES, settings=settings) as airflow:
-        airflow.start()
-        airflow.await_dag("delay_monitor")
-        yield airflow
 
 
 def started_by(airflow, row):
@@ -83,7 +75,6 @@ def started_by(airflow, row):
     return run
 
 
-@pytest.mark.together
 def test_the_second_batch_gets_the_first_ones_progress_after_the_delay(airflow):
     run = airflow.trigger("example_batches", SHORT)
     assert run.await_end() == "success"
@@ -91,30 +82,7 @@ def test_the_second_batch_gets_the_first_ones_progress_after_the_delay(airflow):
     assert datetime.fromisoformat(run.tasks()["second_batch"]["start_date"]) >= airflow.row(run).scheduled_at
 
 
-def test_a_throttle_spans_two_dags_and_a_pause_takes_one_launch_however_long_it_queues(airflow):
-    rate = {"limit": 2, "per": "9s"}
-    runs = [
-        airflow.trigger(dag_id, rate)
-        for dag_id in ("example_invoice_mail", "example_newsletter") * 2 + ("example_newsletter",)
-    ]
-    assert airflow.trigger("example_newsletter", {**rate, "tenant": 6}).await_end() == "success"
-    put_off = "SELECT 1 FROM task_instance WHERE task_id = 'turn' AND trigger_timeout > :later"
-    wait_until(
-        lambda: airflow.sql(put_off, later=utcnow() + timedelta(minutes=5)), "a watchdog to be put off"
-    )
-    assert [run.await_end() for run in runs] == ["success"] * 5
-    rows = sorted(map(airflow.row, runs), key=lambda row: row.executed_at)
-    # The first two found no queue. Either may have overtaken a run that was still arming.
-    assert rows[2:] == sorted(rows[2:], key=lambda row: row.scheduled_at)
-    ends = [row.executed_at for row in rows]
-    assert all(
-        later - earlier >= timedelta(seconds=9) for earlier, later in zip(ends, ends[2:], strict=False)
-    )
-    launches = "SELECT count(*) FROM log WHERE event = 'running' AND task_id = 'turn' AND run_id = :run"
-    assert [airflow.sql(launches, run=run.run_id)[0][0] for run in runs] == [1] * 5
-
-
-@pytest.mark.together
+@pytest.mark.together(first=True)
 def test_a_burst_is_capped_and_its_comments_arrive_in_one_mail(airflow):
     capped = {"quiet": "1h", "at_most": "30s"}
     edits = [airflow.trigger("example_reindex", capped) for _ in range(2)]
@@ -126,7 +94,7 @@ def test_a_burst_is_capped_and_its_comments_arrive_in_one_mail(airflow):
     assert [run.xcom("mail") for run in comments] == [None, None, ["a", "b", "c"]]
 
 
-@pytest.mark.together
+@pytest.mark.together(first=True)
 def test_a_reminder_expires_in_a_hold_and_a_paid_invoice_is_never_charged(airflow):
     hold = airflow.steer("/holds", key_prefix="meeting/", duration="1h")
     airflow.steer("/delays/cancel", key="invoice/9", reason="Paid")
@@ -139,7 +107,6 @@ def test_a_reminder_expires_in_a_hold_and_a_paid_invoice_is_never_charged(airflo
     assert [set(run.states().values()) for run in (paid, unpaid)] == [{"skipped"}, {"success"}]
 
 
-@pytest.mark.together
 def test_an_asset_ends_a_wait(airflow):
     waiting = airflow.park("example_await_asset")
     (asset,) = airflow.call("GET", "/assets", name_pattern="example_export")["assets"]
@@ -148,7 +115,6 @@ def test_an_asset_ends_a_wait(airflow):
     assert (waiting.xcom("load")["rows"], waiting.states()["alert"]) == (3, "skipped")
 
 
-@pytest.mark.together
 def test_a_drip_goes_at_nine_and_once_and_another_wait_ends_at_two(airflow):
     first, night = (
         airflow.trigger("example_drip", {"zone": "Asia/Tokyo"}, "event_1"),
@@ -171,7 +137,6 @@ def test_a_drip_goes_at_nine_and_once_and_another_wait_ends_at_two(airflow):
     assert (f"{row.scheduled_at:%H:%M:%S}", row.scheduled_at - row.created_at <= DAY) == ("02:00:00", True)
 
 
-@pytest.mark.together
 def test_only_a_failed_call_is_tried_again(airflow, web):
     web.refusals["flaky"] = (500, {})
     runs = [
@@ -184,10 +149,8 @@ def test_only_a_failed_call_is_tried_again(airflow, web):
     assert airflow.rows(runs[1]) == []
 
 
-@pytest.mark.together
 def test_retry_after_is_obeyed_as_seconds_or_as_a_date(airflow, web):
-    airflow.await_dag("example_retry_after")
-    date = (utcnow() + timedelta(seconds=25)).replace(microsecond=0)
+    date = (utcnow() + timedelta(hours=1)).replace(microsecond=0)
     headers = {
         "seconds": "5.5",
         "unix": str(int(date.timestamp())),
@@ -196,13 +159,15 @@ def test_retry_after_is_obeyed_as_seconds_or_as_a_date(airflow, web):
     }
     web.refusals.update({name: (429, {"Retry-After": value}) for name, value in headers.items()})
     runs = [airflow.trigger("example_retry_after", {"endpoint": name}) for name in (*headers, "welcome")]
+    for run in runs[1:3]:
+        run.await_task("wait", "deferred")
+        assert airflow.row(run).scheduled_at == date
+        airflow.act("resume", run)
     assert {run.await_end() for run in runs} == {"success"}
     assert [len(web.calls[name]) for name in (*headers, "welcome")] == [2, 2, 2, 2, 1]
     assert web.calls["seconds"][1] - web.calls["seconds"][0] >= timedelta(seconds=5.5)
-    assert min(web.calls["date"][1], web.calls["unix"][1]) >= date
 
 
-@pytest.mark.together
 def test_a_follow_up_is_sent_unless_another_dag_cancels_it(airflow, mail):
     silent = airflow.trigger("example_follow_up", {**SHORT, "ticket": 1, "to": "silent@example.com"})
     answered = airflow.park("example_follow_up", ticket=2)
@@ -215,7 +180,6 @@ def test_a_follow_up_is_sent_unless_another_dag_cancels_it(airflow, mail):
     assert sent_at >= airflow.row(silent).scheduled_at
 
 
-@pytest.mark.together
 def test_a_soak_is_extended_and_then_promoted_from_the_command_line(airflow):
     run = airflow.park("example_deploy_soak", release="3.0")
     row = airflow.row(run)
@@ -228,7 +192,6 @@ def test_a_soak_is_extended_and_then_promoted_from_the_command_line(airflow):
     assert run.xcom("promote") == "3.0"
 
 
-@pytest.mark.together
 def test_a_closed_account_is_deleted_by_a_later_run_and_only_once(airflow):
     first = airflow.trigger("example_close_account", {"account": 5})
     assert first.await_end() == "success"
@@ -239,7 +202,6 @@ def test_a_closed_account_is_deleted_by_a_later_run_and_only_once(airflow):
     assert started_by(airflow, airflow.row(second)).xcom("delete") == "5"
 
 
-@pytest.mark.together
 def test_three_nights_leave_one_reminder_for_each_customer(airflow):
     nights = [
         {"1": "2051-03-08", "2": "2051-03-08", "3": "2051-03-08", "4": "2020-01-08"},
@@ -297,7 +259,6 @@ def test_customers_get_no_mail_after_a_wait_that_followed_their_conversion(airfl
     assert cancelled_on_arming >= 3
 
 
-@pytest.mark.together
 def test_a_cancel_spares_a_customer_who_returns_and_a_task_that_is_cleared(airflow):
     first = airflow.trigger("example_sequence", {"customer": 100, "pause": "1s"})
     airflow.steer("/delays/cancel", key="customer/100")
@@ -316,7 +277,6 @@ def test_a_cancel_spares_a_customer_who_returns_and_a_task_that_is_cleared(airfl
     assert third.states()["mail2"] == "skipped"
 
 
-@pytest.mark.together
 def test_an_approval_takes_the_right_branch_when_answered_early_in_time_never_or_resumed(airflow):
     airflow.call("PATCH", "/dags/example_approval", {"is_paused": True})
     early, in_time, resumed = (airflow.trigger("example_approval", {"request": n}) for n in (1, 2, 3))
@@ -343,7 +303,7 @@ def test_an_approval_takes_the_right_branch_when_answered_early_in_time_never_or
         assert output["delayInfo"]["endedBy"] == ("signal" if answer else "deadline")
 
 
-@pytest.mark.together
+@pytest.mark.together(first=True)
 def test_the_tutorials_dag_and_commands_do_what_it_says(airflow):
     (airflow.dags / "welcome.py").write_text(code_blocks("docs/guide/tutorial.md")[0])
     airflow.await_dag("welcome")
@@ -362,4 +322,5 @@ def test_the_tutorials_dag_and_commands_do_what_it_says(airflow):
 
 
 def test_every_file_imports(airflow):
-    assert airflow.call("GET", "/importErrors")["import_errors"] == []
+    failed = {error["filename"] for error in airflow.call("GET", "/importErrors")["import_errors"]}
+    assert failed & {file.name for file in EXAMPLES} == set()

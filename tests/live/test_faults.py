@@ -4,23 +4,25 @@ import signal
 from datetime import date, datetime, timedelta
 
 import pytest
-from airflow.triggers.base import BaseTrigger
 
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import Filter
 from airflow_delay_provider.ledger.store.model import utcnow
 from airflow_delay_provider.ledger.store.schema import delays
-from devtools.airflow import COMPONENTS, Run
+from devtools.airflow import Run
 from devtools.processes import free_port, wait_until
 from tests.live.conftest import GRACE_SECONDS
 from tests.live.installation import DAGS
-from tests.support import steer
+from tests.live.late_cancels import assert_started_once
+from tests.support import arm, steer
 
 # Airflow can spend a retry on a task that goes back to a worker within a second or two of deferring.
 UNHURRIED = 4
 
 
-pytestmark = pytest.mark.shared_airflow("on_mariadb", "plain.py", "crashes.py", "daily_monitor.py")
+pytestmark = pytest.mark.shared_airflow(
+    "on_mariadb", "plain.py", "crashes.py", "daily_monitor.py", "handoff.py"
+)
 
 
 def cancel_what_waits(airflow):
@@ -29,14 +31,11 @@ def cancel_what_waits(airflow):
     return waiting
 
 
-@pytest.fixture(scope="module", autouse=True)
-def nothing_left_by_other_modules(airflow):
-    cancel_what_waits(airflow)
-
-
 @pytest.fixture(autouse=True)
-def all_up_and_nothing_left_waiting(airflow):
+def all_up_and_nothing_left_waiting(airflow, await_the_pool):
     airflow.revive()
+    # What other modules have left.
+    cancel_what_waits(airflow)
     yield
     assert cancel_what_waits(airflow) == []
 
@@ -64,7 +63,7 @@ def test_the_monitor_runs_as_soon_as_airflow_has_its_file(airflow):
 
 def test_a_killed_triggerer_comes_back_after_one_deadline_and_before_another(airflow, no_keeper):
     # Without a watchdog, only the new triggerer can end these.
-    runs = early, late = airflow.park_all("faulty", *({"amount": n, "fault": "no watchdog"} for n in (5, 14)))
+    runs = early, late = airflow.park_all("faulty", *({"amount": n, "fault": "no watchdog"} for n in (4, 12)))
     airflow.kill("triggerer")
     armed = [airflow.row(run) for run in runs]
     airflow.await_time(armed[0].scheduled_at, 1)
@@ -77,15 +76,25 @@ def test_a_killed_triggerer_comes_back_after_one_deadline_and_before_another(air
     assert len(airflow.records(late, "launch")) == 2
 
 
-def test_every_component_is_down_while_the_deadline_passes(airflow):
-    run, cancelled = airflow.park_all("plain", {"amount": 6}, {"amount": 7})
-    airflow.kill(*COMPONENTS)
+def test_every_component_is_down_across_a_deadline_a_cancel_and_the_clear_of_a_running_task(airflow):
+    cleared = airflow.trigger("faulty_branch", {"amount": UNHURRIED, "fault": "hangs on resuming"})
+    wait_until(lambda: len(airflow.records(cleared, "launch")) == 2, "the second launch")
+    first_deadline = airflow.row(cleared).scheduled_at
+    run, cancelled = airflow.park_all("plain", {"amount": 4}, {"amount": 4})
+    # The worker is the scheduler's child. Its task still reads "running".
+    airflow.kill("scheduler")
+    cleared_at = utcnow()
+    cleared.clear("wait")
+    airflow.kill("api-server", "dag-processor", "triggerer")
     airflow.act("cancel", cancelled)
-    airflow.await_time(airflow.row(cancelled).scheduled_at)
+    airflow.await_time(airflow.row(run).scheduled_at)
     airflow.start()
+
     airflow.assert_resumed_once(run)
     cancelled.await_end()
     assert airflow.records(cancelled) == []
+    airflow.assert_resumed_once(cleared)
+    assert airflow.row(cleared).scheduled_at >= cleared_at + timedelta(seconds=UNHURRIED) > first_deadline
 
 
 @pytest.mark.variant
@@ -106,6 +115,7 @@ def test_two_triggerers_run_the_same_trigger(airflow, no_keeper):
 def test_the_ledger_is_killed_while_arming_while_waiting_and_across_a_deadline(airflow, mariadb):
     waiting, overdue = airflow.park_all("plain", {"amount": 1, "unit": "days"}, {"amount": 5})
     deadline = airflow.row(overdue)
+    delayed_run = arm(airflow.ledger, seconds=3, target_dag_id="target")
     mariadb.kill()
     try:
         wait_until(lambda: "waits until the ledger is back" in overdue.log("wait"), "the watchdog")
@@ -118,6 +128,7 @@ def test_the_ledger_is_killed_while_arming_while_waiting_and_across_a_deadline(a
     airflow.act("resume", waiting)
     for run in (arming, waiting, overdue):
         airflow.assert_resumed_once(run)
+    assert_started_once(airflow, delayed_run)
     assert (airflow.row(overdue).scheduled_at, airflow.row(overdue).owner.try_number) == (
         deadline.scheduled_at,
         1,
@@ -182,34 +193,36 @@ def test_long_delays_go_on_waiting_through_a_watchdog_timeout(airflow):
         airflow.assert_resumed_once(run)
 
 
-# Airflow 3.2 does not tell a trigger that its task has ended.
-@pytest.mark.parametrize("by", ["triggerer", "monitor"] if hasattr(BaseTrigger, "on_kill") else ["monitor"])
-def test_the_rows_of_ended_and_deleted_tasks_are_closed_and_a_live_one_is_not(airflow, no_keeper, by):
-    airflow.kill("triggerer")
-    if by == "triggerer":
-        airflow.launch("triggerer", {"delay.scheduler_hints": False})
+def end_tasks_behind_the_ledgers_back(airflow, before_ending=lambda *runs: None):
+    """Return runs whose delays still wait, although their tasks have failed, gone and timed out."""
     hour = {"amount": 1, "unit": "hours"}
-    timed_out = airflow.park("timing_out", **hour)
-    failed, deleted, alive = airflow.park_all("plain", hour, hour, hour)
-    if by == "triggerer":
-        wait_until(lambda: all(map(airflow.trigger_logs, (failed, deleted))), "triggers")
+    timed_out = airflow.trigger("timing_out", hour)
+    failed, deleted = airflow.park_all("plain", hour, hour)
+    before_ending(failed, deleted)
     failed.mark("wait", "failed")
     deleted.delete()
     timed_out.await_end()
-    if by == "monitor":
-        counts = monitor(airflow)
-        assert (counts["error"], counts["backfilled"], airflow.row(alive).status) == (1, 0, "waiting")
-        # It also counts the tasks of earlier tests that have yet to follow their rows.
-        assert counts["alive"] >= 1
+    return failed, deleted, timed_out
+
+
+def assert_closed(airflow, failed, deleted, timed_out):
     assert "marked as failed" in airflow.await_status(failed, "cancelled").error_message
     assert "no longer exists" in airflow.await_status(deleted, "error").error_message
     assert "timed out" in airflow.await_status(timed_out, "cancelled").error_message
-    airflow.act("resume", alive)
-    if by == "triggerer":
-        airflow.kill("triggerer")
-    airflow.revive()
-    airflow.assert_resumed_once(alive)
     assert [airflow.records(run) for run in (failed, deleted, timed_out)] == [[], [], []]
+
+
+def test_without_hints_the_triggerer_closes_the_rows_of_ended_tasks_and_not_a_live_one(airflow, no_keeper):
+    def await_triggers(*runs):
+        wait_until(lambda: all(map(airflow.trigger_logs, runs)), "triggers")
+
+    airflow.kill("triggerer")
+    airflow.launch("triggerer", {"delay.scheduler_hints": False})
+    alive = airflow.park(amount=1, unit="hours")
+    assert_closed(airflow, *end_tasks_behind_the_ledgers_back(airflow, await_triggers))
+    airflow.act("resume", alive)
+    airflow.assert_resumed_once(alive)
+    airflow.kill("triggerer")
 
 
 def test_with_no_triggerer_the_keeper_ends_delays_with_their_output_callback_branch_and_window(airflow):
@@ -242,24 +255,33 @@ def test_with_no_triggerer_the_keeper_ends_delays_with_their_output_callback_bra
     airflow.assert_resumed_once(windowed)
 
 
-def test_with_no_keeper_either_the_monitor_fires_an_expired_row_and_the_watchdog_ends_its_task(
+def test_with_no_keeper_either_the_monitor_closes_ended_rows_and_fires_an_expired_one_for_its_watchdog(
     airflow, no_keeper
 ):
     airflow.kill("triggerer")
-    run = airflow.park("faulty_branch", amount=1, fault="late watchdog")
-    airflow.await_time(airflow.row(run).scheduled_at, GRACE_SECONDS)
-    assert airflow.row(run).is_waiting
-    assert monitor(airflow)["backfilled"] == 1
-    assert (airflow.row(run).status, run.states()["wait"]) == ("executed", "deferred")
-    airflow.assert_resumed_once(run)
-    assert (run.states()["other"], run.tasks()["wait"]["try_number"]) == ("skipped", 1)
-    assert len(airflow.records(run, "callback")) == 1
+    expired = airflow.trigger("faulty_branch", {"amount": 1, "fault": "late watchdog"})
+    alive = airflow.trigger("plain", {"amount": 1, "unit": "hours"})
+    ended = end_tasks_behind_the_ledgers_back(airflow)
+    airflow.await_time(airflow.row(expired).scheduled_at, GRACE_SECONDS)
+    assert airflow.row(expired).is_waiting
+
+    counts = monitor(airflow)
+    assert (airflow.row(expired).status, expired.states()["wait"]) == ("executed", "deferred")
+    assert (counts["error"], counts["backfilled"], airflow.row(alive).status) == (1, 1, "waiting")
+    # It also counts the tasks of earlier tests that have yet to follow their rows.
+    assert counts["alive"] >= 1
+    assert_closed(airflow, *ended)
+
+    airflow.assert_resumed_once(expired)
+    assert (expired.states()["other"], expired.tasks()["wait"]["try_number"]) == ("skipped", 1)
+    assert len(airflow.records(expired, "callback")) == 1
+    airflow.act("cancel", alive)
 
 
 def test_the_keeper_the_trigger_the_watchdog_and_the_monitor_race_for_rows_and_against_clears(airflow):
     try:
         with airflow.without_keeper():
-            runs = airflow.park_all("plain", *({"amount": 9 + number / 4} for number in range(10)))
+            runs = airflow.park_all("plain", *({"amount": 7 + number / 4} for number in range(10)))
             airflow.children["triggerer"].signal(signal.SIGSTOP)
             airflow.await_time(airflow.row(runs[0]).scheduled_at, GRACE_SECONDS - 1)
             monitors = [airflow.trigger("delay_monitor") for _ in range(2)]
@@ -322,19 +344,6 @@ def test_of_two_api_servers_the_other_takes_over_from_one_that_is_frozen_or_kill
     airflow.kill("api-server.2")
 
 
-def test_a_task_that_is_cleared_while_it_runs_and_then_loses_its_worker_waits_again(airflow):
-    run = airflow.trigger("faulty_branch", {"amount": UNHURRIED, "fault": "hangs on resuming"})
-    wait_until(lambda: len(airflow.records(run, "launch")) == 2, "the second launch")
-    first = airflow.row(run)
-    # The worker is the scheduler's child. Its task still reads "running".
-    airflow.kill("scheduler")
-    cleared_at = utcnow()
-    run.clear("wait")
-    airflow.revive()
-    airflow.assert_resumed_once(run)
-    assert airflow.row(run).scheduled_at >= cleared_at + timedelta(seconds=UNHURRIED) > first.scheduled_at
-
-
 @pytest.mark.together
 def test_a_task_that_fails_for_good_after_its_row_fired_shows_that_nothing_followed(airflow):
     run = airflow.trigger("faulty_branch", {"amount": UNHURRIED, "fault": "fails on resuming"})
@@ -364,14 +373,12 @@ def test_a_delay_with_a_callback_outlasts_more_failed_launches_than_work_would(a
 
 @pytest.mark.together
 def test_a_dag_is_paused_across_the_deadline(airflow):
-    run = airflow.park(amount=2 * UNHURRIED)
-    airflow.call("PATCH", "/dags/plain", {"is_paused": True})
-    try:
-        airflow.await_status(run, "executed")
-        assert monitor(airflow)["backfilled"] == 0
-        assert airflow.records(run) == []
-    finally:
-        airflow.call("PATCH", "/dags/plain", {"is_paused": False})
+    run = airflow.park("to_pause", amount=2 * UNHURRIED)
+    airflow.call("PATCH", "/dags/to_pause", {"is_paused": True})
+    airflow.await_status(run, "executed")
+    assert monitor(airflow)["backfilled"] == 0
+    assert airflow.records(run) == []
+    airflow.call("PATCH", "/dags/to_pause", {"is_paused": False})
     airflow.assert_resumed_once(run)
 
 

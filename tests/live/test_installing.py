@@ -3,6 +3,7 @@
 The other modules run on 3.4, so 3.3 is the line that this one always runs.
 """
 
+import fcntl
 import json
 import os
 import shutil
@@ -41,34 +42,56 @@ def uv(*arguments):
     return run(sys.executable, "-m", "uv", "--quiet", *arguments)
 
 
-@pytest.fixture(scope="module")
-def sources(tmp_path_factory):
-    """A wheel and a git URL, both of the work tree as it is now."""
-    folder = tmp_path_factory.mktemp("sources")
+def build_wheel(folder):
     uv("build", "--wheel", "--out-dir", folder)
-    git = ["git", f"--git-dir={folder / 'repository'}", f"--work-tree={ROOT}"]
-    run("git", "init", "--bare", folder / "repository")
+    return next(folder.glob("*.whl")).as_uri()
+
+
+def commit_work_tree(folder):
+    git = ["git", f"--git-dir={folder}", f"--work-tree={ROOT}"]
+    run("git", "init", "--bare", folder)
     run(*git, "add", "airflow_delay_provider", "pyproject.toml", "README.md", "LICENSE")
     run(*git, "-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "Snapshot")
-    return {"wheel": next(folder.glob("*.whl")).as_uri(), "git": f"git+{(folder / 'repository').as_uri()}"}
+    return f"git+{folder.as_uri()}"
 
 
-@pytest.mark.parametrize(
-    "version",
-    [pytest.param("3.2", marks=pytest.mark.variant), "3.3", pytest.param("3.4", marks=pytest.mark.variant)],
+def make_environment(folder, version):
+    source, requirements = VERSIONS[version]
+    url = build_wheel(folder / "wheel") if source == "wheel" else commit_work_tree(folder / "repository")
+    uv("venv", "--python", sys.executable, folder / "venv")
+    package = f"airflow-delay-provider[postgres] @ {url}"
+    uv("pip", "install", "--python", folder / "venv/bin/python", *requirements, package, "pytest")
+
+
+@pytest.fixture(
+    params=[
+        pytest.param("3.2", marks=pytest.mark.variant),
+        "3.3",
+        pytest.param("3.4", marks=pytest.mark.variant),
+    ]
 )
-def test_it_installs_outside_the_checkout_and_does_its_main_jobs(
-    install, sources, request, tmp_path, version
-):
-    python, (source, requirements) = tmp_path / "bin/python", VERSIONS[version]
-    server = request.getfixturevalue("postgres") if Postgres.is_installed() else None
-    uv("venv", "--python", sys.executable, tmp_path)
-    package = f"airflow-delay-provider[postgres] @ {sources[source]}"
-    uv("pip", "install", "--python", python, *requirements, package, "pytest")
-    assert list(tmp_path.glob("lib/*/site-packages/airflow_delay_provider/py.typed"))
+def python(request, tmp_path_factory, worker_id):
+    """An environment with the work tree's package. Of pytest's two workers, the first to need it makes it."""
+    own = tmp_path_factory.getbasetemp()
+    folder = (own if worker_id == "master" else own.parent) / f"airflow-{request.param}"
+    folder.mkdir(exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "venv").exists():
+            make_environment(folder, request.param)
+    return folder / "venv/bin/python"
+
+
+# It starts no component of Airflow, so it need not wait its turn among the live tests.
+@pytest.mark.xdist_group("others")
+def test_it_installs_outside_the_checkout_and_finds_the_private_names_that_it_uses(python, tmp_path):
+    assert list(python.parents[1].glob("lib/*/site-packages/airflow_delay_provider/py.typed"))
     contract = shutil.copy(ROOT / "tests/airflow_internals/test_airflow_contract.py", tmp_path)
     run(python, "-m", "pytest", "-q", contract, cwd=tmp_path)
 
+
+def test_the_installed_package_does_its_main_jobs(install, python, request, tmp_path):
+    server = request.getfixturevalue("postgres") if Postgres.is_installed() else None
     ledger = server and server.airflow_connection(server.create_database())
     metadata = server.url(server.create_database()) if server else f"sqlite:///{tmp_path}/airflow.db"
     settings = {"database.sql_alchemy_conn": metadata, **SMALL}

@@ -8,6 +8,7 @@ from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.store.model import iso, utcnow
 from devtools.airflow import Run
 from devtools.processes import wait_until
+from tests.live.main_job import assert_a_run_pauses_and_resumes_with_its_data
 from tests.support import steer
 
 pytestmark = pytest.mark.shared_airflow("default", "plain.py", "shapes.py", "broken.py")
@@ -15,6 +16,11 @@ pytestmark = pytest.mark.shared_airflow("default", "plain.py", "shapes.py", "bro
 
 def values(airflow, run, name):
     return sorted(record["value"]["value"] for record in airflow.records(run, name))
+
+
+@pytest.mark.together
+def test_a_run_pauses_and_resumes_with_its_data(airflow):
+    assert_a_run_pauses_and_resumes_with_its_data(airflow)
 
 
 @pytest.mark.together

@@ -10,7 +10,6 @@ import pytest
 from airflow_delay_provider.ledger.store.model import iso, utcnow
 from devtools.processes import wait_until
 from tests.live.parking import (
-    SMALL,
     at_the_back,
     await_handed_back,
     await_parked,
@@ -18,23 +17,15 @@ from tests.live.parking import (
     backfill,
     count_shelved,
     limit,
-    park_a_crowd,
     queues,
     runs_of,
     shelved,
     stamps,
 )
 
+pytestmark = pytest.mark.shared_airflow("crowded", "parking.py", "plain.py")
 # Well under the life of a stamp, so a run that nobody woke would miss it.
 PROMPTLY = 60
-
-
-@pytest.fixture(scope="module")
-def airflow(install):
-    with install("parking.py", "plain.py", settings={**SMALL, "triggerer.capacity": 4}) as airflow:
-        airflow.start()
-        airflow.crowd, airflow.most_working = park_a_crowd(airflow, 14)
-        yield airflow
 
 
 def test_every_run_reaches_its_delay_with_no_more_than_the_limit_working(airflow):
@@ -44,7 +35,7 @@ def test_every_run_reaches_its_delay_with_no_more_than_the_limit_working(airflow
     assert max(stamps(airflow).values()) <= utcnow() + timedelta(minutes=15)
 
 
-def test_waiting_delays_leave_the_triggerers_slots_to_others(airflow):
+def test_waiting_delays_leave_the_four_workers_and_the_triggerers_slots_to_others(airflow):
     await_shelved(airflow, *airflow.crowd)
     assert airflow.trigger("stock_sensor").await_end(PROMPTLY) == "success"
 
@@ -79,18 +70,19 @@ def test_a_shelved_delay_follows_actions_and_its_row_follows_its_task(airflow):
 
 def test_delays_that_come_due_get_half_the_slots_and_end_with_or_without_one(airflow):
     hold = airflow.steer("/holds", key_prefix="held", duration="1h", reason="An outage")
-    held, deadline = airflow.trigger("plain", {"amount": 1, "key": "held"}), utcnow() + timedelta(seconds=45)
+    held, deadline = airflow.trigger("plain", {"amount": 1, "key": "held"}), utcnow() + timedelta(seconds=20)
     first = airflow.park_all("appointment", *[{"until": iso(deadline)}] * 3)
-    await_shelved(airflow, *first)
-    second = airflow.park_all("appointment", *[{"until": iso(deadline + timedelta(seconds=12))}] * 3)
+    second = airflow.park_all("appointment", *[{"until": iso(deadline + timedelta(seconds=8))}] * 3)
     await_shelved(airflow, held, *second)
 
     assert set(await_handed_back(airflow, first + second, 2)) < set(first)
+    wait_until(lambda: list(queues(airflow).values()).count(None) == 2, "the third to be shelved")
     while utcnow() < deadline - timedelta(seconds=1):
         assert list(queues(airflow).values()).count(None) == 2
         airflow.await_time(utcnow(), 0.5)
     for run in first:
         run.await_task("wait", "success")
+    assert set(await_handed_back(airflow, second, 2)) < set(second)
     with airflow.without_keeper():
         assert shelved(airflow) & {run.run_id for run in second}
         for run in first + second:
@@ -126,7 +118,7 @@ def test_a_backfill_ends_or_times_out(airflow):
     assert (late.await_end(PROMPTLY), late.states()["wait"]) == ("failed", "skipped")
 
 
-@pytest.mark.together
+@pytest.mark.together(first=True)
 def test_a_parked_run_misses_no_retry_no_second_delay_and_no_timeout(airflow):
     siblings, timing_out = airflow.trigger("with_siblings"), airflow.park("timing_out")
     await_parked(airflow, timing_out)

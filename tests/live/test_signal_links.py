@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 
 from tests.live.web_browser import browser, button, heading  # noqa: F401
 
-pytestmark = pytest.mark.shared_airflow("default", "linked.py")
+pytestmark = [pytest.mark.shared_airflow("default", "linked.py"), pytest.mark.together]
 
 
 def test_a_link_answers_its_own_run_before_or_during_the_wait_and_leaves_no_token_behind(airflow, browser):  # noqa: F811

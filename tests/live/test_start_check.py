@@ -1,6 +1,6 @@
 """A delay's conditions hold when its work starts, however far behind Airflow is.
 
-In each test the work waits for a pool that does not exist yet, which stands for busy workers.
+In most tests the work waits for a pool that does not exist yet, which stands for busy workers.
 """
 
 import json
@@ -13,9 +13,11 @@ from airflow_delay_provider.ledger.store.model import utcnow
 from airflow_delay_provider.ledger.store.options import Rate
 from devtools.processes import wait_until
 from tests.live.late_cancels import await_rows, await_stall, cancel, fired, reload, run_of, view
-from tests.support import OFFICE_HOURS, arm
+from tests.support import OFFICE_HOURS, ROOT, arm
 
-pytestmark = pytest.mark.shared_airflow("on_mariadb", "checked.py", "checked_targets.py")
+pytestmark = pytest.mark.shared_airflow(
+    "on_mariadb", "checked.py", "checked_targets.py", ROOT / "dags/example_throttle.py"
+)
 SECOND = timedelta(seconds=1)
 
 
@@ -49,7 +51,7 @@ def assert_skipped(airflow, run, row):
     assert (reload(airflow, row).status, reload(airflow, row).started_at) == ("cancelled", None)
 
 
-@pytest.mark.together
+@pytest.mark.together(first=True)
 def test_a_throttle_limits_the_starts_of_a_backlog(airflow):
     runs = [airflow.trigger("throttled_pause") for _ in range(3)]
     terms = {"throttle": "mail", "rate": Rate(limit=2, per=8 * SECOND)}
@@ -68,7 +70,31 @@ def test_a_throttle_limits_the_starts_of_a_backlog(airflow):
     assert {run.tasks()["after"]["try_number"] for run, _ in work} == {1}
 
 
-@pytest.mark.together
+@pytest.mark.together(first=True)
+def test_a_throttle_spans_two_dags_and_a_pause_takes_one_launch_however_long_it_queues(airflow):
+    rate = {"limit": 2, "per": "15s"}
+    runs = [
+        airflow.trigger(dag_id, rate)
+        for dag_id in ("example_invoice_mail", "example_newsletter") * 2 + ("example_newsletter",)
+    ]
+    assert airflow.trigger("example_newsletter", {**rate, "tenant": 6}).await_end() == "success"
+    put_off = "SELECT 1 FROM task_instance WHERE task_id = 'turn' AND trigger_timeout > :later"
+    wait_until(
+        lambda: airflow.sql(put_off, later=utcnow() + timedelta(minutes=5)), "a watchdog to be put off"
+    )
+    assert [run.await_end() for run in runs] == ["success"] * 5
+    rows = sorted(map(airflow.row, runs), key=lambda row: row.executed_at)
+    # The first two found no queue. Either may have overtaken a run that was still arming.
+    assert rows[2:] == sorted(rows[2:], key=lambda row: row.scheduled_at)
+    ends = [row.executed_at for row in rows]
+    assert all(
+        later - earlier >= timedelta(seconds=15) for earlier, later in zip(ends, ends[2:], strict=False)
+    )
+    launches = "SELECT count(*) FROM log WHERE event = 'running' AND task_id = 'turn' AND run_id = :run"
+    assert [airflow.sql(launches, run=run.run_id)[0][0] for run in runs] == [1] * 5
+
+
+@pytest.mark.together(first=True)
 def test_work_does_not_start_after_its_window_has_closed(airflow):
     closing = (utcnow() + 75 * SECOND).replace(second=0, microsecond=0)
     hours = f"{closing - timedelta(hours=1):%H:%M}-{closing:%H:%M}"
@@ -112,7 +138,7 @@ def test_a_hold_keeps_a_backlog_of_fired_delays_until_it_is_released(airflow):
         assert_ran_once(airflow, *each)
 
 
-@pytest.mark.together
+@pytest.mark.together(first=True)
 @pytest.mark.parametrize("end", ["a cancel", "its expiry"])
 def test_a_task_that_failed_before_its_code_has_not_started(airflow, end):
     seconds = 15 if end == "its expiry" else 3600
@@ -146,6 +172,10 @@ def test_the_check_reaches_every_shape_of_task(airflow):
     assert {run.await_end() for run in runs} == {"success"}
     went_on = dict.fromkeys(("a", "b", "empty", *work), "success")
     assert held.states() == went_on
+    # The release came just after the last task was put off. Woken at once, Airflow could have failed it.
+    gaps = """SELECT r.reschedule_date - r.end_date FROM task_reschedule r
+        JOIN task_instance t ON t.id = r.ti_id WHERE t.run_id = :run"""
+    assert min(gap for (gap,) in airflow.sql(gaps, run=held.run_id)) >= 4 * SECOND
     assert first_off.states() == went_on | dict.fromkeys(work, "skipped")
     assert second_off.states() == went_on | {"behind_both": "skipped"}
     hooks = ("pre_execute", "on_execute", "hooked", "on_skipped")
@@ -153,10 +183,10 @@ def test_the_check_reaches_every_shape_of_task(airflow):
     assert [len(airflow.records(first_off, name)) for name in hooks] == [0, 0, 0, 1]
 
 
-@pytest.mark.together
+@pytest.mark.together(first=True)
 def test_time_at_the_check_does_not_count_toward_a_sensors_timeout(airflow):
     run, row = pause(airflow, "sensing")
-    airflow.steer("/holds", key_prefix=row.key, duration="20s")
+    airflow.steer("/holds", key_prefix=row.key, duration="35s")
     open_pool(airflow, "sensing")
     assert (run.await_end(), len(airflow.records(run, "poke"))) == ("success", 2)
 
@@ -182,6 +212,7 @@ def test_a_task_that_cannot_reach_the_ledger_is_stalled_with_advice(airflow):
     assert cancel(airflow, row) == [row.id]
 
 
+@pytest.mark.together
 def test_runs_that_are_held_at_the_check_leave_their_slots_to_other_runs(airflow):
     held = [arm(airflow.ledger, seconds=0, target_dag_id="crowded_run", client_id=6) for _ in range(16)]
     await_rows(airflow, held, "the runs", lambda row: row.executed_at)

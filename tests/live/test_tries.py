@@ -10,18 +10,7 @@ from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.store.model import utcnow
 from devtools.processes import wait_until
 
-
-@pytest.fixture(scope="module")
-def airflow(install, tmp_path_factory):
-    settings = {
-        "core.xcom_backend": "airflow.providers.common.io.xcom.backend.XComObjectStorageBackend",
-        "common_io.xcom_objectstorage_path": tmp_path_factory.mktemp("xcoms").as_uri(),
-        "common_io.xcom_objectstorage_threshold": 0,
-        "scheduler.allowed_run_id_pattern": "^(run_|delay__)",
-    }
-    with install("tries.py", settings=settings) as airflow:
-        airflow.start()
-        yield airflow
+pytestmark = pytest.mark.shared_airflow("customized", "tries.py")
 
 
 @contextmanager

@@ -11,19 +11,8 @@ from devtools.processes import wait_until
 from tests.live.web_browser import *  # noqa: F403
 from tests.live.web_browser import ZONE, button, heading, line_of, previewed
 
+pytestmark = [pytest.mark.shared_airflow("customized", "web_page.py"), pytest.mark.together]
 HOSTILE = '<img src=x onerror="parent.hacked=1"> \'&amp; --'
-
-
-@pytest.fixture(scope="module")
-def airflow(browser, install):
-    with install("web_page.py") as airflow:
-        airflow.url += "/team/airflow"
-        airflow.api.base_url = airflow.url
-        airflow.configure(
-            {"api.base_url": airflow.url, "core.execution_api_server_url": f"{airflow.url}/execution/"}
-        )
-        airflow.start()
-        yield airflow
 
 
 @pytest.fixture
@@ -143,7 +132,6 @@ def test_each_tab_shows_the_delays_of_its_heading_also_after_back(airflow, page,
 
 
 def test_back_inside_airflow_keeps_the_search_and_the_detail(airflow, page, frame, key):
-    airflow.await_dag("soak")
     delay_id = airflow.steer("/delays", target_dag_id="soak", key=key, duration="1h")["id"]
     page.goto(f"{airflow.url}/plugin/delays")
     expect(button(frame, f"#{delay_id}")).to_be_visible()

@@ -1,38 +1,53 @@
-"""Running a module's tests that have the mark ``together`` at the same time, so that their waits overlap.
+"""Running the tests that have the mark ``together`` at the same time, so that their waits overlap.
 
-``conftest.py`` calls this. Pytest still selects, names and reports each test by itself, but the time of
-them all shows as the set-up of the first.
+``conftest.py`` calls this. All such tests of one shared Airflow run first, whichever module they are in.
+
+- A test that takes only ``airflow`` and its parameters runs on a thread of the pool. Pytest still selects,
+  names and reports it, but its time shows as the set-up of another test.
+- A test that takes other fixtures, such as a browser, is run by pytest as usual, beside the pool.
 """
 
 from concurrent.futures import ThreadPoolExecutor
 from inspect import signature
 
-import pytest
-
 # A test's runs must not queue for a worker so long that they pass a deadline which the test has yet to move.
-MOST_AT_ONCE = 6
+MOST_AT_ONCE = 10
 
 
 def is_marked(item):
     return item.get_closest_marker("together") is not None
 
 
-def run_all(request):
-    """Run the selected tests of the request's module to their ends, and return each one's ``Future``."""
-    tests = [
-        item
-        for item in request.session.items
-        if is_marked(item) and item.getparent(pytest.Module) is request.node
-    ]
-    arguments = {test: _arguments_of(test, request) for test in tests}
-    with ThreadPoolExecutor(MOST_AT_ONCE) as threads:
-        return {test: threads.submit(test.function, **arguments[test]) for test in tests}
+def _parameters(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
 
 
-def _arguments_of(test, request):
-    """The request is the module's, so pytest refuses a fixture that lasts for one test, such as tmp_path."""
-    parameters = test.callspec.params if hasattr(test, "callspec") else {}
-    return {
-        name: parameters[name] if name in parameters else request.getfixturevalue(name)
-        for name in signature(test.function).parameters
-    }
+def runs_on_a_thread(item):
+    fixtures = signature(item.function).parameters.keys() - _parameters(item).keys()
+    return is_marked(item) and fixtures == {"airflow"}
+
+
+def _starts_first(item):
+    return item.get_closest_marker("together").kwargs.get("first", False)
+
+
+class Pool:
+    """Starts the tests of ``items`` that run on threads."""
+
+    def __init__(self, airflow, items):
+        self._threads = ThreadPoolExecutor(MOST_AT_ONCE)
+        tests = sorted(filter(runs_on_a_thread, items), key=_starts_first, reverse=True)
+        self._outcomes = {
+            test: self._threads.submit(test.function, airflow, **_parameters(test)) for test in tests
+        }
+        self.is_running = bool(tests)
+
+    def finish(self):
+        self._threads.shutdown()
+        self.is_running = False
+
+    def drop_what_has_not_begun(self):
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def raise_failure_of(self, test):
+        self._outcomes[test].result()

@@ -1,6 +1,7 @@
 """Reaching a ledger, and making its tables."""
 
 import socket
+import stat
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -159,6 +160,13 @@ def test_the_default_file_is_refused_under_a_remote_executor(monkeypatch, tmp_pa
     with pytest.raises(DelayError, match=r"^LEDGER_NOT_SHARED: .*conn_id"):
         ledger_connection.open_ledger()
     assert not (tmp_path / "delays.db").exists()
+
+
+def test_the_default_file_is_made_at_its_first_use_and_only_its_owner_can_read_it(monkeypatch, tmp_path):
+    monkeypatch.setenv("AIRFLOW_HOME", str(tmp_path))
+    ledger = ledger_connection._open.__wrapped__("", 0)
+    assert arm(ledger).is_waiting
+    assert stat.S_IMODE((tmp_path / "delays.db").stat().st_mode) == 0o600
 
 
 def test_mysql_needs_no_function_that_its_newer_releases_lack(mariadb, use_connection):

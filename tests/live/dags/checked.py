@@ -50,8 +50,9 @@ with DAG("sensing"):
         task_id="sense",
         python_callable=second_poke,
         mode="reschedule",
-        poke_interval=1,
-        timeout=8,
+        poke_interval=4,
+        timeout=15,
+        priority_weight=100,
         pool="sensing",
     )
 

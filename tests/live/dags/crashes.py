@@ -12,8 +12,9 @@ ARGUMENTS = {
     "on_execute_callback": recorder("launch"),
 }
 
-with DAG("faulty"):
-    after(FaultyDelay(task_id="wait", **ARGUMENTS).output)
+for name in ("faulty", "to_pause"):
+    with DAG(name):
+        after(FaultyDelay(task_id="wait", **ARGUMENTS).output)
 
 with DAG("faulty_branch"):
     wait = FaultyDelay(

@@ -1,4 +1,4 @@
-"""Work after delays that cannot start until a test gives the pool `gate` a slot."""
+"""Work after delays that cannot start until a test gives its pool a slot. Each test has its own pool."""
 
 from airflow.sdk import DAG, task, task_group
 from recording import after, record
@@ -6,8 +6,8 @@ from recording import after, record
 from airflow_delay_provider import DelayOperator
 
 
-def gated(task_id, **arguments):
-    return after.override(task_id=task_id, pool="gate", **arguments)
+def gated(task_id, pool="gate", **arguments):
+    return after.override(task_id=task_id, pool=pool, **arguments)
 
 
 def wait(task_id="wait", **arguments):
@@ -19,17 +19,29 @@ with DAG("gated"):
     gated("after")(delay.output) >> after.override(task_id="later")()
     delay >> [gated("all_done", trigger_rule="all_done")(), after.override(task_id="tidy")().as_teardown()]
 
-with DAG("racing"):
-    wait() >> gated("after")()
-
 with DAG("gated_target", max_active_runs=1):
     gated("after")() >> after.override(task_id="tidy")().as_teardown()
 
+with DAG("racing"):
+    wait() >> gated("after", "race")()
+
 with DAG("racing_target"):
-    gated("after")()
+    gated("after", "race")()
+
+with DAG("draining_target"):
+    gated("after", "drain")()
+
+with DAG("stalling"):
+    wait() >> gated("after", "stall")()
+
+with DAG("stalling_target", max_active_runs=1):
+    gated("after", "stall")()
 
 with DAG("expiring"):
-    wait(expires_after="8s") >> gated("after")()
+    wait(expires_after="8s") >> gated("after", "stall")()
+
+with DAG("expiring_target"):
+    gated("after", "stall")()
 
 with DAG("limited"):
     wait() >> after.override(max_active_tis_per_dag=0)()
