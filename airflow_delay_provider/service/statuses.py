@@ -93,12 +93,14 @@ class Situation:
     def derived_of(self, rows: Sequence[Delay]) -> dict[int, list[str]]:
         """Return the derived statuses of each of these delays by its id, in the order of ``DERIVED``."""
         derived: dict[int, list[str]] = {row.id: [] for row in rows}
-        statuses = {row.id: row.status for row in rows if row.is_to_come}
-        if not statuses:
+        as_read = {row.id: (row.status, row.error_message) for row in rows if row.is_to_come}
+        if not as_read:
             return derived
-        for delay_id, status, *flags in self.ledger.read(self._flags.where(among(delays.c.id, statuses))):
-            # A delay that has fired since its row was read is shown as it was, without what it is now.
-            if status == statuses[delay_id]:
+        for delay_id, status, cause, *flags in self.ledger.read(
+            self._flags.where(among(delays.c.id, as_read))
+        ):
+            # A delay that has fired or stalled since its row was read is shown as it was then.
+            if (status, cause) == as_read[delay_id]:
                 derived[delay_id] = [name for name, flag in zip(DERIVED, flags, strict=True) if flag]
         return derived
 
@@ -108,4 +110,5 @@ class Situation:
             status = unindexed(delays.c.status)
             return sa.case(*(((status == stored) & rest, 1) for stored, rest in state.items()))
 
-        return sa.select(delays.c.id, delays.c.status, *(flag(self.states[name]) for name in DERIVED))
+        flags = [flag(self.states[name]) for name in DERIVED]
+        return sa.select(delays.c.id, delays.c.status, delays.c.error_message, *flags)

@@ -8,6 +8,7 @@ from airflow_delay_provider.errors import DelayConflict
 from airflow_delay_provider.hooks.delay import DelayHook
 from airflow_delay_provider.ledger.conditions import blocked_targets
 from airflow_delay_provider.ledger.conditions.blocked_targets import Cause
+from airflow_delay_provider.ledger.lifecycle import following
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.store.model import iso, utcnow
 from airflow_delay_provider.ledger.store.options import Rate
@@ -74,3 +75,12 @@ def test_each_delay_is_held_to_its_own_deadline_although_another_has_it_now(ledg
     hook.reschedule(first.id, duration="1h", extend=True)
     changed = hook.reschedule(**seen, duration=timedelta(days=1), extend=True)
     assert ([row.id for row in changed], changed.missed) == ([second.id], {"moved": 1})
+
+
+@on_sqlite
+def test_a_delay_that_stalls_just_after_it_was_read_is_not_shown_as_stalled_without_a_cause(ledger):
+    row = fire(ledger, arm(ledger, seconds=-600))
+    following.go_on(ledger, {row: following.Look(at=utcnow() + HOUR, cause="The pool mail is full.")})
+    as_read, as_it_is = (next(views.of_delays(ledger, [each])) for each in (row, queries.get(ledger, row.id)))
+    assert (as_read["stalled"], as_it_is["stalled"]) == (False, True)
+    assert as_it_is["waiting_because"] == "The pool mail is full."
