@@ -42,7 +42,8 @@ class Child:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                start_new_session=True,
+                # Not a session of its own: Linux shares the cores out by session, whatever the priorities.
+                process_group=0,
                 **options,
             )
 

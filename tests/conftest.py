@@ -1,5 +1,6 @@
 """Servers and ledgers for every tier. The Airflow that tests import gets a home of its own."""
 
+import gc
 import json
 import os
 import sqlite3
@@ -22,6 +23,8 @@ from tests.own_server import OwnServer  # noqa: E402
 from tests.support import ROOT, require  # noqa: E402
 
 pytest_plugins = ["tests.stand_ins"]
+# By default Python looks for garbage after every 700 new objects, and building one query makes hundreds.
+gc.set_threshold(20_000)
 
 
 def pytest_addoption(parser):
@@ -42,6 +45,12 @@ def pytest_collection_modifyitems(items):
         # The live tests mostly wait, so the others run beside them. One Airflow runs at a time.
         if not item.get_closest_marker("xdist_group"):
             item.add_marker(pytest.mark.xdist_group("live" if item.path.parent.name == "live" else "others"))
+
+
+def pytest_runtest_setup(item):
+    """The live tests take longest. So beside them, the others get only what they leave of the cores."""
+    if hasattr(item.config, "workerinput") and item.get_closest_marker("xdist_group").args == ("others",):
+        os.setpriority(os.PRIO_PROCESS, 0, max(5, os.getpriority(os.PRIO_PROCESS, 0)))
 
 
 def _serve(kind, *arguments):
@@ -103,8 +112,11 @@ class Database:
                 self.server.execute(statement, self.connection["schema"])
 
 
-@pytest.fixture(params=["sqlite", "mariadb", "postgres", "pgbouncer"])
+@pytest.fixture(
+    params=["sqlite", "mariadb", pytest.param("postgres", marks=pytest.mark.variant), "pgbouncer"]
+)
 def database(request, tmp_path):
+    """Each kind of database. PgBouncer passes all on to Postgres, so to go there directly is a variant."""
     return Database(request.param, request, tmp_path)
 
 

@@ -13,7 +13,7 @@ from devtools.airflow import Run
 from devtools.processes import free_port, wait_until
 from tests.live.conftest import GRACE_SECONDS
 from tests.live.installation import DAGS
-from tests.live.late_cancels import assert_started_once
+from tests.live.late_cancels import assert_started_once, run_of
 from tests.support import arm, steer
 
 # Airflow can spend a retry on a task that goes back to a worker within a second or two of deferring.
@@ -21,7 +21,13 @@ UNHURRIED = 4
 
 
 pytestmark = pytest.mark.shared_airflow(
-    "on_mariadb", "plain.py", "crashes.py", "daily_monitor.py", "handoff.py"
+    "on_mariadb",
+    "plain.py",
+    "crashes.py",
+    "daily_monitor.py",
+    "handoff.py",
+    "checked.py",
+    "checked_targets.py",
 )
 
 
@@ -52,6 +58,25 @@ def monitor(airflow):
     return run.xcom("reconcile")
 
 
+def end_tasks_behind_the_ledgers_back(airflow, before_ending=lambda *runs: None):
+    """Return runs whose delays still wait, although their tasks have failed, gone and timed out."""
+    hour = {"amount": 1, "unit": "hours"}
+    timed_out = airflow.trigger("timing_out", hour)
+    failed, deleted = airflow.park_all("plain", hour, hour)
+    before_ending(failed, deleted)
+    failed.mark("wait", "failed")
+    deleted.delete()
+    timed_out.await_end()
+    return failed, deleted, timed_out
+
+
+def assert_closed(airflow, failed, deleted, timed_out):
+    assert "marked as failed" in airflow.await_status(failed, "cancelled").error_message
+    assert "no longer exists" in airflow.await_status(deleted, "error").error_message
+    assert "timed out" in airflow.await_status(timed_out, "cancelled").error_message
+    assert [airflow.records(run) for run in (failed, deleted, timed_out)] == [[], [], []]
+
+
 @pytest.mark.together
 def test_the_monitor_runs_as_soon_as_airflow_has_its_file(airflow):
     def scheduled_runs():
@@ -61,19 +86,27 @@ def test_the_monitor_runs_as_soon_as_airflow_has_its_file(airflow):
     assert Run(airflow, "delay_monitor", run["dag_run_id"]).await_end() == "success"
 
 
-def test_a_killed_triggerer_comes_back_after_one_deadline_and_before_another(airflow, no_keeper):
+def test_a_killed_triggerer_comes_back_between_two_deadlines_and_without_hints_closes_ended_rows(
+    airflow, no_keeper
+):
+    def await_triggers(*runs):
+        wait_until(lambda: all(map(airflow.trigger_logs, runs)), "triggers")
+
     # Without a watchdog, only the new triggerer can end these.
     runs = early, late = airflow.park_all("faulty", *({"amount": n, "fault": "no watchdog"} for n in (4, 12)))
     airflow.kill("triggerer")
     armed = [airflow.row(run) for run in runs]
-    airflow.await_time(armed[0].scheduled_at, 1)
+    airflow.await_time(armed[0].scheduled_at, 0.5)
     assert airflow.row(early).is_waiting
-    airflow.launch("triggerer")
+    airflow.launch("triggerer", {"delay.scheduler_hints": False})
+    ended = end_tasks_behind_the_ledgers_back(airflow, await_triggers)
+    assert_closed(airflow, *ended)
     for run, row in zip(runs, armed, strict=True):
         airflow.assert_resumed_once(run)
         assert airflow.row(run).scheduled_at == row.scheduled_at
     # With no keeper to vouch for the DAG, a worker ends the task.
     assert len(airflow.records(late, "launch")) == 2
+    airflow.kill("triggerer")
 
 
 def test_every_component_is_down_across_a_deadline_a_cancel_and_the_clear_of_a_running_task(airflow):
@@ -112,29 +145,43 @@ def test_two_triggerers_run_the_same_trigger(airflow, no_keeper):
     airflow.kill("triggerer.2")
 
 
-def test_the_ledger_is_killed_while_arming_while_waiting_and_across_a_deadline(airflow, mariadb):
-    waiting, overdue = airflow.park_all("plain", {"amount": 1, "unit": "days"}, {"amount": 5})
-    deadline = airflow.row(overdue)
-    delayed_run = arm(airflow.ledger, seconds=3, target_dag_id="target")
+def test_the_ledger_is_killed_while_arming_while_waiting_across_deadlines_and_at_the_start_check(
+    airflow, mariadb
+):
+    # These fire before the outage. Their tasks have no retries, and wait for a pool that does not exist yet.
+    fired_run = arm(airflow.ledger, seconds=0, target_dag_id="outage_run")
+    at_the_check = [airflow.trigger("outage_pause"), run_of(airflow, fired_run)]
+    waiting, overdue = airflow.park_all("plain", {"amount": 1, "unit": "days"}, {"amount": 6})
+    for run in at_the_check:
+        run.await_task("after", "scheduled")
+    deadline = airflow.row(overdue).scheduled_at
+    due_run = arm(airflow.ledger, seconds=3, target_dag_id="target")
+
     mariadb.kill()
     try:
-        wait_until(lambda: "waits until the ledger is back" in overdue.log("wait"), "the watchdog")
+        airflow.call("POST", "/pools", {"name": "outage", "slots": 9})
+        for run in at_the_check:
+            run.await_task("after", "up_for_reschedule")
+            assert "SCHEDULE_ERROR" in run.log("after")
+        airflow.await_time(deadline, GRACE_SECONDS - 1)
         arming = airflow.trigger("plain", {"amount": 1})
         arming.await_task("wait", "up_for_retry")
         assert "SCHEDULE_ERROR" in arming.log("wait")
-        assert airflow.records(overdue) == []
+        wait_until(lambda: "waits until the ledger is back" in overdue.log("wait"), "the watchdog")
+        assert [airflow.records(run) for run in (overdue, *at_the_check)] == [[], [], []]
     finally:
         mariadb.start()
+
     airflow.act("resume", waiting)
     for run in (arming, waiting, overdue):
         airflow.assert_resumed_once(run)
-    assert_started_once(airflow, delayed_run)
-    assert (airflow.row(overdue).scheduled_at, airflow.row(overdue).owner.try_number) == (
-        deadline.scheduled_at,
-        1,
-    )
+    assert_started_once(airflow, due_run)
+    assert (airflow.row(overdue).scheduled_at, airflow.row(overdue).owner.try_number) == (deadline, 1)
     launches = [record["at"] for record in airflow.records(overdue, "launch")]
-    assert len(launches) <= 2 + (launches[-1] - deadline.scheduled_at).total_seconds() / (GRACE_SECONDS / 2)
+    assert len(launches) <= 2 + (launches[-1] - deadline).total_seconds() / (GRACE_SECONDS / 2)
+    for run in at_the_check:
+        assert (run.await_end(), len(airflow.records(run))) == ("success", 1)
+        assert run.tasks()["after"]["try_number"] == 1
 
 
 @pytest.mark.together
@@ -191,38 +238,6 @@ def test_long_delays_go_on_waiting_through_a_watchdog_timeout(airflow):
     airflow.act("resume", *runs)
     for run in runs:
         airflow.assert_resumed_once(run)
-
-
-def end_tasks_behind_the_ledgers_back(airflow, before_ending=lambda *runs: None):
-    """Return runs whose delays still wait, although their tasks have failed, gone and timed out."""
-    hour = {"amount": 1, "unit": "hours"}
-    timed_out = airflow.trigger("timing_out", hour)
-    failed, deleted = airflow.park_all("plain", hour, hour)
-    before_ending(failed, deleted)
-    failed.mark("wait", "failed")
-    deleted.delete()
-    timed_out.await_end()
-    return failed, deleted, timed_out
-
-
-def assert_closed(airflow, failed, deleted, timed_out):
-    assert "marked as failed" in airflow.await_status(failed, "cancelled").error_message
-    assert "no longer exists" in airflow.await_status(deleted, "error").error_message
-    assert "timed out" in airflow.await_status(timed_out, "cancelled").error_message
-    assert [airflow.records(run) for run in (failed, deleted, timed_out)] == [[], [], []]
-
-
-def test_without_hints_the_triggerer_closes_the_rows_of_ended_tasks_and_not_a_live_one(airflow, no_keeper):
-    def await_triggers(*runs):
-        wait_until(lambda: all(map(airflow.trigger_logs, runs)), "triggers")
-
-    airflow.kill("triggerer")
-    airflow.launch("triggerer", {"delay.scheduler_hints": False})
-    alive = airflow.park(amount=1, unit="hours")
-    assert_closed(airflow, *end_tasks_behind_the_ledgers_back(airflow, await_triggers))
-    airflow.act("resume", alive)
-    airflow.assert_resumed_once(alive)
-    airflow.kill("triggerer")
 
 
 def test_with_no_triggerer_the_keeper_ends_delays_with_their_output_callback_branch_and_window(airflow):

@@ -103,7 +103,7 @@ def test_the_installed_package_does_its_main_jobs(install, python, request, tmp_
         airflow.start()
         airflow.keeper()
         # Shelved at first. The other checks run while it waits.
-        far_off = airflow.park(amount=40)
+        far_off = airflow.park(amount=38)
         await_shelved(airflow, far_off)
         delayed, handed = airflow.trigger("plain", {"amount": 3}), airflow.trigger("hand_off", {"amount": 1})
         cancelled = airflow.park("cancellable")

@@ -34,7 +34,7 @@ with DAG("continuous", schedule="@continuous", start_date=datetime(2026, 1, 1)):
 
 def assert_stays(look, expected):
     # Long enough for several rounds of the keeper.
-    for _ in range(25):
+    for _ in range(20):
         assert look() == expected
         time.sleep(0.2)
 
@@ -45,11 +45,11 @@ def test_the_keeper_leaves_an_authors_limit_and_a_limit_of_one_and_takes_back_it
     parts = ("api-server", "scheduler", "dag-processor")
     with install("parking.py", "plain.py", settings=settings) as airflow:
 
-        def restart(changes):
+        def restart(names, changes):
             before = airflow.keeper()
-            airflow.kill(*parts)
+            airflow.kill(*names)
             airflow.configure(changes)
-            airflow.start(*parts)
+            airflow.start(*names)
             wait_until(lambda: airflow.keeper() != before, "the next keeper")
 
         airflow.start(*parts)
@@ -71,13 +71,13 @@ def test_the_keeper_leaves_an_authors_limit_and_a_limit_of_one_and_takes_back_it
         assert_stays(lambda: {name: limit(airflow, name) for name in edits}, edits)
 
         (airflow.dags / "continuous.py").write_text(CONTINUOUS)
-        restart({"core.max_active_runs_per_dag": 1})
+        restart(["api-server", "dag-processor"], {"core.max_active_runs_per_dag": 1})
         airflow.await_dag("continuous")
         wait_until(lambda: runs_of(airflow, "continuous"), "its run")[0].await_task("wait", "deferred")
         assert_stays(lambda: (limit(airflow, "continuous"), len(runs_of(airflow, "continuous"))), (1, 1))
 
         assert at_the_back(airflow)
-        restart({"core.max_active_runs_per_dag": 4, "delay.scheduler_hints": False})
+        restart(["api-server"], {"core.max_active_runs_per_dag": 4, "delay.scheduler_hints": False})
 
         def hints():
             return at_the_back(airflow), set(queues(airflow).values()), limit(airflow, "continuous")

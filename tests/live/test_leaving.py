@@ -47,7 +47,7 @@ def test_waiting_runs_and_delayed_runs_go_on_after_the_provider_is_removed(insta
         wait_until(lambda: len(airflow.sql(shelved)) == 4, "the triggers to be shelved")
 
         # Long enough for two commands, a parse and a restart. The test holds however long these take.
-        deadline = utcnow() + 25 * SECOND
+        deadline = utcnow() + 20 * SECOND
         airflow.steer("/holds", key_prefix=held.run_id, until=(deadline + 3 * SECOND).isoformat())
         moved = [airflow.move(airflow.row(run), deadline) for run in (plain, held)]
         reminders = [

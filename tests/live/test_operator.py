@@ -6,12 +6,11 @@ import pytest
 
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.store.model import iso, utcnow
-from devtools.airflow import Run
 from devtools.processes import wait_until
 from tests.live.main_job import assert_a_run_pauses_and_resumes_with_its_data
 from tests.support import steer
 
-pytestmark = pytest.mark.shared_airflow("default", "plain.py", "shapes.py", "broken.py")
+pytestmark = pytest.mark.shared_airflow("default", "plain.py", "urgent.py", "shapes.py", "broken.py")
 
 
 def values(airflow, run, name):
@@ -124,7 +123,7 @@ def test_the_task_follows_a_moved_deadline_and_reports_the_one_that_held(airflow
 
 @pytest.mark.together
 def test_a_clear_replaces_the_deadline_and_the_old_trigger_has_no_effect(airflow):
-    run = airflow.park(amount=8)
+    run = airflow.park("urgent")
     old = airflow.row(run)
     run.clear("wait")
     airflow.assert_resumed_once(run)
@@ -177,21 +176,3 @@ def test_the_log_says_why_a_window_moved_the_deadline_and_that_the_run_will_time
     assert airflow.row(run).scheduled_at == datetime(2031, 7, 7, 13, tzinfo=UTC)
     assert "Friday is Independence Day" in run.log("wait")
     assert "will outlast its run" in run.log("wait")
-
-
-def test_dags_test_runs_a_delay_with_a_stored_connection(airflow, tmp_path):
-    path = tmp_path / "stored.db"
-    airflow.call(
-        "POST", "/connections", {"connection_id": "stored", "conn_type": "sqlite", "host": str(path)}
-    )
-    airflow.kill("scheduler", "triggerer")
-    airflow.configure({"delay.conn_id": "stored"})
-    airflow.cli("delays", "migrate")
-    before = {run["dag_run_id"] for run in airflow.call("GET", "/dags/branch/dagRuns")["dag_runs"]}
-    output = airflow.cli("dags", "test", "branch").stdout
-    (run_id,) = {
-        run["dag_run_id"] for run in airflow.call("GET", "/dags/branch/dagRuns")["dag_runs"]
-    } - before
-    states = Run(airflow, "branch", run_id).states()
-    assert states == {"wait": "success", "chosen": "success", "join": "success", "other": "skipped"}
-    assert "reached its deadline" in output

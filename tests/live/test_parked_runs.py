@@ -70,7 +70,7 @@ def test_a_shelved_delay_follows_actions_and_its_row_follows_its_task(airflow):
 
 def test_delays_that_come_due_get_half_the_slots_and_end_with_or_without_one(airflow):
     hold = airflow.steer("/holds", key_prefix="held", duration="1h", reason="An outage")
-    held, deadline = airflow.trigger("plain", {"amount": 1, "key": "held"}), utcnow() + timedelta(seconds=20)
+    held, deadline = airflow.trigger("plain", {"amount": 1, "key": "held"}), utcnow() + timedelta(seconds=16)
     first = airflow.park_all("appointment", *[{"until": iso(deadline)}] * 3)
     second = airflow.park_all("appointment", *[{"until": iso(deadline + timedelta(seconds=8))}] * 3)
     await_shelved(airflow, held, *second)

@@ -1,6 +1,7 @@
 """A delay's conditions hold when its work starts, however far behind Airflow is.
 
 In most tests the work waits for a pool that does not exist yet, which stands for busy workers.
+``test_faults`` has an outage of the ledger at the check.
 """
 
 import json
@@ -222,20 +223,3 @@ def test_runs_that_are_held_at_the_check_leave_their_slots_to_other_runs(airflow
     assert not any(row.started_at for row in queries.get_many(airflow.ledger, [row.id for row in held]))
     airflow.call("PATCH", "/dags/crowded_run", {"is_paused": True})
     cancel(airflow, *held)
-
-
-def test_a_task_without_retries_outlasts_an_outage_of_the_ledger(airflow, mariadb):
-    work = [pause(airflow, "outage_pause"), delayed_run(airflow, "outage_run")]
-    for run, _ in work:
-        run.await_task("after", "scheduled")
-    mariadb.kill()
-    try:
-        open_pool(airflow, "outage")
-        for run, _ in work:
-            run.await_task("after", "up_for_reschedule")
-            assert (airflow.records(run), "SCHEDULE_ERROR" in run.log("after")) == ([], True)
-    finally:
-        mariadb.start()
-    for run, row in work:
-        assert_ran_once(airflow, run, row)
-        assert run.tasks()["after"]["try_number"] == 1

@@ -65,7 +65,7 @@ def test_an_airflow_is_upgraded_with_delays_in_every_state(
         signalled, edited = (airflow.trigger("gates", run_id=name) for name in ("signalled", "edited"))
         handed = {name: airflow.trigger("hand_off", {"amount": 3600}, name) for name in ("pending", "leased")}
         assert [run.await_end() for run in handed.values()] == ["success"] * 2
-        runs["waiting"] = airflow.trigger("plain", {"amount": 22}, "waiting")
+        runs["waiting"] = airflow.trigger("plain", {"amount": 18}, "waiting")
         for run in (*runs.values(), signalled, edited):
             run.await_task("wait", "deferred")
         airflow.kill(*COMPONENTS)

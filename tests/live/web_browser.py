@@ -17,10 +17,10 @@ __all__ = ["browser", "dialog", "hold", "key", "ledger", "login", "page", "told"
 
 @pytest.fixture(scope="module")
 def browser():
-    require(shutil.which("chromium"), "Chromium (Debian: chromium)")
+    require(shutil.which("chromium-headless-shell"), "Chromium (Debian: chromium-headless-shell)")
     with sync_playwright() as playwright:
         quiet = ["--disable-background-networking", "--no-proxy-server"]
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium-headless-shell"), args=quiet)
 
 
 @pytest.fixture(scope="module")

@@ -26,5 +26,5 @@ with DAG("faulty_window"):
     window = {"hours": "{{ dag_run.conf.hours }}", "timezone": "UTC"}
     after(FaultyDelay(task_id="wait", window=window, **ARGUMENTS).output)
 
-with DAG("timing_out", dagrun_timeout=timedelta(seconds=5)):
+with DAG("timing_out", dagrun_timeout=timedelta(seconds=7)):
     after(FaultyDelay(task_id="wait", **ARGUMENTS).output)
