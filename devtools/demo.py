@@ -26,6 +26,12 @@ PLAYTHINGS = (
     ("example_schedule_reminders", {}),
     ("example_close_account", {}),
 )
+SETTINGS = {
+    # So that a DAG file which you add shows within seconds.
+    "dag_processor.refresh_interval": 5,
+    # A worker often lingers for this long after its task, and the demo has only four.
+    "workers.min_heartbeat_interval": 1,
+}
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -133,8 +139,7 @@ def main() -> int:
     shutil.rmtree(home, ignore_errors=True)
     for number in _STOP_SIGNALS:
         signal.signal(number, _stop)
-    # So that a DAG file which you add shows within seconds.
-    with Airflow(home, ROOT / "dags", {"dag_processor.refresh_interval": 5}, port=port) as airflow:
+    with Airflow(home, ROOT / "dags", SETTINGS, port=port) as airflow:
         try:
             say(f"Creating Airflow's database in {home}")
             airflow.cli("db", "migrate")

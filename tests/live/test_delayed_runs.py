@@ -142,26 +142,6 @@ def test_troubled_targets_and_rows_say_why_and_hold_up_no_other(airflow):
     airflow.call("PATCH", "/dags/paused_target", {"is_paused": True})
 
 
-def test_with_no_scheduler_work_stalls_can_be_cancelled_and_a_backlog_goes_oldest_first(airflow):
-    run, cancelled = airflow.park_all("plain", {"amount": 3600}, {"amount": 3600})
-    airflow.kill("scheduler")
-    airflow.act("resume", run, cancelled)
-    with airflow.without_keeper():
-        rows = [schedule(airflow, -100 - number) for number in range(8)][::-1]
-    await_stall(airflow, rows[-1], "Its DAG `target` has 5 runs queued.")
-    assert [reload(airflow, row).status for row in rows] == ["executed"] * 5 + ["waiting"] * 3
-    assert cancel(airflow, row := fired(airflow, cancelled)) == [row.id]
-    for row in (rows[0], airflow.row(run)):
-        await_stall(airflow, row, "No scheduler is running. Start `airflow scheduler`.")
-    check = airflow.cli("delays", "check", check=False)
-    assert (check.returncode, "No scheduler is running." in " ".join(check.stdout.split())) == (1, True)
-    airflow.revive()
-    assert_started_once(airflow, *rows)
-    airflow.assert_resumed_once(run)
-    assert (cancelled.await_end(), airflow.records(cancelled)) == ("success", [])
-    await_rows(airflow, [*rows, airflow.row(run)], "the stalls to end", lambda row: not row.error_message)
-
-
 @pytest.mark.together
 def test_late_cancels_stop_work_behind_a_full_pool(airflow):
     assert_late_cancels_stop_work_behind_a_full_pool(airflow)

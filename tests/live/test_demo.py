@@ -34,7 +34,7 @@ def test_the_demo_runs_leaves_delays_to_play_with_and_stops_whole(tmp_path):
                 for key in ("release/", "example_batches", "customer/", "renewal/", "request/", "account/")
             )
 
-        wait_until(has_playthings, "the delays", every=2)
+        wait_until(has_playthings, "the delays", every=0.5)
         family = demo.family()
         demo.process.send_signal(signal.SIGINT)
         assert demo.process.wait(30) == 0

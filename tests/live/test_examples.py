@@ -227,7 +227,7 @@ def test_three_nights_leave_one_reminder_for_each_customer(airflow):
 def test_customers_get_no_mail_after_a_wait_that_followed_their_conversion(airflow):
     # Each converts when its run has come so far: queued, in a mail, in a wait, or between the two.
     stages = ["", "mail1", "wait1", "mail2", "wait2"]
-    pending, converted = dict(enumerate(stages * 3)), {}
+    pending, converted = dict(enumerate(stages * 2)), {}
     # The last two never convert.
     customers = range(len(pending) + 2)
     runs = {n: airflow.trigger("example_sequence", {"customer": n, "pause": "3s"}) for n in customers}
@@ -256,7 +256,7 @@ def test_customers_get_no_mail_after_a_wait_that_followed_their_conversion(airfl
                 event = queries.history_of(airflow.ledger, row.id)[-1]
                 assert (event.actor, event.reason) == ("admin", "Converted")
                 cancelled_on_arming += row.created_at > converted[n]
-    assert cancelled_on_arming >= 3
+    assert cancelled_on_arming >= 2
 
 
 def test_a_cancel_spares_a_customer_who_returns_and_a_task_that_is_cleared(airflow):

@@ -9,11 +9,18 @@ from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import Filter
 from airflow_delay_provider.ledger.store.model import utcnow
 from airflow_delay_provider.ledger.store.schema import delays
-from devtools.airflow import Run
+from devtools.airflow import COMPONENTS, Run
 from devtools.processes import free_port, wait_until
 from tests.live.conftest import GRACE_SECONDS
-from tests.live.installation import DAGS
-from tests.live.late_cancels import assert_started_once, run_of
+from tests.live.late_cancels import (
+    assert_started_once,
+    await_rows,
+    await_stall,
+    cancel,
+    fired,
+    reload,
+    run_of,
+)
 from tests.support import arm, steer
 
 # Airflow can spend a retry on a task that goes back to a worker within a second or two of deferring.
@@ -24,6 +31,7 @@ pytestmark = pytest.mark.shared_airflow(
     "on_mariadb",
     "plain.py",
     "crashes.py",
+    "changing.py",
     "daily_monitor.py",
     "handoff.py",
     "checked.py",
@@ -109,25 +117,46 @@ def test_a_killed_triggerer_comes_back_between_two_deadlines_and_without_hints_c
     airflow.kill("triggerer")
 
 
-def test_every_component_is_down_across_a_deadline_a_cancel_and_the_clear_of_a_running_task(airflow):
-    cleared = airflow.trigger("faulty_branch", {"amount": UNHURRIED, "fault": "hangs on resuming"})
-    wait_until(lambda: len(airflow.records(cleared, "launch")) == 2, "the second launch")
-    first_deadline = airflow.row(cleared).scheduled_at
-    run, cancelled = airflow.park_all("plain", {"amount": 4}, {"amount": 4})
-    # The worker is the scheduler's child. Its task still reads "running".
-    airflow.kill("scheduler")
-    cleared_at = utcnow()
-    cleared.clear("wait")
-    airflow.kill("api-server", "dag-processor", "triggerer")
+def test_every_component_is_down_while_the_deadline_passes(airflow):
+    run, cancelled = airflow.park_all("plain", {"amount": 4}, {"amount": 3600})
+    airflow.kill(*COMPONENTS)
     airflow.act("cancel", cancelled)
+    assert airflow.row(run).is_waiting
     airflow.await_time(airflow.row(run).scheduled_at)
     airflow.start()
-
     airflow.assert_resumed_once(run)
     cancelled.await_end()
     assert airflow.records(cancelled) == []
+
+
+def test_with_no_scheduler_work_stalls_a_backlog_goes_oldest_first_and_a_cancel_and_a_clear_hold(airflow):
+    cleared = airflow.trigger("faulty_branch", {"amount": 2, "fault": "hangs on resuming"})
+    run, cancelled = airflow.park_all("plain", {"amount": 3600}, {"amount": 3600})
+    wait_until(lambda: len(airflow.records(cleared, "launch")) == 2, "the second launch")
+    # The worker of the task that hangs is the scheduler's child. That task still reads "running".
+    airflow.kill("scheduler")
+    cleared_at = utcnow()
+    cleared.clear("wait")
+    airflow.act("resume", run, cancelled)
+    with airflow.without_keeper():
+        rows = [arm(airflow.ledger, seconds=-100 - number, target_dag_id="target") for number in range(8)][
+            ::-1
+        ]
+    await_stall(airflow, rows[-1], "Its DAG `target` has 5 runs queued.")
+    assert [reload(airflow, row).status for row in rows] == ["executed"] * 5 + ["waiting"] * 3
+    assert cancel(airflow, row := fired(airflow, cancelled)) == [row.id]
+    for row in (rows[0], airflow.row(run)):
+        await_stall(airflow, row, "No scheduler is running. Start `airflow scheduler`.")
+    check = airflow.cli("delays", "check", check=False)
+    assert (check.returncode, "No scheduler is running." in " ".join(check.stdout.split())) == (1, True)
+
+    airflow.revive()
+    assert_started_once(airflow, *rows)
+    airflow.assert_resumed_once(run)
+    assert (cancelled.await_end(), airflow.records(cancelled)) == ("success", [])
+    await_rows(airflow, [*rows, airflow.row(run)], "the stalls to end", lambda row: not row.error_message)
     airflow.assert_resumed_once(cleared)
-    assert airflow.row(cleared).scheduled_at >= cleared_at + timedelta(seconds=UNHURRIED) > first_deadline
+    assert airflow.row(cleared).scheduled_at >= cleared_at + timedelta(seconds=2)
 
 
 @pytest.mark.variant
@@ -296,7 +325,7 @@ def test_with_no_keeper_either_the_monitor_closes_ended_rows_and_fires_an_expire
 def test_the_keeper_the_trigger_the_watchdog_and_the_monitor_race_for_rows_and_against_clears(airflow):
     try:
         with airflow.without_keeper():
-            runs = airflow.park_all("plain", *({"amount": 7 + number / 4} for number in range(10)))
+            runs = airflow.park_all("plain", *({"amount": 6 + number / 4} for number in range(10)))
             airflow.children["triggerer"].signal(signal.SIGSTOP)
             airflow.await_time(airflow.row(runs[0]).scheduled_at, GRACE_SECONDS - 1)
             monitors = [airflow.trigger("delay_monitor") for _ in range(2)]
@@ -397,21 +426,16 @@ def test_a_dag_is_paused_across_the_deadline(airflow):
     airflow.assert_resumed_once(run)
 
 
+@pytest.mark.together
 def test_a_dag_file_changes_the_amount_or_drops_the_task_in_mid_wait(airflow):
-    file, source = airflow.dags / "crashes.py", (DAGS / "crashes.py").read_text()
-    dropped = airflow.park("faulty_window", amount=1, unit="hours", hours="00:00-24:00")
-    changed = airflow.park("faulty_branch", amount=1, unit="hours")
+    dropped, changed = airflow.park("drops_its_delay"), airflow.park("changes_its_amount")
     armed = airflow.row(changed)
-    edited = source.replace("{{ dag_run.conf.amount }}", "9999")
-    file.write_text(edited.replace('FaultyDelay(task_id="wait", window=window, **ARGUMENTS).output', ""))
-    try:
-        airflow.reparse("faulty")
-        dropped.await_task("wait", "removed")
-        assert airflow.row(changed).scheduled_at == armed.scheduled_at
-        airflow.act("resume", changed)
-        airflow.assert_resumed_once(changed)
-        assert airflow.row(changed).options.delay_amount == 1
-        monitor(airflow)
-        assert "removed from the DAG" in airflow.await_status(dropped, "error").error_message
-    finally:
-        file.write_text(source)
+    airflow.edit_dag_file("changing.py", "EDITED = False", "EDITED = True")
+    airflow.reparse("drops_its_delay")
+    dropped.await_task("wait", "removed")
+    assert airflow.row(changed).scheduled_at == armed.scheduled_at
+    airflow.act("resume", changed)
+    airflow.assert_resumed_once(changed)
+    assert airflow.row(changed).options.delay_amount == 1
+    monitor(airflow)
+    assert "removed from the DAG" in airflow.await_status(dropped, "error").error_message

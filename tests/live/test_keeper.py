@@ -71,7 +71,7 @@ def test_the_keeper_leaves_an_authors_limit_and_a_limit_of_one_and_takes_back_it
         assert_stays(lambda: {name: limit(airflow, name) for name in edits}, edits)
 
         (airflow.dags / "continuous.py").write_text(CONTINUOUS)
-        restart(["api-server", "dag-processor"], {"core.max_active_runs_per_dag": 1})
+        restart(parts, {"core.max_active_runs_per_dag": 1})
         airflow.await_dag("continuous")
         wait_until(lambda: runs_of(airflow, "continuous"), "its run")[0].await_task("wait", "deferred")
         assert_stays(lambda: (limit(airflow, "continuous"), len(runs_of(airflow, "continuous"))), (1, 1))

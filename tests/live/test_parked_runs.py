@@ -119,11 +119,16 @@ def test_a_backfill_ends_or_times_out(airflow):
 
 
 @pytest.mark.together(first=True)
-def test_a_parked_run_misses_no_retry_no_second_delay_and_no_timeout(airflow):
-    siblings, timing_out = airflow.trigger("with_siblings"), airflow.park("timing_out")
-    await_parked(airflow, timing_out)
+def test_a_parked_run_does_not_miss_its_timeout(airflow):
+    run = airflow.park("timing_out")
+    await_parked(airflow, run)
+    assert run.await_end(PROMPTLY) == "failed"
+
+
+@pytest.mark.together(first=True)
+def test_a_parked_run_misses_no_retry_no_second_delay_no_clear_and_no_mark(airflow):
+    siblings = airflow.trigger("with_siblings")
     siblings.await_task("after", "success", timeout=PROMPTLY + 10)
-    assert timing_out.await_end(PROMPTLY) == "failed"
 
     await_parked(airflow, siblings)
     siblings.clear("after")

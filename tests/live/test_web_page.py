@@ -108,6 +108,7 @@ def test_each_tab_shows_the_delays_of_its_heading_also_after_back(airflow, page,
     for row in rows:
         expect(line_of(frame, row)).to_be_visible()
     page.goto(f"{airflow.url}/plugin/delays")
+    expect(button(line_of(frame, rows[0]), "Cancel")).to_be_visible()
     frame.get_by_role("searchbox", name="Key", exact=True).fill(key)
     expect(heading(frame, "2 waiting delays")).to_be_visible()
     expect(button(line_of(frame, rows[0]), "Cancel")).to_be_in_viewport(ratio=1)

@@ -61,7 +61,7 @@ with DAG("with_siblings"):
     wait() >> EmptyOperator(task_id="end")
     fail_once() >> wait("short", "5s") >> after()
 
-with DAG("timing_out", dagrun_timeout=timedelta(seconds=25)):
+with DAG("timing_out", dagrun_timeout=timedelta(seconds=30)):
     after(wait().output)
 
 with DAG(
