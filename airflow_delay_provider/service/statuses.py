@@ -96,9 +96,8 @@ class Situation:
         as_read = {row.id: (row.status, row.error_message) for row in rows if row.is_to_come}
         if not as_read:
             return derived
-        for delay_id, status, cause, *flags in self.ledger.read(
-            self._flags.where(among(delays.c.id, as_read))
-        ):
+        query = self._flags.where(among(delays.c.id, as_read))
+        for delay_id, status, cause, *flags in self.ledger.read(query):
             # A delay that has fired or stalled since its row was read is shown as it was then.
             if (status, cause) == as_read[delay_id]:
                 derived[delay_id] = [name for name, flag in zip(DERIVED, flags, strict=True) if flag]

@@ -55,7 +55,7 @@ def pytest_collection_modifyitems(items):
 
     live = [item for item in items if item.path.is_relative_to(DAGS.parent)]
     others = [item for item in items if not item.path.is_relative_to(DAGS.parent)]
-    # Live tests come first, so that those which run among the others have done their work when it is needed.
+    # Those of the group "others" come first in it, since one makes an environment that a live test needs.
     items[:] = sorted(live, key=place) + others
 
 
@@ -93,8 +93,8 @@ def stop_an_airflow_of_no_use(request, shared_airflow):
 def airflow(request, shared_airflow):
     """The Airflow that the module's mark ``shared_airflow`` names, with its DAG files parsed.
 
-    Components that an earlier module has killed are up again, its runs have ended, and what it has configured
-    is undone.
+    Components that an earlier module has killed are up again, and what it has configured is undone. Its runs
+    have ended, unless the ``together`` tests are still running.
     """
     setup = setup_of(request.node)
     airflow = shared_airflow.get(setup, [item for item in request.session.items if setup_of(item) == setup])

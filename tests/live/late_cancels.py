@@ -1,4 +1,4 @@
-"""Cancels that come after the firing. They lean on Airflow's internals, so every version runs them."""
+"""Looking at fired delays and their work, and the test of late cancels that every version of Airflow runs."""
 
 from datetime import datetime
 
