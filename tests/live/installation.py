@@ -177,6 +177,12 @@ class Installation(Airflow):
             run.await_task("wait", "deferred")
         return runs
 
+    def run_monitor(self):
+        """Run the monitor DAG once, and return its counts."""
+        run = self.trigger("delay_monitor")
+        assert run.await_end() == "success"
+        return run.xcom("reconcile")
+
     def await_status(self, run, status):
         wait_until(lambda: [row.status for row in self.rows(run)] == [status], f"a {status} row", 90)
         return self.row(run)

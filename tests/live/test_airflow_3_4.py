@@ -7,7 +7,7 @@ import pytest
 from airflow_delay_provider.ledger.conditions import blocked_targets
 from devtools.airflow import Run
 from devtools.processes import wait_until
-from tests.live.late_cancels import reload, set_slots
+from tests.live.fired_delays import reload, set_slots
 from tests.support import arm
 
 pytestmark = pytest.mark.shared_airflow("default", "loops.py", "handoff.py", "gated.py")

@@ -14,9 +14,7 @@ from airflow_delay_provider.ledger.lifecycle import delayed_runs
 from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.store.model import utcnow
 from devtools.processes import Child, wait_until
-from tests.live.installation import DAGS
-from tests.live.late_cancels import (
-    assert_late_cancels_stop_work_behind_a_full_pool,
+from tests.live.fired_delays import (
     assert_started_once,
     await_rows,
     await_stall,
@@ -27,6 +25,8 @@ from tests.live.late_cancels import (
     set_slots,
     view,
 )
+from tests.live.installation import DAGS
+from tests.live.late_cancels import assert_late_cancels_stop_work_behind_a_full_pool
 from tests.support import ADD, arm, lease, request_for, steer
 
 pytestmark = pytest.mark.shared_airflow(
@@ -46,8 +46,7 @@ def runs_of(airflow, dag_id):
 def test_the_task_succeeds_at_once_and_a_run_starts_at_the_deadline(airflow):
     run = airflow.trigger("hand_off", {"amount": 3600})
     assert run.await_end() == "success"
-    monitor = airflow.trigger("delay_monitor")
-    monitor.await_end()
+    airflow.run_monitor()
     row = airflow.row(run)
     assert row.is_waiting
     assert run.xcom("schedule") == row.output(json.dumps({"run": run.run_id}))

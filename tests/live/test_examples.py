@@ -2,12 +2,11 @@
 
 import json
 import subprocess
-import threading
 from collections import defaultdict
 from datetime import UTC, datetime, timedelta
 from email import message_from_bytes, policy
 from email.utils import format_datetime
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from zoneinfo import ZoneInfo
 
 import pytest
@@ -18,6 +17,7 @@ from airflow_delay_provider.ledger.reading.filters import Filter
 from airflow_delay_provider.ledger.store.model import utcnow
 from devtools.airflow import Run
 from devtools.processes import free_port, wait_until
+from tests.live import example_http
 from tests.live.conftest import code_blocks
 from tests.support import DAY, ROOT
 
@@ -47,14 +47,9 @@ class Inbox(list):
 
 @pytest.fixture(scope="module")
 def web(airflow):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Endpoint) as server:
+    with example_http.serving(airflow, Endpoint) as server:
         server.calls, server.refusals = defaultdict(list), {}
-        threading.Thread(target=server.serve_forever).start()
-        address = {"conn_type": "http", "host": "127.0.0.1", "port": server.server_port}
-        airflow.call("POST", "/connections", {"connection_id": "example_http", **address})
         yield server
-        airflow.call("DELETE", "/connections/example_http")
-        server.shutdown()
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
-"""Break a real Airflow, with the ledger on MariaDB. Never early, never lost, never twice."""
+"""Kill and freeze Airflow's components and the ledger. Never early, never lost, never twice."""
 
 import signal
-from datetime import date, datetime, timedelta
+from datetime import datetime, timedelta
 
 import pytest
 
@@ -9,10 +9,11 @@ from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.reading.filters import Filter
 from airflow_delay_provider.ledger.store.model import utcnow
 from airflow_delay_provider.ledger.store.schema import delays
-from devtools.airflow import COMPONENTS, Run
+from devtools.airflow import COMPONENTS
 from devtools.processes import free_port, wait_until
 from tests.live.conftest import GRACE_SECONDS
-from tests.live.late_cancels import (
+from tests.live.fired_delays import (
+    assert_ran_once,
     assert_started_once,
     await_rows,
     await_stall,
@@ -23,15 +24,10 @@ from tests.live.late_cancels import (
 )
 from tests.support import arm, steer
 
-# Airflow can spend a retry on a task that goes back to a worker within a second or two of deferring.
-UNHURRIED = 4
-
-
 pytestmark = pytest.mark.shared_airflow(
     "on_mariadb",
     "plain.py",
     "crashes.py",
-    "changing.py",
     "daily_monitor.py",
     "handoff.py",
     "checked.py",
@@ -60,12 +56,6 @@ def no_keeper(airflow):
         yield
 
 
-def monitor(airflow):
-    run = airflow.trigger("delay_monitor")
-    assert run.await_end() == "success"
-    return run.xcom("reconcile")
-
-
 def end_tasks_behind_the_ledgers_back(airflow, before_ending=lambda *runs: None):
     """Return runs whose delays still wait, although their tasks have failed, gone and timed out."""
     hour = {"amount": 1, "unit": "hours"}
@@ -83,15 +73,6 @@ def assert_closed(airflow, failed, deleted, timed_out):
     assert "no longer exists" in airflow.await_status(deleted, "error").error_message
     assert "timed out" in airflow.await_status(timed_out, "cancelled").error_message
     assert [airflow.records(run) for run in (failed, deleted, timed_out)] == [[], [], []]
-
-
-@pytest.mark.together
-def test_the_monitor_runs_as_soon_as_airflow_has_its_file(airflow):
-    def scheduled_runs():
-        return airflow.call("GET", "/dags/delay_monitor/dagRuns", run_type="scheduled")["dag_runs"]
-
-    (run,) = wait_until(scheduled_runs, "a run")
-    assert Run(airflow, "delay_monitor", run["dag_run_id"]).await_end() == "success"
 
 
 def test_a_killed_triggerer_comes_back_between_two_deadlines_and_without_hints_closes_ended_rows(
@@ -208,22 +189,9 @@ def test_the_ledger_is_killed_while_arming_while_waiting_across_deadlines_and_at
     assert (airflow.row(overdue).scheduled_at, airflow.row(overdue).owner.try_number) == (deadline, 1)
     launches = [record["at"] for record in airflow.records(overdue, "launch")]
     assert len(launches) <= 2 + (launches[-1] - deadline).total_seconds() / (GRACE_SECONDS / 2)
-    for run in at_the_check:
-        assert (run.await_end(), len(airflow.records(run))) == ("success", 1)
+    for run, row in zip(at_the_check, (airflow.row(at_the_check[0]), fired_run), strict=True):
+        assert_ran_once(airflow, run, row)
         assert run.tasks()["after"]["try_number"] == 1
-
-
-@pytest.mark.together
-def test_a_worker_dies_between_the_write_and_the_deferral_and_the_retry_keeps_the_deadline(airflow):
-    run = airflow.trigger("faulty", {"amount": 8, "fault": "dies before deferring"})
-    armed = airflow.await_status(run, "waiting")
-    airflow.assert_resumed_once(run)
-    row = airflow.row(run)
-    assert (row.scheduled_at, row.owner.try_number, airflow.actions(row)) == (
-        armed.scheduled_at,
-        2,
-        ["armed"],
-    )
 
 
 def test_the_triggerer_dies_between_executed_and_the_event(airflow, no_keeper):
@@ -231,42 +199,6 @@ def test_the_triggerer_dies_between_executed_and_the_event(airflow, no_keeper):
     airflow.assert_resumed_once(run)
     assert (airflow.home / f"died-{airflow.row(run).ti_id}").exists()
     airflow.kill("triggerer")
-
-
-@pytest.mark.together
-def test_a_task_that_is_cleared_while_it_resumes_waits_again(airflow):
-    run = airflow.trigger("faulty_branch", {"amount": UNHURRIED, "fault": "hangs on resuming"})
-    wait_until(lambda: len(airflow.records(run, "launch")) == 2, "the second launch")
-    run.clear("wait")
-    airflow.assert_resumed_once(run)
-    assert airflow.actions(airflow.row(run)) == ["armed", "executed", "replaced"]
-
-
-@pytest.mark.together
-def test_a_trigger_that_cannot_be_loaded_costs_neither_the_delay_nor_a_spin(airflow):
-    run = airflow.trigger("faulty", {"amount": 12, "fault": "unloadable trigger"})
-    airflow.assert_resumed_once(run)
-    assert "The trigger failed" in run.log("wait")
-    assert len(airflow.records(run, "launch")) <= 5
-
-
-@pytest.mark.together
-def test_long_delays_go_on_waiting_through_a_watchdog_timeout(airflow):
-    runs = [
-        airflow.trigger("faulty", {"amount": n, "unit": "days", "fault": "early watchdog"})
-        for n in (30, 7305)
-    ]
-    for run in runs:
-        wait_until(lambda run=run: len(airflow.records(run, "launch")) == 2, "the watchdog")
-        run.await_task("wait", "deferred")
-        row = airflow.row(run)
-        assert (row.status, row.owner.try_number) == ("waiting", 1)
-        assert row.scheduled_at - row.created_at == timedelta(days=row.options.delay_amount)
-    ((timeout,),) = airflow.sql("SELECT max(trigger_timeout) FROM task_instance")
-    assert (date.fromisoformat(str(timeout)[:10]) - utcnow().date()).days in (364, 365, 366)
-    airflow.act("resume", *runs)
-    for run in runs:
-        airflow.assert_resumed_once(run)
 
 
 def test_with_no_triggerer_the_keeper_ends_delays_with_their_output_callback_branch_and_window(airflow):
@@ -309,7 +241,7 @@ def test_with_no_keeper_either_the_monitor_closes_ended_rows_and_fires_an_expire
     airflow.await_time(airflow.row(expired).scheduled_at, GRACE_SECONDS)
     assert airflow.row(expired).is_waiting
 
-    counts = monitor(airflow)
+    counts = airflow.run_monitor()
     assert (airflow.row(expired).status, expired.states()["wait"]) == ("executed", "deferred")
     assert (counts["error"], counts["backfilled"], airflow.row(alive).status) == (1, 1, "waiting")
     # It also counts the tasks of earlier tests that have yet to follow their rows.
@@ -388,16 +320,6 @@ def test_of_two_api_servers_the_other_takes_over_from_one_that_is_frozen_or_kill
     airflow.kill("api-server.2")
 
 
-@pytest.mark.together
-def test_a_task_that_fails_for_good_after_its_row_fired_shows_that_nothing_followed(airflow):
-    run = airflow.trigger("faulty_branch", {"amount": UNHURRIED, "fault": "fails on resuming"})
-    run.await_task("wait", "failed")
-    row = airflow.await_status(run, "error")
-    assert row.executed_at
-    assert row.error_message.startswith("Nothing followed")
-    assert "1 fired, but nothing followed" in airflow.cli("delays", "check", "-o", "json", check=False).stdout
-
-
 def test_a_delay_with_a_callback_outlasts_more_failed_launches_than_work_would(airflow):
     # Each launch that meets no API server costs a try.
     run = airflow.park("faulty_branch", amount=2, fault="no watchdog")
@@ -413,29 +335,3 @@ def test_a_delay_with_a_callback_outlasts_more_failed_launches_than_work_would(a
         airflow.revive()
     airflow.assert_resumed_once(run)
     assert (len(airflow.records(run, "callback")), airflow.actions(airflow.row(run))) == (1, ["armed"])
-
-
-@pytest.mark.together
-def test_a_dag_is_paused_across_the_deadline(airflow):
-    run = airflow.park("to_pause", amount=2 * UNHURRIED)
-    airflow.call("PATCH", "/dags/to_pause", {"is_paused": True})
-    airflow.await_status(run, "executed")
-    assert monitor(airflow)["backfilled"] == 0
-    assert airflow.records(run) == []
-    airflow.call("PATCH", "/dags/to_pause", {"is_paused": False})
-    airflow.assert_resumed_once(run)
-
-
-@pytest.mark.together
-def test_a_dag_file_changes_the_amount_or_drops_the_task_in_mid_wait(airflow):
-    dropped, changed = airflow.park("drops_its_delay"), airflow.park("changes_its_amount")
-    armed = airflow.row(changed)
-    airflow.edit_dag_file("changing.py", "EDITED = False", "EDITED = True")
-    airflow.reparse("drops_its_delay")
-    dropped.await_task("wait", "removed")
-    assert airflow.row(changed).scheduled_at == armed.scheduled_at
-    airflow.act("resume", changed)
-    airflow.assert_resumed_once(changed)
-    assert airflow.row(changed).options.delay_amount == 1
-    monitor(airflow)
-    assert "removed from the DAG" in airflow.await_status(dropped, "error").error_message

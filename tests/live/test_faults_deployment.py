@@ -6,7 +6,7 @@ import pytest
 
 from airflow_delay_provider.ledger.store.model import utcnow
 from devtools.processes import wait_until
-from tests.live.late_cancels import await_rows, await_stall, cancel, run_of
+from tests.live.fired_delays import await_rows, await_stall, cancel, run_of
 from tests.support import arm
 
 

@@ -127,7 +127,7 @@ def test_the_installed_package_does_its_main_jobs(install, python, request, tmp_
             lambda: blocked_targets.current(airflow.ledger).get("nowhere"), "the missing target"
         )
         assert missing.reason.startswith("MISSING_TARGET_DAG")
-        assert airflow.trigger("delay_monitor").await_end() == "success"
+        airflow.run_monitor()
         assert airflow.await_status(airflow.trigger("onboarding"), "waiting").task_id == "wait"
         late_cancels.assert_late_cancels_stop_work_behind_a_full_pool(airflow)
 

@@ -1,10 +1,9 @@
 """The recipes in ``dags/`` that do a whole job, each judged by what its last tasks did."""
 
 import json
-import threading
 from collections import defaultdict
 from datetime import datetime, timedelta
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from zoneinfo import ZoneInfo
 
 import httpx
@@ -15,6 +14,7 @@ from airflow_delay_provider.ledger.reading.filters import Filter
 from airflow_delay_provider.ledger.store.model import utcnow
 from devtools.airflow import Run
 from devtools.processes import wait_until
+from tests.live import example_http
 from tests.support import DAY, ROOT
 
 NAMES = ("vote", "on_call", "sla", "poll_job", "rollout", "trial")
@@ -73,14 +73,9 @@ class Services(BaseHTTPRequestHandler):
 @pytest.fixture(scope="module")
 def web(airflow):
     """Its ``polls`` are the times at which each job was asked, and its ``links`` what each person got."""
-    with ThreadingHTTPServer(("127.0.0.1", 0), Services) as server:
+    with example_http.serving(airflow, Services) as server:
         server.polls, server.links = defaultdict(list), {}
-        threading.Thread(target=server.serve_forever).start()
-        address = {"conn_type": "http", "host": "127.0.0.1", "port": server.server_port}
-        airflow.call("POST", "/connections", {"connection_id": "example_http", **address})
         yield server
-        airflow.call("DELETE", "/connections/example_http")
-        server.shutdown()
 
 
 def vote(airflow, request, name):

@@ -13,7 +13,16 @@ from airflow_delay_provider.ledger.reading import queries
 from airflow_delay_provider.ledger.store.model import utcnow
 from airflow_delay_provider.ledger.store.options import Rate
 from devtools.processes import wait_until
-from tests.live.late_cancels import await_rows, await_stall, cancel, fired, reload, run_of, view
+from tests.live.fired_delays import (
+    assert_ran_once,
+    await_rows,
+    await_stall,
+    cancel,
+    fired,
+    reload,
+    run_of,
+    view,
+)
 from tests.support import OFFICE_HOURS, ROOT, arm
 
 pytestmark = pytest.mark.shared_airflow(
@@ -37,14 +46,6 @@ def delayed_run(airflow, dag_id, **fields):
     row = arm(airflow.ledger, seconds=0, target_dag_id=dag_id, **fields)
     await_rows(airflow, [row], "the run", lambda row: row.executed_at)
     return run_of(airflow, row), row
-
-
-def assert_ran_once(airflow, run, row):
-    assert run.await_end() == "success"
-    (record,) = airflow.records(run)
-    row = reload(airflow, row)
-    assert row.executed_at <= row.started_at <= record["at"]
-    return record["at"]
 
 
 def assert_skipped(airflow, run, row):
